@@ -1,0 +1,3 @@
+from onecopy.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Cached datasets, and filling them."""

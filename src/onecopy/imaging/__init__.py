@@ -1,0 +1,1 @@
+"""Pixel work that releases the GIL: arrays in, arrays out."""

@@ -1,0 +1,1 @@
+"""Samplers, and the loader with its plan of fused steps."""

@@ -1,0 +1,70 @@
+"""The limits that control groups, v1 or v2, put on a process. A limit may sit on any ancestor."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from onecopy.memory.mounts import mounts
+
+_UNLIMITED = 1 << 60
+_RECLAIMABLE = {"total_active_file", "total_inactive_file"}, {"active_file", "inactive_file"}
+
+
+class MemoryLimit(NamedTuple):
+    limit_bytes: int
+    free_bytes: int  # File cache counts as free: the kernel drops it before it kills.
+
+
+def group_folders(controller: str, pid: int | str = "self") -> Iterator[Path]:
+    """Yield the folders of a process's group and of its visible ancestors, nearest first."""
+    for line in _read(Path(f"/proc/{pid}/cgroup")).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        for mount in mounts():
+            if (
+                (mount.kind == "cgroup" and controller in mount.options)
+                if controllers
+                else mount.kind == "cgroup2"
+            ):
+                relative = Path(os.path.relpath(group, mount.root))
+                if ".." not in relative.parts:
+                    yield from (mount.point / part for part in (relative, *relative.parents))
+
+
+def memory_limits(pid: int | str = "self") -> list[MemoryLimit]:
+    return [limit for folder in group_folders("memory", pid) if (limit := read_memory_limit(folder))]
+
+
+def read_memory_limit(folder: Path) -> MemoryLimit | None:
+    limit = min(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
+    used = min(_number(folder / name) for name in ("memory.current", "memory.usage_in_bytes"))
+    if limit >= _UNLIMITED or used >= _UNLIMITED:
+        return None
+    counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+    names = next((names for names in _RECLAIMABLE if names <= counts.keys()), ())
+    return MemoryLimit(limit, limit - used + sum(int(counts[name]) for name in names))
+
+
+def cpu_quota() -> float | None:
+    """Return how many CPUs' worth of time this process's groups allow, if they limit it."""
+    quotas = []
+    for folder in group_folders("cpu"):
+        v1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        words = (_read(folder / "cpu.max") or v1).split()
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int:
+    text = _read(path)
+    return int(text) if text.isdigit() else _UNLIMITED

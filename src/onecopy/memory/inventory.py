@@ -1,0 +1,111 @@
+"""The user's segments on this machine, for the commands that show and remove them."""
+
+import os
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onecopy.errors import StorageError
+from onecopy.memory import discovery, folder, header
+from onecopy.memory.folder import KEPT, LIVE, Folder
+from onecopy.memory.mounts import mount_of
+from onecopy.memory.records import count_slots
+
+_SAMPLE_KINDS = ("samples", "images")
+_BLOCK_BYTES = 8 << 20
+
+
+@dataclass
+class Entry:
+    name: str
+    kind: str
+    total: int | None  # samples; None for a shared value
+    cached: int | None
+    nbytes: int  # from the file's blocks: RSS and PSS are blind to pages read with pread
+    inode: tuple[int, int]  # st_dev, st_ino
+    path: str | None  # None for a memfd, or a file that has been deleted
+    kept: bool
+    in_ram: bool
+    in_use: bool  # true also where the users are hidden in another container
+    pids: set[int] = field(default_factory=set)
+
+
+def inventory(directory: str | None = None) -> list[Entry]:
+    """List the segments that the user's processes hold, and those kept by default or in `directory`."""
+    entries: dict[tuple[int, int], Entry] = {}
+    for place in {None, directory}:
+        if os.path.isdir(folder.folder_path(place)):
+            entries.update((entry.inode, entry) for entry in _files(place))
+    for pid in discovery.own_pids():
+        for link, target in discovery.open_files(pid):
+            if _names_a_segment(target) and (fd := discovery.open_link(link, target)) is not None:
+                try:
+                    status = os.fstat(fd)
+                    if (inode := (status.st_dev, status.st_ino)) not in entries:
+                        entries[inode] = _describe(fd, target)
+                    entries[inode].pids.add(pid)
+                    entries[inode].in_use = True
+                finally:
+                    os.close(fd)
+    return sorted(entries.values(), key=lambda entry: (-entry.nbytes, entry.name))
+
+
+def remove(entry: Entry, *, force: bool) -> bool:
+    """Remove a segment's file. Returns False if it has none, or is in use and not forced."""
+    if entry.path is None:
+        return False
+    with closing(Folder(os.path.dirname(os.path.dirname(entry.path)))) as home:
+        return home.remove(os.path.basename(entry.path), force=force)
+
+
+def _files(directory: str | None) -> list[Entry]:
+    found = []
+    with closing(Folder(directory)) as home:
+        for name in home.names(KEPT, LIVE):
+            if name.endswith(KEPT) or not home.remove(name):
+                with suppress(FileNotFoundError, StorageError):
+                    fd = home.open_file(name)
+                    try:
+                        found.append(_describe(fd, os.path.join(home.path, name)))
+                    finally:
+                        os.close(fd)
+    return found
+
+
+def _names_a_segment(target: str) -> bool:
+    in_folder = os.path.basename(os.path.dirname(target)).startswith("onecopy-")
+    is_file = in_folder and target.removesuffix(" (deleted)").endswith((KEPT, LIVE))
+    return is_file or target.startswith(discovery.MEMFD_PREFIX)
+
+
+def _describe(fd: int, target: str) -> Entry:
+    status = os.fstat(fd)
+    total = cached = None
+    try:
+        identity = header.read_identity(fd, target)
+        name, kind = identity.name, identity.kind
+        if kind in _SAMPLE_KINDS:
+            total, cached = identity.slots, _count_cached(fd, identity.slots)
+    except StorageError:
+        name, kind = os.path.basename(target), "unreadable"
+    return Entry(
+        name=name,
+        kind=kind,
+        total=total,
+        cached=cached,
+        nbytes=status.st_blocks * 512,
+        inode=(status.st_dev, status.st_ino),
+        path=target if status.st_nlink else None,
+        kept=target.endswith(KEPT),
+        in_ram=target.startswith(discovery.MEMFD_PREFIX) or mount_of(target).in_ram,
+        in_use=folder.in_use(fd),
+    )
+
+
+def _count_cached(fd: int, slots: int) -> int:
+    blocks = (
+        os.pread(fd, min(_BLOCK_BYTES, 8 * slots - start), header.HEADER_BYTES + start)
+        for start in range(0, 8 * slots, _BLOCK_BYTES)
+    )
+    return sum(count_slots(np.frombuffer(block, np.uint64))[0] for block in blocks)

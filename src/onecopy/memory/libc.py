@@ -1,0 +1,69 @@
+"""System calls that Python does not wrap, or not in the way needed here.
+
+Some standalone builds lack `os.memfd_create`. `mmap.mmap` holds a second descriptor for each mapping,
+and refuses to map past the end of a file that is still growing.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onecopy.errors import StorageError
+from onecopy.memory.sizes import format_size
+
+Bytes = NDArray[np.uint8]
+Buffer = bytes | bytearray | memoryview | Bytes
+Access = Literal["read", "write", "private"]
+
+_MFD_CLOEXEC = 1
+_PUNCH_HOLE_KEEP_SIZE = 3
+_MAP_NORESERVE = 0x4000
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_MODES = {
+    "read": (mmap.PROT_READ, mmap.MAP_SHARED),
+    "write": (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED),
+    "private": (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE),
+}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def memfd_create(name: str) -> int:
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.fchmod(fd, 0o600)
+    return fd
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    """Free a range's blocks, where the file system can."""
+    _libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length))
+
+
+class Mapping:
+    """The base of every array that `map_file` returns. Unmaps when the last view is dropped."""
+
+    def __init__(self, address: int, length: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"data": (address, False), "shape": (length,), "typestr": "|u1"}
+        weakref.finalize(self, _libc.munmap, address, length).atexit = False
+
+
+def map_file(fd: int, offset: int, length: int, access: Access, *, owner: object = None) -> Bytes:
+    """Map a file from a page boundary. The array keeps `owner` alive."""
+    address = _libc.mmap(None, length, *_MODES[access], fd, offset)
+    if address == _MAP_FAILED:
+        raise StorageError(
+            f"cannot map {format_size(length)} of shared memory: {os.strerror(ctypes.get_errno())}. "
+            "Raise the limit on address space (ulimit -v)."
+        )
+    return np.asarray(Mapping(address, length, owner))

@@ -1,0 +1,39 @@
+"""Where a cache lives, how large it may grow and how long it stays."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from onecopy.errors import UnsupportedError, require_linux
+from onecopy.memory.sizes import parse_size
+
+
+@dataclass(frozen=True)
+class Placement:
+    max_bytes: int | None = None
+    keep: bool = False
+    directory: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        max_bytes: int | str | None = None,
+        keep: bool = False,
+        directory: str | os.PathLike[str] | None = None,
+        **unknown: object,
+    ) -> Placement:
+        """Check a user's `**placement` arguments, and apply `ONECOPY_DIR`."""
+        require_linux()
+        if unknown:
+            raise UnsupportedError(
+                f"unexpected argument {next(iter(unknown))!r}. "
+                "The placement arguments are max_bytes, keep and directory."
+            )
+        directory = directory or os.environ.get("ONECOPY_DIR")
+        return cls(
+            None if max_bytes is None else parse_size(max_bytes),
+            bool(keep),
+            os.path.abspath(os.path.expanduser(directory)) if directory else None,
+        )

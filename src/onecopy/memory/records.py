@@ -1,0 +1,280 @@
+"""Append-only records that every process on the machine can read, one slot for each.
+
+1. Only the holder of the write lock appends, or changes where a slot points.
+2. A record is complete before its slot is set, and never changes afterwards.
+3. A writer killed in between leaves the slot empty: we lose space, never data.
+4. Readers take the lock only for a record beyond the end that they last saw under it. On a processor
+   with weak memory order, that is what makes the record's bytes visible along with its slot.
+5. What an earlier run left in a file is unproven until a reader has matched it to its checksum.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from onecopy.errors import ArgumentError, SampleError, warn
+from onecopy.memory.header import Identity, State
+from onecopy.memory.libc import Buffer, Bytes
+from onecopy.memory.placement import Placement
+from onecopy.memory.segment import WRITE_BYTE, Segment
+from onecopy.memory.sizes import format_size
+
+MAX_SAMPLES = 2**32
+MAX_RECORD_BYTES = 10**9
+
+# A slot is 0 (empty), 1 (failed), or offset / 64 << 25 | size / 64 << 1 | unproven.
+_EMPTY, _FAILED, _UNPROVEN = 0, 1, 1
+_UNIT = 64
+_OFFSET_SHIFT = 25
+_SIZE_MASK = (1 << 24) - 1
+_MAX_OFFSET = _UNIT << (64 - _OFFSET_SHIFT)
+
+_HEAD = struct.Struct("<QQQ8x")  # index ^ salt, the payload's length and checksum
+_HEAD_BYTES = _HEAD.size
+_GRANT_BYTES = 4 << 20
+_BLOCK = 1 << 20
+
+
+class RecordStore:
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self.state, self._slots = segment.map_front()
+        self._lock = segment.lock(WRITE_BYTE)
+        self._body = segment.identity.body_offset
+        # So that a damaged slot cannot take bytes of a sample for the head of a record.
+        self._salt = xxh3_64_intdigest(segment.identity.key.encode())
+        self._visible = 0
+        self._mapping: Bytes = np.empty(0, np.uint8)
+        self._at_max_bytes = False
+        self._damage_reported = False
+        if not self.state[State.CHECKED]:
+            self._look_over()
+
+    @classmethod
+    def open(cls, identity: Identity, placement: Placement) -> RecordStore:
+        if identity.slots > MAX_SAMPLES:
+            raise ArgumentError(
+                f"{identity.name!r} has {identity.slots:,} samples, and a cache holds at most "
+                f"{MAX_SAMPLES:,}. Cache it in parts, and join them with ConcatDataset."
+            )
+        return cls(Segment.open(identity, placement))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordStore, (self.segment,)
+
+    def __len__(self) -> int:
+        return self.segment.identity.slots
+
+    def duplicate(self) -> RecordStore:
+        return RecordStore(self.segment.duplicate())
+
+    def close(self) -> None:
+        if self.segment.fd >= 0:
+            with self._lock:  # No thread may write through a number that is about to name another file.
+                self.segment.close()
+            self._lock.close()
+            self.state = self._slots = _Closed(self.segment)  # type: ignore[assignment]
+            self._mapping = np.empty(0, np.uint8)
+
+    def has(self, index: int) -> bool:
+        return self._slots[index] > _FAILED
+
+    def has_failed(self, index: int) -> bool:
+        return self._slots[index] == _FAILED
+
+    def cached(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.asarray(self._words()[indices] > _FAILED)
+
+    def count(self, indices: NDArray[np.int64] | None = None) -> tuple[int, int]:
+        """Return how many of the slots are cached, and how many have failed."""
+        return count_slots(self._words() if indices is None else self._words()[indices])
+
+    @property
+    def nbytes(self) -> int:
+        return self.segment.size() - self._body
+
+    @property
+    def full(self) -> bool:
+        return self._at_max_bytes or bool(self.state[State.FULL])
+
+    def read(self, index: int) -> Bytes | None:
+        """Return a copy of a payload. It maps nothing, so it costs a short-lived worker no page tables."""
+        slot = self._slots[index]
+        if slot <= _FAILED:
+            return None
+        offset, size = (slot >> _OFFSET_SHIFT) * _UNIT, (slot >> 1 & _SIZE_MASK) * _UNIT
+        if offset + size > self._visible and not self._catch_up(offset + size):
+            return self._reject(index, slot)
+        record = np.empty(size, np.uint8)
+        if os.preadv(self.segment.fd, [record], offset) < size:  # type: ignore[list-item]
+            return self._reject(index, slot)
+        return self._payload(record, index, slot)
+
+    def view(self, index: int) -> Bytes | None:
+        """Return a payload in place. Writing to it is a segfault, so it must never reach a user."""
+        slot = self._slots[index]
+        if slot <= _FAILED:
+            return None
+        offset = (slot >> _OFFSET_SHIFT) * _UNIT
+        end = offset + (slot >> 1 & _SIZE_MASK) * _UNIT
+        if end > self._visible and not self._catch_up(end):
+            return self._reject(index, slot)
+        mapping = self._mapping
+        if end > len(mapping):
+            # Twice the size, since each new mapping of a growing file faults its pages in again.
+            mapping = self._mapping = self.segment.map(0, 2 * max(end, self._visible), "read")
+        return self._payload(mapping[offset:end], index, slot)
+
+    def put(self, index: int, parts: Sequence[Buffer]) -> bool:
+        """Store flat buffers as one payload. Returns False if the cache is full."""
+        length = sum(map(len, parts))
+        if length > MAX_RECORD_BYTES:
+            raise SampleError(
+                f"sample {index} of {self.segment.identity.name!r} takes {format_size(length)}, and the "
+                f"limit is {format_size(MAX_RECORD_BYTES)}. Split it into smaller samples."
+            )
+        if not self.full:
+            checksum = xxh3_64()
+            for part in parts:
+                checksum.update(part)  # type: ignore[arg-type]
+            head = _HEAD.pack(index ^ self._salt, length, checksum.intdigest())
+            padding = bytes(-(_HEAD_BYTES + length) % _UNIT)
+            with self._lock:
+                if self.has(index) or self._append(index, [head, *parts, padding]):
+                    return True
+        with self._lock:
+            if self.has_failed(index):
+                self._slots[index] = _EMPTY
+            first, self.state[State.WARNED] = not self.state[State.WARNED], 1
+        if first:
+            self._warn_full()
+        return False
+
+    def mark_failed(self, index: int, *, discard: bool = False) -> None:
+        """Count a sample as failed. With `discard`, forget a record that turned out to be useless."""
+        with self._lock:
+            if discard or not self.has(index):
+                self._slots[index] = _FAILED
+
+    def _append(self, index: int, parts: list[Buffer]) -> bool:
+        size = sum(map(len, parts))
+        before = self.segment.size()
+        offset = -(-before // _UNIT) * _UNIT
+        if not self._may_grow(offset, offset + size):
+            return False
+        if not self.segment.write(parts, offset):
+            os.ftruncate(self.segment.fd, before)
+            self.state[State.FULL] = 1
+            return False
+        self._slots[index] = offset // _UNIT << _OFFSET_SHIFT | size // _UNIT << 1
+        self._visible = offset + size
+        return True
+
+    def _may_grow(self, start: int, end: int) -> bool:
+        max_bytes = self.segment.placement.max_bytes
+        if max_bytes is not None and end - self._body > max_bytes:
+            self._at_max_bytes = True
+            return False
+        if end > self.state[State.GRANTED]:
+            # A user who names a size has thought about the rest of the job, so less is held back.
+            spare = self.segment.spare_bytes(1.0 if max_bytes is None else 0.5)
+            if end - start > spare or end > _MAX_OFFSET:
+                # For good: room that appears between epochs belongs to the workers that will be back.
+                self.state[State.FULL] = 1
+                return False
+            self.state[State.GRANTED] = min(max(end, start + min(spare, _GRANT_BYTES)), _MAX_OFFSET)
+        return True
+
+    def _warn_full(self) -> None:
+        if self._at_max_bytes:
+            cause, remedy = "max_bytes is reached", "Raise max_bytes"
+        elif self.segment.is_file:
+            cause, remedy = "its directory or the RAM has no more to spare", "Choose a larger directory="
+        else:
+            cause, remedy = "no more RAM can be spared", "Pass directory= to use a local disk"
+        warn(
+            f"the cache {self.segment.identity.name!r} is full at {format_size(self.nbytes)}, with "
+            f"{self.count()[0]:,} of {len(self):,} samples: {cause}. The rest are read from the source "
+            f"each time. {remedy}, or store smaller samples."
+        )
+
+    def _payload(self, record: Bytes, index: int, slot: int) -> Bytes | None:
+        if len(record) < _HEAD_BYTES:
+            return self._reject(index, slot)
+        tag, length, checksum = _HEAD.unpack_from(record)  # type: ignore[arg-type]
+        payload = record[_HEAD_BYTES : _HEAD_BYTES + length]
+        if tag != index ^ self._salt or len(payload) != length:
+            return self._reject(index, slot)
+        if slot & _UNPROVEN:
+            if xxh3_64_intdigest(payload) != checksum:  # type: ignore[arg-type]
+                return self._reject(index, slot)
+            self._replace(index, slot, slot ^ _UNPROVEN)
+        return payload
+
+    def _reject(self, index: int, slot: int) -> Bytes | None:
+        self._replace(index, slot, _EMPTY)
+        self._report_damage(f"has a damaged record (sample {index})")
+        return None
+
+    def _replace(self, index: int, old: int, new: int) -> None:
+        with self._lock:
+            if self._slots[index] == old:
+                self._slots[index] = new
+
+    def _report_damage(self, what: str) -> None:
+        if not self._damage_reported:
+            self._damage_reported = True
+            warn(f"the cache {self.segment.identity.name!r} {what}. What is lost is loaded again.")
+
+    def _catch_up(self, end: int) -> bool:
+        with self._lock:
+            self._visible = self.segment.size()
+        return end <= self._visible
+
+    def _words(self) -> NDArray[np.uint64]:
+        return np.asarray(self._slots[:])
+
+    def _look_over(self) -> None:
+        """Trust nothing from an earlier run: it may have ended in a power cut."""
+        lost = 0
+        with self._lock:
+            if self.state[State.CHECKED]:
+                return
+            size, words = self.segment.size(), self._words()
+            for start in range(0, len(words) if self.segment.is_file else 0, _BLOCK):
+                block = words[start : start + _BLOCK]
+                if block.any():
+                    offsets = (block >> _OFFSET_SHIFT) * _UNIT
+                    inside = (offsets >= self._body) & (offsets + (block >> 1 & _SIZE_MASK) * _UNIT <= size)
+                    lost += int(np.count_nonzero(~inside & (block > _FAILED)))
+                    block[:] = np.where(inside, block | _UNPROVEN, _EMPTY)
+            self.state[State.CHECKED] = 1
+        if lost:
+            self._report_damage(f"is cut short or has a damaged index, and has lost {lost:,} samples")
+
+
+def count_slots(words: NDArray[np.uint64]) -> tuple[int, int]:
+    """Count from the slots themselves: a counter beside them would be wrong after a kill."""
+    cached = failed = 0
+    for start in range(0, len(words), _BLOCK):
+        block = words[start : start + _BLOCK]
+        cached += int(np.count_nonzero(block > _FAILED))
+        failed += int(np.count_nonzero(block == _FAILED))
+    return cached, failed
+
+
+class _Closed:
+    """Stands in for the mapped words after `close`, so that the hot path needs no check of its own."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+
+    def __getitem__(self, _: object) -> int:
+        return self._segment.descriptor()

@@ -1,0 +1,202 @@
+"""One cache's memory: a descriptor that any process of the user on this machine can open.
+
+1. A segment is a memfd or, for `keep` and `directory`, a regular file. See docs/format.md for its layout.
+2. It is found or created behind the folder's gate, so processes that start together end with one.
+3. The main descriptor carries a file's "in use" lock. It is inherited and passed on, and never mapped,
+   so the lock lasts exactly as long as some process has the segment open.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from multiprocessing import AuthenticationError, context, reduction, util
+from typing import Any
+
+from onecopy.errors import StorageError
+from onecopy.memory import budget, discovery, folder, header, locks
+from onecopy.memory.folder import Folder
+from onecopy.memory.header import Identity
+from onecopy.memory.libc import Access, Buffer, Bytes, map_file, punch_hole
+from onecopy.memory.mounts import mount_of
+from onecopy.memory.placement import Placement
+from onecopy.memory.sizes import format_size
+
+# Bytes of the file that serve as locks. Byte 0 is the folder's.
+WRITE_BYTE, BUILD_BYTE, REPORT_BYTE, ORDER_BYTE = 1, 2, 3, 4
+
+_PATIENCE_SECONDS = 2.0
+_MOST_PASSED_DESCRIPTORS = 200  # The forkserver refuses more than 252.
+_LARGE_INDEX_BYTES = 1 << 24
+_IOV_MAX = 1024
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.ENOMEM)
+
+
+class Segment:
+    """A handle of one segment. `close` ends this handle alone."""
+
+    def __init__(self, fd: int, placement: Placement) -> None:
+        """Take over `fd`. Use `open` or `find`."""
+        self.fd = fd
+        self.placement = placement
+        link = os.readlink(f"/proc/self/fd/{fd}")
+        self.is_file = not link.startswith(discovery.MEMFD_PREFIX)
+        self.identity = header.read_identity(fd, link)
+        self.in_ram = not self.is_file or mount_of(link).in_ram
+        self._release: weakref.finalize[..., Segment]
+        if self.is_file:
+            stem_path = os.path.join(os.path.dirname(link), self.identity.stem)
+            self._release = weakref.finalize(self, folder.leave, fd, stem_path)
+            # A child of multiprocessing's fork or forkserver skips atexit, but runs these.
+            util.Finalize(self, self._release, exitpriority=-1)
+        else:
+            with closing(Folder(None)) as home:
+                announcement = discovery.announce(home.fd, self.identity)
+            self._release = weakref.finalize(self, _close_all, announcement, fd)
+            self._release.atexit = False
+
+    @classmethod
+    def open(cls, identity: Identity, placement: Placement) -> Segment:
+        """Find the machine's segment for `identity`, or create it."""
+        segment = cls._locate(identity, placement, create=True)
+        assert segment is not None
+        return segment
+
+    @classmethod
+    def find(cls, identity: Identity, placement: Placement) -> Segment | None:
+        return cls._locate(identity, placement, create=False)
+
+    @classmethod
+    def _locate(cls, identity: Identity, placement: Placement, *, create: bool) -> Segment | None:
+        as_file = placement.keep or placement.directory is not None
+        started = time.monotonic()
+        while True:
+            with closing(Folder(placement.directory)) as home, home.gate():
+                try:
+                    fd, holder = home.find(identity, keep=placement.keep), None
+                    if fd is None and not as_file:
+                        holder = discovery.announced_pid(home.fd, identity)
+                        fd = discovery.find(identity, holder)
+                    if fd is None and holder is None and create:
+                        _check_room_for_index(identity, home, as_file)
+                        fd = (
+                            home.create(identity, keep=placement.keep)
+                            if as_file
+                            else discovery.create(identity)
+                        )
+                except OSError as error:
+                    raise home.unusable(error) from error
+                if fd is not None:
+                    return cls(fd, placement)
+            if holder is None:
+                return None
+            if discovery.is_exiting(holder):
+                started = time.monotonic()
+            elif time.monotonic() - started > _PATIENCE_SECONDS:
+                raise StorageError(
+                    f"another process holds the cache {identity.name!r}, but this one cannot see it: they "
+                    "are in separate containers or namespaces. Set ONECOPY_DIR in both to a folder that "
+                    "they share, such as /dev/shm."
+                )
+            time.sleep(0.02)
+
+    def duplicate(self) -> Segment:
+        return Segment(os.dup(self.descriptor()), self.placement)
+
+    def close(self) -> None:
+        self.fd = -1
+        self._release()
+
+    def descriptor(self) -> int:
+        if self.fd < 0 or not self._release.alive:
+            raise StorageError(f"the cache {self.identity.name!r} is closed. Construct it again to use it.")
+        return self.fd
+
+    def lock(self, byte: int) -> locks.FileLock:
+        # Weakly, so that the lock does not keep its segment open.
+        segment = weakref.proxy(self)
+        return locks.FileLock(lambda: locks.reopen(segment.descriptor()), byte)
+
+    def map(self, offset: int, length: int, access: Access, *, owner: object = None) -> Bytes:
+        fd = locks.reopen(self.descriptor())
+        try:
+            return map_file(fd, offset, length, access, owner=owner)
+        finally:
+            os.close(fd)
+
+    def map_front(self) -> tuple[memoryview, memoryview]:
+        """Return the state words and the slots. A store to either is one aligned 8-byte write."""
+        front = self.map(0, self.identity.body_offset, "write").data.cast("Q")
+        first_slot = header.HEADER_BYTES // 8
+        return front[header.STATE_OFFSET // 8 :], front[first_slot : first_slot + self.identity.slots]
+
+    def size(self) -> int:
+        return os.fstat(self.descriptor()).st_size
+
+    def spare_bytes(self, reserve_share: float) -> int:
+        return budget.spare_bytes(self.descriptor(), in_ram=self.in_ram, reserve_share=reserve_share)
+
+    def write(self, parts: Sequence[Buffer], offset: int) -> bool:
+        """Write flat buffers one after another. Returns False if there is no room."""
+        rest = [memoryview(part) for part in parts if len(part)]  # type: ignore[arg-type]
+        try:
+            while rest:
+                count = os.pwritev(self.descriptor(), rest[:_IOV_MAX], offset)
+                offset += count
+                done = 0
+                while done < len(rest) and count >= len(rest[done]):
+                    count -= len(rest[done])
+                    done += 1
+                rest = rest[done:]
+                if rest:
+                    rest[0] = rest[0][count:]
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                return False
+            raise
+        return True
+
+    def punch(self, offset: int, length: int) -> None:
+        """Give back the room of a range that nobody will read again."""
+        punch_hole(self.descriptor(), offset, length)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Segment.open, (self.identity, self.placement)
+
+
+def _check_room_for_index(identity: Identity, home: Folder, as_file: bool) -> None:
+    needed = identity.body_offset
+    in_ram = not as_file or mount_of(home.path).in_ram
+    if needed > _LARGE_INDEX_BYTES and in_ram and needed > (spare := budget.spare_ram_bytes(0.25)):
+        raise StorageError(
+            f"the index of {identity.name!r} ({identity.slots:,} samples) takes {format_size(needed)}, and "
+            f"only {format_size(max(spare, 0))} of RAM is spare. Pass directory= to hold it on a local disk."
+        )
+
+
+def _close_all(*fds: int) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def _send(segment: Segment) -> tuple[Any, ...]:
+    """Pass the descriptor along, since the sender may drop the segment before the receiver looks for it."""
+    fd = segment.descriptor()
+    if len(getattr(context.get_spawning_popen(), "_fds", ())) > _MOST_PASSED_DESCRIPTORS:
+        return segment.__reduce__()
+    return _receive, (reduction.DupFd(fd), segment.identity, segment.placement)
+
+
+def _receive(passed: Any, identity: Identity, placement: Placement) -> Segment:
+    with suppress(OSError, EOFError, AuthenticationError):  # The sender of a queued message has ended.
+        fd = passed.detach()
+        os.set_inheritable(fd, False)
+        return Segment(fd, placement)
+    return Segment.open(identity, placement)
+
+
+reduction.ForkingPickler.register(Segment, _send)

@@ -1,0 +1,1 @@
+"""Python values in shared memory: keys, the sample codec, shared containers, `share` and `once`."""

@@ -1,0 +1,208 @@
+"""Digests of values, the same in every process and every run.
+
+An ordinary pickle will not do: it depends on which objects are aliases, on the order of a set and on a
+tensor's storage. So plain values go through a pickler that has no memo, at C speed, and anything else is
+first replaced by its canonical form. Keys name kept caches, so these forms are part of the stored format.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import dis
+import os
+import pickle
+import stat
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128
+
+from onecopy.errors import UnsupportedError
+from onecopy.sharing.codec import array_bytes, is_image, is_plain_tensor, tensor_bytes
+
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
+_PATH_MAX = 4096
+_STEP_BYTES = 16 << 20
+
+
+class UnstableValueError(UnsupportedError):
+    """A value has no form that is the same in every process."""
+
+
+def fingerprint(value: object, *, strict: bool = False, stamp_files: bool = False) -> str:
+    """Return 32 hexadecimal digits that depend on a value's content alone.
+
+    A part with no stable form, such as a lock, counts by its class, or is refused if `strict`. With
+    `stamp_files`, text that names a file adds the file's size and time. A class may say what stands for
+    its instances, in a method `_fingerprint_`.
+    """
+    try:
+        return _Walk(strict, stamp_files).digest(value).hex()
+    except RecursionError:
+        raise UnstableValueError(
+            f"a {type(value).__name__} holds itself, or is nested too deeply to be hashed"
+        ) from None
+
+
+def qualified_name(definition: Any) -> str:
+    """Name a class or function. A spawned child knows the main script as `__mp_main__`."""
+    module = getattr(definition, "__module__", None) or ""
+    name = getattr(definition, "__qualname__", None) or type(definition).__qualname__
+    return f"{'__main__' if module == '__mp_main__' else module}.{name}"
+
+
+def file_stamp(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """Return a regular file's size and time, or None if `path` names none."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+class _Walk:
+    def __init__(self, strict: bool, stamp_files: bool) -> None:
+        self._strict = strict
+        self._stamp_files = stamp_files
+        self._open: list[int] = []
+
+    def digest(self, value: object) -> bytes:
+        hasher = xxh3_128()
+        pickler = pickle.Pickler(types.SimpleNamespace(write=hasher.update), protocol=4)
+        pickler.fast = True
+        pickler.persistent_id = self._stand_in  # type: ignore[method-assign]
+        try:
+            pickler.dump(value)
+        except ValueError as error:  # How a pickler without a memo reports a cycle.
+            if "cyclic" in str(error):
+                raise RecursionError from error
+            raise
+        return hasher.digest()
+
+    def _stand_in(self, value: Any) -> object:
+        kind = type(value)
+        if kind in _PLAIN:
+            if self._stamp_files and kind is str and len(value) < _PATH_MAX and (stamp := file_stamp(value)):
+                return repr((value, stamp))
+            return None
+        if isinstance(value, np.generic) and not value.dtype.hasobject:
+            return value.dtype.str.encode() + value.tobytes()
+        if isinstance(value, PurePath):
+            return ("path", str(value))
+        if id(value) in self._open:
+            return ("enclosing", len(self._open) - self._open.index(id(value)))
+        self._open.append(id(value))
+        try:
+            return self.digest(self._form(value))
+        finally:
+            self._open.pop()
+
+    def _form(self, value: Any) -> object:
+        kind = type(value)
+        if hasattr(kind, "_fingerprint_"):
+            return value._fingerprint_()
+        if isinstance(value, set | frozenset):
+            return "set", sorted(map(self.digest, value))
+        if isinstance(value, bytearray | memoryview | pickle.PickleBuffer):
+            return "buffer", xxh3_128(bytes(value)).digest()
+        if kind in (np.ndarray, np.memmap):
+            return _array_form(value)
+        if is_plain_tensor(value):
+            content = xxh3_128(tensor_bytes(value)).digest()  # type: ignore[arg-type]
+            return qualified_name(kind), str(value.dtype), tuple(value.shape), content, vars(value)
+        if is_image(value):
+            return "image", value.mode, value.size, value.getpalette(), xxh3_128(value.tobytes()).digest()
+        if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+            frame = pandas.DataFrame(value)
+            return (
+                "frame",
+                frame.index.to_numpy(),
+                [(name, column.to_numpy()) for name, column in frame.items()],
+            )
+        if isinstance(value, types.FunctionType):
+            return _function_form(value)
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_consts, value.co_names, value.co_varnames
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, types.ModuleType):
+            return "module", value.__name__
+        if isinstance(value, type):
+            return "class", qualified_name(value)
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
+            # Hook tables are torch's bookkeeping: they change between releases.
+            state = {name: item for name, item in vars(value).items() if "hook" not in name}
+            return qualified_name(kind), state
+        return self._reduced_form(value)
+
+    def _reduced_form(self, value: Any) -> object:
+        name = qualified_name(type(value))
+        if value is Ellipsis or isinstance(value, range | slice | complex):
+            return repr(value)
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception as error:
+            if self._strict:
+                raise UnstableValueError(f"a {name} has no form that is the same in every process") from error
+            return "unstable", name
+        if isinstance(reduced, str):
+            return name, reduced
+        maker, *rest = reduced
+        parts = [list(part) if isinstance(part, Iterator) else part for part in rest]
+        return name, qualified_name(maker), parts
+
+
+def _array_form(array: NDArray[Any]) -> object:
+    if array.dtype.hasobject:
+        return "objects", array.shape, array.tolist()
+    if isinstance(array, np.memmap) and array.filename and array.mode != "c":
+        # It may be far larger than RAM, so its file stands for it.
+        whole = array
+        while isinstance(whole.base, np.memmap):
+            whole = whole.base
+        place = array.offset + array.ctypes.data - whole.ctypes.data, array.shape, array.strides
+        return "mapped", str(array.dtype), place, os.fspath(array.filename), file_stamp(array.filename)
+    hasher = xxh3_128()
+    rows = np.atleast_1d(array)
+    step = max(1, _STEP_BYTES * len(rows) // max(rows.nbytes, 1))
+    for start in range(0, len(rows), step):
+        hasher.update(array_bytes(rows[start : start + step]))  # type: ignore[arg-type]
+    return "array", str(array.dtype), array.shape, hasher.digest()
+
+
+def _function_form(function: types.FunctionType) -> object:
+    # A global function counts by name: following it would walk into whole libraries.
+    read = {
+        name: qualified_name(value) if _is_global(value, function, name) else value
+        for name, value in values_read(function).items()
+    }
+    return qualified_name(function), function.__code__, function.__defaults__, function.__kwdefaults__, read
+
+
+def _is_global(value: object, reader: types.FunctionType, name: str) -> bool:
+    return isinstance(value, types.FunctionType) and name in reader.__globals__
+
+
+def values_read(function: types.FunctionType) -> dict[str, object]:
+    """Return the globals and closure values that a function's code names."""
+    values = {
+        name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__
+    }
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # Not assigned yet.
+            values[f"closure {name}"] = cell.cell_contents
+    return values
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)

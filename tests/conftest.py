@@ -1,0 +1,25 @@
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _default_placement(monkeypatch):
+    monkeypatch.delenv("ONECOPY_DIR", raising=False)
+
+
+@pytest.fixture
+def name():
+    """A cache name that no other test, here or in another checkout, is using."""
+    return f"test-{uuid.uuid4().hex}"
