@@ -1,6 +1,7 @@
 """The user's segments on this machine, for the commands that show and remove them."""
 
 import os
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
@@ -12,8 +13,11 @@ from onecopy.memory.folder import KEPT, LIVE, Folder
 from onecopy.memory.mounts import mount_of
 from onecopy.memory.records import count_slots
 
+Inode = tuple[int, int]  # st_dev, st_ino
+
 _SAMPLE_KINDS = ("samples", "images")
-_BLOCK_BYTES = 8 << 20
+_BLOCK_SLOTS = 1 << 14
+_MOST_BLOCKS = 1024
 
 
 @dataclass
@@ -21,9 +25,9 @@ class Entry:
     name: str
     kind: str
     total: int | None  # samples; None for a shared value
-    cached: int | None
+    cached: int | None  # estimated, above 16 million samples
     nbytes: int  # from the file's blocks: RSS and PSS are blind to pages read with pread
-    inode: tuple[int, int]  # st_dev, st_ino
+    inode: Inode
     path: str | None  # None for a memfd, or a file that has been deleted
     kept: bool
     in_ram: bool
@@ -33,13 +37,16 @@ class Entry:
 
 def inventory(directory: str | None = None) -> list[Entry]:
     """List the segments that the user's processes hold, and those kept by default or in `directory`."""
-    entries: dict[tuple[int, int], Entry] = {}
-    for place in {None, directory}:
-        if os.path.isdir(folder.folder_path(place)):
-            entries.update((entry.inode, entry) for entry in _files(place))
-    for pid in discovery.own_pids():
+    places = [place for place in {None, directory} if os.path.isdir(folder.folder_path(place))]
+    return held_by(discovery.own_pids(), [entry for place in places for entry in _files(place)])
+
+
+def held_by(pids: Iterable[int], known: Iterable[Entry] = ()) -> list[Entry]:
+    """List the segments that some processes hold, along with the `known` ones, largest first."""
+    entries = {entry.inode: entry for entry in known}
+    for pid in pids:
         for link, target in discovery.open_files(pid):
-            if _names_a_segment(target) and (fd := discovery.open_link(link, target)) is not None:
+            if names_a_segment(target) and (fd := discovery.open_link(link, target)) is not None:
                 try:
                     status = os.fstat(fd)
                     if (inode := (status.st_dev, status.st_ino)) not in entries:
@@ -73,7 +80,7 @@ def _files(directory: str | None) -> list[Entry]:
     return found
 
 
-def _names_a_segment(target: str) -> bool:
+def names_a_segment(target: str) -> bool:
     in_folder = os.path.basename(os.path.dirname(target)).startswith("onecopy-")
     is_file = in_folder and target.removesuffix(" (deleted)").endswith((KEPT, LIVE))
     return is_file or target.startswith(discovery.MEMFD_PREFIX)
@@ -104,8 +111,11 @@ def _describe(fd: int, target: str) -> Entry:
 
 
 def _count_cached(fd: int, slots: int) -> int:
-    blocks = (
-        os.pread(fd, min(_BLOCK_BYTES, 8 * slots - start), header.HEADER_BYTES + start)
-        for start in range(0, 8 * slots, _BLOCK_BYTES)
-    )
-    return sum(count_slots(np.frombuffer(block, np.uint64))[0] for block in blocks)
+    """Count in evenly spaced blocks, since `top` asks every second and an index may take gigabytes."""
+    starts = range(0, slots, _BLOCK_SLOTS)
+    seen = cached = 0
+    for start in starts[:: len(starts) // (_MOST_BLOCKS + 1) + 1]:
+        block = os.pread(fd, 8 * min(_BLOCK_SLOTS, slots - start), header.HEADER_BYTES + 8 * start)
+        words = np.frombuffer(block, np.uint64, len(block) // 8)
+        seen, cached = seen + len(words), cached + count_slots(words)[0]
+    return cached * slots // max(seen, 1)
