@@ -1,13 +1,17 @@
 """The command line. Commands import what they need when they run, so `--help` never loads torch."""
 
+import io
 import sys
 
 import typer
 
+from onecopy.cli import caches, doctor, top
 from onecopy.errors import OnecopyError, require_linux
 from onecopy.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (caches.ls, caches.rm, top.top, doctor.doctor):
+    app.command()(command)
 
 
 @app.callback()
@@ -17,6 +21,8 @@ def _overview() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except OnecopyError as error:

@@ -90,11 +90,14 @@ def _usage(pid: int, files: dict[Inode, int]) -> Usage:
     fields = _rollup(pid)
     if not fields.get(b"Rss"):  # A zombie, or a thread of the kernel.
         raise ProcessLookupError(pid)
-    anonymous, shared = fields[b"Pss_Anon"], fields[b"Pss_Shmem"]
+    anonymous, shared, own = fields[b"Pss_Anon"], fields[b"Pss_Shmem"], fields[b"Private_Dirty"]
     # Telling mappings apart takes a second, slower pass, which a few semaphores are not worth.
-    if files and shared > anonymous // 200:
-        counted = sum(_file_share(_fields(body)) for inode, _, body in _mappings(pid) if inode in files)
-        shared = max(shared - counted, 0)
+    if shared > anonymous // 200:
+        for inode, path, body in _mappings(pid):
+            if inode in files or path.startswith(_SHARED_PATHS):
+                mapping = _fields(body)
+                own -= max(mapping[b"Private_Dirty"] - mapping[b"Anonymous"], 0)
+                shared -= _file_share(mapping) if inode in files else 0
     private = fields[b"Private_Clean"] + fields[b"Private_Dirty"]
     return Usage(
         private_bytes=private,
@@ -102,8 +105,8 @@ def _usage(pid: int, files: dict[Inode, int]) -> Usage:
         proportional_bytes=fields[b"Pss"],
         anonymous_bytes=fields[b"Anonymous"],
         anonymous_share_bytes=anonymous,
-        own_bytes=min(fields[b"Private_Dirty"], anonymous),
-        counted_bytes=anonymous + shared,
+        own_bytes=min(max(own, 0), anonymous),
+        counted_bytes=anonymous + max(shared, 0),
     )
 
 

@@ -34,6 +34,10 @@ class Entry:
     in_use: bool  # true also where the users are hidden in another container
     pids: set[int] = field(default_factory=set)
 
+    def to_json(self) -> dict[str, object]:
+        fields = ("name", "kind", "total", "cached", "nbytes", "path", "kept", "in_ram", "in_use")
+        return {name: getattr(self, name) for name in fields} | {"pids": sorted(self.pids)}
+
 
 def inventory(directory: str | None = None) -> list[Entry]:
     """List the segments that the user's processes hold, and those kept by default or in `directory`."""

@@ -1,0 +1,137 @@
+"""`onecopy ls` and `onecopy rm`: the user's caches on this machine."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onecopy.errors import MissingError, StorageError
+from onecopy.memory.placement import Placement
+from onecopy.memory.sizes import format_size
+from onecopy.text import printable
+
+if TYPE_CHECKING:
+    from onecopy.memory.inventory import Entry
+
+Directory = Annotated[
+    str | None,
+    typer.Option(metavar="FOLDER", help="What the job passed as directory=. Default: $ONECOPY_DIR."),
+]
+
+_TABLE_COLUMNS = 72  # Narrower than this, a table leaves no room for names.
+_MOST_PIDS = 8
+
+
+def ls(
+    as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
+    directory: Directory = None,
+) -> None:
+    """List your caches and shared values: those in use, and those kept."""
+    from rich.text import Text
+
+    from onecopy.cli.output import format_fill, make_console, make_table, print_json
+
+    entries = _entries(directory)
+    if as_json:
+        print_json([entry.to_json() for entry in entries])
+        return
+    console = make_console(pipe_columns=10_000)  # A pipe gets each name whole, on one line.
+    if not entries:
+        console.print("No caches. For those kept with directory=, pass --directory.")
+        return
+    table = make_table()
+    table.add_column("Name", overflow="fold")
+    for title in ("Samples", "Size", "Users", "Kept", "In"):
+        table.add_column(title, justify="left" if title in ("Kept", "In") else "right", no_wrap=True)
+    for entry in entries:
+        name, size, place = (
+            printable(entry.name),
+            format_size(entry.nbytes),
+            "RAM" if entry.in_ram else "disk",
+        )
+        samples = entry.kind if entry.total is None else format_fill(entry)
+        users = "hidden" if entry.in_use and not entry.pids else str(len(entry.pids))
+        table.add_row(
+            *map(Text, (name, printable(samples), size, users, "yes" if entry.kept else "no", place))
+        )
+        if console.width < _TABLE_COLUMNS:
+            console.print(Text(name, "bold"), soft_wrap=True)
+            kept = "kept" if entry.kept else "not kept"
+            console.print(f"  {printable(samples)}, {size} ({place}), users: {users}, {kept}")
+    if console.width >= _TABLE_COLUMNS:
+        console.print(table)
+
+
+def rm(
+    name: Annotated[
+        str, typer.Argument(help="A name from `onecopy ls`, or a path to an image cache's root.")
+    ],
+    force: Annotated[bool, typer.Option("--force", "-f", help="Remove it even if it is in use.")] = False,
+    directory: Directory = None,
+) -> None:
+    """Remove every kept cache of that name. The source's files are never touched."""
+    from onecopy.memory.inventory import remove
+
+    refusals = []
+    for entry in _named(name, directory):
+        if remove(entry, force=force):
+            later = " Its room is returned when its users end." if entry.in_use else ""
+            print(f"Removed {printable(entry.name)} ({format_size(entry.nbytes)}).{later}")
+        elif entry.path is None:
+            refusals.append(
+                f"{entry.name!r} is in use by {_users(entry)}, and has no file to remove. "
+                "Its memory is returned when the last of them ends."
+            )
+        elif os.path.lexists(entry.path):
+            refusals.append(f"{entry.name!r} is in use by {_users(entry)}. End them first, or pass --force.")
+    if refusals:
+        raise StorageError(" ".join(refusals))
+
+
+def _entries(directory: str | None) -> "list[Entry]":
+    from onecopy.memory.inventory import inventory
+
+    place = Placement.of(directory=directory).directory
+    if directory and not os.path.isdir(place or ""):
+        raise MissingError(f"{directory!r} is not a folder. Give the one that the job passed as directory=.")
+    return inventory(place)
+
+
+def _named(name: str, directory: str | None) -> "list[Entry]":
+    from onecopy.memory.folder import folder_path
+
+    entries = _entries(directory)
+    found = [entry for entry in entries if name in (entry.name, printable(entry.name))]
+    if not found and name and "\0" not in name:
+        path = os.path.realpath(os.path.expanduser(name))
+        found = [entry for entry in entries if path in _paths(entry)]
+    if not found:
+        raise MissingError(
+            f"there is no cache named {name!r}. `onecopy ls` lists them; for one kept with directory=, "
+            "pass --directory."
+        )
+    if (place := Placement.of(directory=directory).directory) is None:
+        return found
+    home = os.path.realpath(folder_path(place))
+    if here := [entry for entry in found if entry.path is None or _folder_of(entry.path) == home]:
+        return here
+    other = os.path.dirname(_folder_of(found[0].path or ""))
+    raise MissingError(f"{name!r} is in {other!r}, not in {place!r}. Pass that folder as --directory.")
+
+
+def _paths(entry: "Entry") -> list[str]:
+    """Return an image cache's root, and the cache's own file, which tells apart two of one name."""
+    paths = [path for path in (entry.name, entry.path) if path and os.path.isabs(path) and "\0" not in path]
+    return [os.path.realpath(path) for path in paths]
+
+
+def _folder_of(path: str) -> str:
+    return os.path.realpath(os.path.dirname(path))
+
+
+def _users(entry: "Entry") -> str:
+    pids = sorted(entry.pids)
+    if not pids:
+        return "processes that are hidden from this one, as in another container"
+    more = f" and {len(pids) - _MOST_PIDS} more" if len(pids) > _MOST_PIDS else ""
+    return f"PID{'s' * (len(pids) > 1)} {', '.join(map(str, pids[:_MOST_PIDS]))}{more}"

@@ -1,0 +1,32 @@
+"""What the commands share in writing to a terminal or a pipe."""
+
+import json
+import os
+import sys
+
+from rich.console import Console
+from rich.table import Table
+
+from onecopy.memory.inventory import Entry
+
+_PIPE_COLUMNS = 120
+
+
+def make_console(*, pipe_columns: int = _PIPE_COLUMNS) -> Console:
+    """Return a console that reads no markup, so that a user's text is shown as it is."""
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else pipe_columns
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def make_table() -> Table:
+    return Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def format_fill(entry: Entry) -> str:
+    if entry.total is None or entry.cached is None:
+        return "-"
+    return f"{entry.cached:,} of {entry.total:,} ({entry.cached * 100 // max(entry.total, 1)}%)"
