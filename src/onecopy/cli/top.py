@@ -19,7 +19,7 @@ _NO_JOB = "No PyTorch job of yours is running. Start one, or name any process: o
 def top(
     pid: Annotated[
         int | None,
-        typer.Argument(metavar="[PID]", help="The job's first process. Default: your PyTorch jobs."),
+        typer.Argument(metavar="PID", help="The job's first process. Default: your PyTorch jobs."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one reading as JSON, and exit.")] = False,
     plot: Annotated[

@@ -34,7 +34,7 @@ def _copy_on_write(reading: Reading) -> str | None:
     if copying := [row for row in workers if row.copied_bytes > _COPYING_BYTES]:
         copied = format_size(sum(row.copied_bytes for row in copying))
         subject = "1 worker is" if len(copying) == 1 else f"{len(copying)} workers are"
-        return f"{subject} growing by copy-on-write: {copied} so far, and no leak. {cause} {_SHARE}"
+        return f"{subject} growing by copy-on-write: {copied} so far. {cause} {_SHARE}"
     sizes = [size for row in workers if (size := _copied_before(row, reading)) > _COPIED_BYTES]
     if sizes:
         subject = "1 worker has" if len(sizes) == 1 else f"{len(sizes)} workers have"

@@ -1,0 +1,167 @@
+"""Which attributes of a dataset its ranks and workers will copy."""
+
+import reprlib
+import types
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onecopy.diagnostics import footprint
+from onecopy.diagnostics.footprint import CONTAINERS, Footprint, Scale, is_a, is_opaque, library_type
+from onecopy.diagnostics.report import Finding, Report
+
+_LEAST_BYTES = 1 << 20
+_FEW = 16  # Up to this many members of a list or dict are named one by one.
+_LEAST_SAMPLE_ROWS = 64
+_DEEPEST = 32  # Anything deeper is weighed as one, as befits a linked list.
+_SHARE_ALL = "dataset = onecopy.share(dataset)"
+
+
+class _Place(NamedTuple):
+    value: Any
+    path: str = ""  # from the dataset
+    line: str = _SHARE_ALL  # the line that shares it
+    depth: int = 0
+    siblings: int = 1  # how many places have this path
+
+
+def audit(dataset: object) -> Report:
+    """Report the attributes that will be copied per rank and per worker, with their sizes and a fix.
+
+    It looks through `Subset`, `ConcatDataset` and nested objects. Sizes come from a sample of each
+    attribute's rows. No sample is loaded, and no property is read.
+    """
+    scale = Scale()
+    groups: dict[str, list[tuple[_Place, Footprint]]] = {}
+    tables, aliased = _tables(dataset, scale)
+    for place in tables:
+        rows = max(footprint.SAMPLE_ROWS // place.siblings, _LEAST_SAMPLE_ROWS)
+        groups.setdefault(place.path, []).append((place, scale.weigh(place.value, rows)))
+    findings = [_finding(group, aliased) for group in groups.values()]
+    findings = [finding for finding in findings if finding.nbytes >= _LEAST_BYTES]
+    return Report(type(dataset).__name__, sorted(findings, key=lambda finding: -finding.nbytes))
+
+
+def _tables(dataset: object, scale: Scale) -> tuple[list[_Place], set[int]]:
+    """Return what holds data, each under its shortest path, and the ids of those with several paths."""
+    tables: dict[int, _Place] = {}
+    aliased = set()
+    queue = deque([_Place(dataset)])
+    while queue:
+        place = queue.popleft()
+        if id(place.value) in tables:
+            aliased.add(id(place.value))
+        elif (members := _members(place)) is None:
+            tables[id(place.value)] = place
+        elif scale.first_sight(place.value):
+            queue.extend(members)
+    return list(tables.values()), aliased
+
+
+def _members(place: _Place) -> Iterator[_Place] | None:
+    """Return the members of something that only holds other things, or None for a table of data."""
+    value = place.value
+    if place.depth >= _DEEPEST or is_a(value, _table_types()) or is_opaque(value):
+        return None
+    if not is_a(value, CONTAINERS):
+        return _attributes(place)
+    rows = footprint.sample(value, _FEW)
+    few = footprint.length(value) <= _FEW
+    if is_a(value, dict) and (few or all(_is_dataset(row) for _, row in rows)):
+        return _items(place, list(dict.items(value)))
+    if is_a(value, (list, tuple)) and rows and (any if few else all)(map(_is_dataset, rows)):
+        return _items(place, list(enumerate(footprint.sample(value, footprint.length(value)))))
+    return None
+
+
+def _items(place: _Place, items: list[tuple[Any, Any]]) -> Iterator[_Place]:
+    for key, value in items:
+        named = len(items) <= _FEW and type(key) in (str, int)
+        path = f"{place.path}[{reprlib.repr(key) if named else '*'}]"
+        yield _Place(value, path, _SHARE_ALL, place.depth + 1, place.siblings * (1 if named else len(items)))
+
+
+def _attributes(place: _Place) -> Iterator[_Place]:
+    owner = type(place.value)
+    is_ours = str(owner.__module__).startswith("onecopy.")
+    for name, value in _fields(place.value):
+        if is_ours and name.startswith("_"):  # A wrapper's source reads through it, so it adds no name.
+            yield _Place(value, place.path, place.line, place.depth + 1, place.siblings)
+            continue
+        line = f"self.{name} = onecopy.share(self.{name})  # in {owner.__name__}.__init__"
+        is_library = str(owner.__module__).startswith(("onecopy.", "torch.", "torchvision.", "pycocotools."))
+        path = f"{place.path}.{name}" if place.path else name
+        yield _Place(value, path, _SHARE_ALL if is_library else line, place.depth + 1, place.siblings)
+
+
+def _fields(value: object) -> list[tuple[str, Any]]:
+    """Read an object's `__dict__` and slots through their descriptors, which run none of its code."""
+    fields: list[tuple[str, Any]] = []
+    for kind in type(value).__mro__:
+        for name, slot in list(vars(kind).items()):
+            with suppress(AttributeError, TypeError):  # An empty slot.
+                if name == "__dict__" and is_a(
+                    slot, (types.GetSetDescriptorType, types.MemberDescriptorType)
+                ):
+                    fields += [(key, field) for key, field in slot.__get__(value).items() if type(key) is str]
+                elif is_a(slot, types.MemberDescriptorType):
+                    fields.append((name, slot.__get__(value)))
+    return list(dict(fields).items())
+
+
+def _is_dataset(value: object) -> bool:
+    if is_a(value, library_type("torch.utils.data", "Dataset")):
+        return True
+    has_rows = any("__getitem__" in vars(kind) for kind in type(value).__mro__)
+    is_mapping = any("keys" in vars(kind) for kind in type(value).__mro__)  # A row, such as a BatchEncoding.
+    return (
+        has_rows and not is_mapping and not is_a(value, CONTAINERS + _table_types()) and bool(_fields(value))
+    )
+
+
+def _table_types() -> tuple[type, ...]:
+    return (
+        *footprint.FLAT,
+        np.ndarray,
+        *library_type("torch", "Tensor"),
+        *library_type("PIL.Image", "Image"),
+        *library_type("pandas", "DataFrame", "Series", "Index"),
+        *library_type("pyarrow", "Array", "ChunkedArray", "Table", "RecordBatch"),
+    )
+
+
+def _finding(group: list[tuple[_Place, Footprint]], aliased: set[int]) -> Finding:
+    place = max(group, key=lambda member: member[1].rank_bytes)[0]
+    description = _describe(place.value)
+    totals = (
+        sum(size.rank_bytes for _, size in group),
+        sum(size.fork_bytes for _, size in group),
+        sum(size.spawn_bytes for _, size in group),
+    )
+    # An array's header beside its data is noise.
+    rank, fork, spawn = (round(total) if total > max(totals) / 1000 else 0 for total in totals)
+    return Finding(
+        attribute=place.path or "self",
+        description=description if len(group) == 1 else f"{len(group):,} like {description}",
+        rank_bytes=rank,
+        fork_bytes=fork,
+        spawn_bytes=spawn,
+        # Sharing one name of two would leave the copy alive under the other.
+        fix=_SHARE_ALL if id(place.value) in aliased else place.line,
+    )
+
+
+def _describe(value: Any) -> str:
+    kind = type(value).__name__
+    if is_a(value, dict):
+        return f"{kind} of {footprint.length(value):,} items"
+    if is_a(value, CONTAINERS):
+        rows = {type(row).__name__ for row in footprint.sample(value, _FEW)}
+        return f"{kind} of {footprint.length(value):,} {rows.pop() if len(rows) == 1 else 'rows'}"
+    with suppress(Exception):
+        if is_a(value, _table_types()):
+            return f"{kind} of {' x '.join(f'{size:,}' for size in value.shape)}"
+    return kind
