@@ -85,7 +85,7 @@ def rm(
         elif os.path.lexists(entry.path):
             refusals.append(f"{entry.name!r} is in use by {_users(entry)}. End them first, or pass --force.")
     if refusals:
-        raise StorageError(" ".join(refusals))
+        raise StorageError(" ".join(dict.fromkeys(refusals)))
 
 
 def _entries(directory: str | None) -> "list[Entry]":

@@ -1,5 +1,6 @@
 """`onecopy top`: follow a job's memory."""
 
+import json
 import math
 import signal
 import sys
@@ -7,11 +8,15 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from onecopy.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from onecopy.diagnostics.chart import Chart
+    from onecopy.diagnostics.readings import Watch
 
 _NO_JOB = "No PyTorch job of yours is running. Start one, or name any process: onecopy top PID"
 
@@ -29,10 +34,6 @@ def top(
     duration: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this long.")] = None,
 ) -> None:
     """Show what a training job's processes share, what they copy, and the true total."""
-    from rich.live import Live
-
-    from onecopy.cli.output import make_console, print_json
-    from onecopy.cli.top_view import render
     from onecopy.diagnostics.advice import advise
     from onecopy.diagnostics.chart import Chart
     from onecopy.diagnostics.readings import Watch
@@ -41,13 +42,23 @@ def top(
         raise ArgumentError("--interval takes 0 to 86400 seconds, and --duration any that are not negative.")
     if as_json and plot:
         raise ArgumentError("--json prints one reading, and --plot records many. Choose one.")
-    watch, chart, console = Watch(pid), Chart(plot) if plot else None, make_console()
-    reading = watch.read()
+    watch = Watch(pid)
     if as_json:
-        print_json(reading.to_json() | {"advice": advise(reading)})
-        return
+        reading = watch.read()
+        print(json.dumps(reading.to_json() | {"advice": advise(reading)}, indent=2))
+    else:
+        _follow(watch, Chart(plot) if plot else None, interval, duration)
+
+
+def _follow(watch: "Watch", chart: "Chart | None", interval: float, duration: float | None) -> None:
+    from rich.live import Live
+
+    from onecopy.cli.output import make_console
+    from onecopy.cli.top_view import render
+
+    console, reading = make_console(), watch.read()
     if not reading.rows:
-        console.print(_NO_JOB if pid is None else f"Process {pid} has ended.")
+        console.print(_NO_JOB if watch.pid is None else f"Process {watch.pid} has ended.")
         return
     on_screen = sys.stdout.isatty() and not console.is_dumb_terminal
     if duration is None:  # A pipe gets one view, which takes two readings to show growth.

@@ -20,6 +20,7 @@ def advise(reading: Reading) -> list[str]:
     ranks = [row for row in reading.rows if row.process.role in ("rank", "main", "child")]
     spawned = [row for row in reading.rows if row.process.role == "worker" and not _inherits(row, reading)]
     notes = [_copy_on_write(reading), _rank_copies(ranks), _worker_copies(spawned), _near_limit(reading)]
+    notes.append(_copies_made_after_fork(reading))
     if reading.denied:
         pids = ", ".join(map(str, reading.denied))
         notes.append(f"The total leaves out processes that you have no permission to read: {pids}.")
@@ -68,6 +69,18 @@ def _worker_copies(workers: list[Row]) -> str | None:
     return (
         f"{len(sizes)} workers hold similar private copies, of about {format_size(median_low(sizes))} each "
         f"with their libraries. Spawn and forkserver send each worker the whole dataset. {_SHARE}"
+    )
+
+
+def _copies_made_after_fork(reading: Reading) -> str | None:
+    workers = [row for row in reading.rows if row.process.role == "worker" and _inherits(row, reading)]
+    builders = [row for row in workers if _copied_before(row, reading) < row.usage.own_bytes / 2]
+    if not (sizes := _similar(builders)):
+        return None
+    return (
+        f"{len(sizes)} forked processes hold similar private copies, of about "
+        f"{format_size(median_low(sizes))} each, made after the fork. If each fills a cache of its own, use "
+        "onecopy.cache(dataset, name); if each builds the same data, use onecopy.once."
     )
 
 

@@ -1,5 +1,6 @@
 """Which attributes of a dataset its ranks and workers will copy."""
 
+import array
 import reprlib
 import types
 from collections import deque
@@ -18,12 +19,15 @@ _FEW = 16  # Up to this many members of a list or dict are named one by one.
 _LEAST_SAMPLE_ROWS = 64
 _DEEPEST = 32  # Anything deeper is weighed as one, as befits a linked list.
 _SHARE_ALL = "dataset = onecopy.share(dataset)"
+_SHARE_SOURCE = "source = onecopy.share(source)  # before onecopy.cache(source, ...)"
+_LIBRARIES = ("onecopy.", "torch.", "torchvision.", "pycocotools.")  # whose code is not the user's to edit
 
 
 class _Place(NamedTuple):
     value: Any
     path: str = ""  # from the dataset
-    line: str = _SHARE_ALL  # the line that shares it
+    line: str | None = None  # the line that shares it alone
+    outer_line: str = _SHARE_ALL  # the line that shares it along with all around it
     depth: int = 0
     siblings: int = 1  # how many places have this path
 
@@ -81,20 +85,41 @@ def _items(place: _Place, items: list[tuple[Any, Any]]) -> Iterator[_Place]:
     for key, value in items:
         named = len(items) <= _FEW and type(key) in (str, int)
         path = f"{place.path}[{reprlib.repr(key) if named else '*'}]"
-        yield _Place(value, path, _SHARE_ALL, place.depth + 1, place.siblings * (1 if named else len(items)))
+        siblings = place.siblings * (1 if named else len(items))
+        yield _Place(value, path, None, place.outer_line, place.depth + 1, siblings)
 
 
 def _attributes(place: _Place) -> Iterator[_Place]:
     owner = type(place.value)
-    is_ours = str(owner.__module__).startswith("onecopy.")
     for name, value in _fields(place.value):
-        if is_ours and name.startswith("_"):  # A wrapper's source reads through it, so it adds no name.
-            yield _Place(value, place.path, place.line, place.depth + 1, place.siblings)
-            continue
-        line = f"self.{name} = onecopy.share(self.{name})  # in {owner.__name__}.__init__"
-        is_library = str(owner.__module__).startswith(("onecopy.", "torch.", "torchvision.", "pycocotools."))
-        path = f"{place.path}.{name}" if place.path else name
-        yield _Place(value, path, _SHARE_ALL if is_library else line, place.depth + 1, place.siblings)
+        member = place._replace(value=value, depth=place.depth + 1)
+        if is_a(place.value, library_type("onecopy.datasets.cached", "CachedDataset")):
+            yield member._replace(line=None, outer_line=_SHARE_SOURCE)  # Its source's names read through.
+        elif is_a(place.value, library_type("onecopy.datasets.editable", "EditableList")):
+            yield member
+        elif is_a(place.value, library_type("onecopy.datasets.image_dataset", "ImageDataset")):
+            name = "samples" if name == "_samples" else name
+            line = f"dataset.{name} = onecopy.share(rows)  # assign the new rows, with no edit in place"
+            yield member._replace(path=_join(place.path, name), line=None, outer_line=line)
+        else:
+            is_users = not str(owner.__module__).startswith(_LIBRARIES) and _is_dataset(place.value)
+            line = f"self.{name} = {_shared_form(value, f'self.{name}')}  # in {owner.__name__}.__init__"
+            yield member._replace(path=_join(place.path, name), line=line if is_users else None)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _shared_form(value: object, name: str) -> str:
+    """Return an expression that shares a value, by way of another kind where `share` leaves its own alone."""
+    if is_a(value, (set, frozenset)):
+        name = f"dict.fromkeys(sorted({name}))"
+    elif is_a(value, deque):
+        name = f"list({name})"
+    elif is_a(value, (bytes, bytearray, array.array)):
+        name = f"np.asarray(memoryview({name}))"
+    return f"onecopy.share({name})"
 
 
 def _fields(value: object) -> list[tuple[str, Any]]:
@@ -145,13 +170,21 @@ def _finding(group: list[tuple[_Place, Footprint]], aliased: set[int]) -> Findin
     rank, fork, spawn = (round(total) if total > max(totals) / 1000 else 0 for total in totals)
     return Finding(
         attribute=place.path or "self",
-        description=description if len(group) == 1 else f"{len(group):,} like {description}",
+        description=description if len(group) == 1 else f"{len(group):,} times a {description}",
         rank_bytes=rank,
         fork_bytes=fork,
         spawn_bytes=spawn,
-        # Sharing one name of two would leave the copy alive under the other.
-        fix=_SHARE_ALL if id(place.value) in aliased else place.line,
+        fix=_fix(place, is_aliased=id(place.value) in aliased),
     )
+
+
+def _fix(place: _Place, *, is_aliased: bool) -> str:
+    if is_a(place.value, np.memmap):  # It may be larger than the RAM, so sharing it is no cure.
+        return f"# {place.path}: keep the path, and open the file in __getitem__, once in each worker"
+    if is_a(place.value, library_type("onecopy.sharing.shared_frame", "SharedFrame", "SharedSeries")):
+        return f"# {place.path}: before sharing it, add every column, and give each a dtype other than object"
+    # Sharing one name of two would leave the copy alive under the other.
+    return place.outer_line if is_aliased or place.line is None else place.line
 
 
 def _describe(value: Any) -> str:

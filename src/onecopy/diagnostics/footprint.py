@@ -29,6 +29,7 @@ _PAGE_BYTES = 4096
 _GC_HEAD_BYTES = 16
 _TENSOR_BYTES = 300  # the C++ objects behind a tensor
 FLAT = (str, bytes, bytearray, int, float, complex, array.array)
+_COMMON = frozenset(FLAT + CONTAINERS)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _RUNNING = (types.FrameType, types.GeneratorType, types.CodeType)
 
@@ -58,9 +59,10 @@ def library_type(module: str, *names: str) -> tuple[type, ...]:
 
 
 def is_opaque(value: object) -> bool:
-    """Tell whether a value is code, or one of onecopy's own shared containers and stores."""
+    """Tell whether a value is code, a network, or one of onecopy's own shared containers and stores."""
     home = str(getattr(type(value), "__module__", ""))
-    return is_a(value, _CODE + _RUNNING) or home.startswith(("onecopy.sharing.", "onecopy.memory."))
+    kinds = _CODE + _RUNNING + library_type("torch.nn", "Module")
+    return is_a(value, kinds) or home.startswith(("onecopy.sharing.", "onecopy.memory."))
 
 
 def length(container: Any) -> int:
@@ -87,7 +89,8 @@ class Scale:
         self._tensors = library_type("torch", "Tensor")
         self._images = library_type("PIL.Image", "Image")
         self._arrow = library_type("pyarrow", "Array", "ChunkedArray", "Table", "RecordBatch")
-        self._buffered = (np.ndarray, *self._tensors, *self._images, *self._arrow)
+        # The shared forms of these may still hold private parts.
+        self._tables = (np.ndarray, *self._tensors, *library_type("pandas", "DataFrame", "Series"))
 
     def first_sight(self, value: object) -> bool:
         if id(value) in self._seen:
@@ -101,7 +104,7 @@ class Scale:
         stack: list[tuple[Any, float, int]] = [(value, 1.0, rows)]
         while stack:
             item, weight, quota = stack.pop()
-            if id(item) in self._seen or (is_opaque(item) and not is_a(item, self._buffered)):
+            if id(item) in self._seen or self._skips(item):
                 continue
             references = sys.getrefcount(item) - 2
             self._seen[id(item)] = item
@@ -116,6 +119,9 @@ class Scale:
             stack.extend((part, weight / share, quota) for part in parts)
             del parts  # Our references would pass for those of other rows.
         return total
+
+    def _skips(self, item: object) -> bool:
+        return type(item) not in _COMMON and is_opaque(item) and not is_a(item, self._tables)
 
     def _visit(self, item: Any, weight: float, quota: int, total: Footprint) -> tuple[list[Any], float]:
         """Add an object's own bytes. Return some of what it refers to, and what share of it that is."""

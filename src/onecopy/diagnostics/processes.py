@@ -12,8 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from onecopy.memory import discovery
-from onecopy.memory.inventory import Inode, names_a_segment
+from onecopy.memory.inventory import Descriptor, Inode, descriptors, names_a_segment
 from onecopy.memory.mounts import mount_of
 
 _MAPPING = re.compile(rb"^[0-9a-f]+-[0-9a-f]+ \S+ \S+ (\w+):(\w+) (\d+) *(.*)\n((?:[A-Z].*\n)*)", re.M)
@@ -40,6 +39,7 @@ class Measurement:
     usage: dict[int, Usage]  # Processes that ended meanwhile are left out.
     files_bytes: int  # caches and other shared memory that the processes hold open
     denied: list[int]
+    descriptors: list[Descriptor]
 
     @property
     def total_bytes(self) -> int:
@@ -53,7 +53,8 @@ def total_bytes(pids: Iterable[int]) -> int:
 
 def measure(pids: Iterable[int]) -> Measurement:
     pids = list(dict.fromkeys(pids))
-    files = _files_in_ram(pids)
+    held = descriptors(pids)
+    files = _files_in_ram(held)
     usage, denied = {}, []
     with ThreadPoolExecutor(_THREADS) as pool:
         for pid, result in [(pid, pool.submit(_usage, pid, files)) for pid in pids]:
@@ -63,26 +64,25 @@ def measure(pids: Iterable[int]) -> Measurement:
                 denied.append(pid)
             except (FileNotFoundError, ProcessLookupError):
                 pass
-    return Measurement(usage, sum(files.values()), denied)
+    return Measurement(usage, sum(files.values()), denied, held)
 
 
-def _files_in_ram(pids: list[int]) -> dict[Inode, int]:
+def _files_in_ram(held: list[Descriptor]) -> dict[Inode, int]:
     """Size shared memory by its blocks: PSS misses a cache read with pread, and a batch in a queue."""
     files: dict[Inode, int] = {}
     in_ram: dict[int, bool] = {}
-    for pid in pids:
-        for link, target in discovery.open_files(pid):
-            is_memfd = target.startswith("/memfd:")
-            is_nameless = target.startswith("/dev/shm/") and target.endswith(" (deleted)")
-            if is_memfd or is_nameless or names_a_segment(target):
-                with suppress(OSError):
-                    status = os.stat(link)
-                    if os.readlink(link) != target:  # The number was reused in between.
-                        continue
-                    if status.st_dev not in in_ram:
-                        in_ram[status.st_dev] = is_memfd or mount_of(target).in_ram
-                    if in_ram[status.st_dev]:
-                        files[status.st_dev, status.st_ino] = status.st_blocks * 512
+    for _, link, target in held:
+        is_memfd = target.startswith("/memfd:")
+        is_nameless = target.startswith("/dev/shm/") and target.endswith(" (deleted)")
+        if is_memfd or is_nameless or names_a_segment(target):
+            with suppress(OSError):
+                status = os.stat(link)
+                if os.readlink(link) != target:  # The number was reused in between.
+                    continue
+                if status.st_dev not in in_ram:
+                    in_ram[status.st_dev] = is_memfd or mount_of(target).in_ram
+                if in_ram[status.st_dev]:
+                    files[status.st_dev, status.st_ino] = status.st_blocks * 512
     return files
 
 

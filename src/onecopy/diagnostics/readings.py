@@ -11,7 +11,7 @@ from onecopy.diagnostics import jobs
 from onecopy.diagnostics.jobs import Process
 from onecopy.diagnostics.processes import Usage, measure
 from onecopy.memory.cgroups import memory_limits
-from onecopy.memory.inventory import Entry, held_by
+from onecopy.memory.inventory import Entry, segments_behind
 
 _WINDOW_SECONDS = 60
 
@@ -63,13 +63,13 @@ class Watch:
     def __init__(self, pid: int | None = None) -> None:
         if pid is not None:
             jobs.check_readable(pid)
-        self._pid = pid
+        self.pid = pid
         self._start: float | None = None
         self._totals: deque[tuple[float, int]] = deque()
         self._tracks: dict[tuple[int, float], _Track] = {}
 
     def read(self) -> Reading:
-        roots = jobs.trees(jobs.pytorch_pids() if self._pid is None else [self._pid])
+        roots = jobs.trees(jobs.pytorch_pids() if self.pid is None else [self.pid])
         processes = [process for root in roots for process in root.walk()]
         measured = measure(process.pid for process in processes)
         now = time.monotonic()
@@ -90,7 +90,7 @@ class Watch:
             growth_bytes_per_minute=_growth(self._totals, now, measured.total_bytes),
             limit_bytes=min(limits, default=None),
             machine_bytes=psutil.virtual_memory().total,
-            caches=held_by(measured.usage),
+            caches=segments_behind(measured.descriptors),
             denied=measured.denied,
         )
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,12 @@ Inode = tuple[int, int]  # st_dev, st_ino
 _SAMPLE_KINDS = ("samples", "images")
 _BLOCK_SLOTS = 1 << 14
 _MOST_BLOCKS = 1024
+
+
+class Descriptor(NamedTuple):
+    pid: int
+    link: str  # under /proc
+    target: str
 
 
 @dataclass
@@ -42,23 +49,27 @@ class Entry:
 def inventory(directory: str | None = None) -> list[Entry]:
     """List the segments that the user's processes hold, and those kept by default or in `directory`."""
     places = [place for place in {None, directory} if os.path.isdir(folder.folder_path(place))]
-    return held_by(discovery.own_pids(), [entry for place in places for entry in _files(place)])
+    files = [entry for place in places for entry in _files(place)]
+    return segments_behind(descriptors(discovery.own_pids()), files)
 
 
-def held_by(pids: Iterable[int], known: Iterable[Entry] = ()) -> list[Entry]:
-    """List the segments that some processes hold, along with the `known` ones, largest first."""
+def descriptors(pids: Iterable[int]) -> list[Descriptor]:
+    return [Descriptor(pid, link, target) for pid in pids for link, target in discovery.open_files(pid)]
+
+
+def segments_behind(held: Iterable[Descriptor], known: Iterable[Entry] = ()) -> list[Entry]:
+    """List the segments that some descriptors name, along with the `known` ones, largest first."""
     entries = {entry.inode: entry for entry in known}
-    for pid in pids:
-        for link, target in discovery.open_files(pid):
-            if names_a_segment(target) and (fd := discovery.open_link(link, target)) is not None:
-                try:
-                    status = os.fstat(fd)
-                    if (inode := (status.st_dev, status.st_ino)) not in entries:
-                        entries[inode] = _describe(fd, target)
-                    entries[inode].pids.add(pid)
-                    entries[inode].in_use = True
-                finally:
-                    os.close(fd)
+    for pid, link, target in held:
+        if names_a_segment(target) and (fd := discovery.open_link(link, target)) is not None:
+            try:
+                status = os.fstat(fd)
+                if (inode := (status.st_dev, status.st_ino)) not in entries:
+                    entries[inode] = _describe(fd, target)
+                entries[inode].pids.add(pid)
+                entries[inode].in_use = True
+            finally:
+                os.close(fd)
     return sorted(entries.values(), key=lambda entry: (-entry.nbytes, entry.name))
 
 
@@ -85,6 +96,8 @@ def _files(directory: str | None) -> list[Entry]:
 
 
 def names_a_segment(target: str) -> bool:
+    if "onecopy" not in target:  # Most of the thousands of descriptors in a job.
+        return False
     in_folder = os.path.basename(os.path.dirname(target)).startswith("onecopy-")
     is_file = in_folder and target.removesuffix(" (deleted)").endswith((KEPT, LIVE))
     return is_file or target.startswith(discovery.MEMFD_PREFIX)
