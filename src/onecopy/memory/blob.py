@@ -84,6 +84,7 @@ class Blob:
             )
         self.data = self.map_writable()
         self.data.flags.writeable = False
+        self._address: int = self.data.ctypes.data
 
     @property
     def root(self) -> bytes:
@@ -95,6 +96,11 @@ class Blob:
         Any view of the array keeps the segment open, and so findable.
         """
         return self.segment.map(self.segment.identity.body_offset, self.nbytes, "private", owner=self.segment)
+
+    def offset_of(self, address: int) -> int | None:
+        """Return where an address lies in `data`, if it does."""
+        offset = address - self._address
+        return offset if 0 <= offset < self.nbytes else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Blob, (self.segment,)

@@ -18,6 +18,7 @@ from onecopy.memory.blob import BlobWriter
 from onecopy.sharing.columns import KINDS, Column, cell_reader, prepare, read_cells, write_column
 from onecopy.sharing.pickled_rows import decode_row, encode_row
 from onecopy.sharing.regions import Layout, Region, RegionWriter
+from onecopy.sharing.texts import text_reader
 
 BLOCK_BITS = 16
 BLOCK_ROWS = 1 << BLOCK_BITS
@@ -140,7 +141,7 @@ class Block:
         bounds = region.numbers(layout.blocks)
         self._region = region
         self._count, self._form, self._keys, self._columns = json.loads(
-            region.chars[bounds[number] : bounds[number + 1]]
+            region.chars()[bounds[number] : bounds[number + 1]]
         )
 
     def reader(self, field: Any) -> Reader:
@@ -180,6 +181,9 @@ class Block:
         return zip(*columns) if self._form == "tuple" else map(list, zip(*columns))
 
     def _row_reader(self) -> Reader:
+        if self._form == "tuple" and [column[0] for column in self._columns] == ["str", "int"]:
+            _, templates, middles = self._columns[0]
+            return text_reader(self._region, templates, middles, self.integers(1))
         readers, keys = [cell_reader(self._region, column) for column in self._columns], self._keys
         if self._form == "cell":
             return readers[0]
@@ -194,5 +198,5 @@ class Block:
 
     def _pickle_reader(self) -> Reader:
         start, places = self._columns[0]
-        chars, bounds = self._region.chars, self._region.numbers(places)
-        return lambda row: decode_row(chars[start + bounds[row] : start + bounds[row + 1]])
+        chars, bounds = self._region.chars(start), self._region.numbers(places)
+        return lambda row: decode_row(chars[bounds[row] : bounds[row + 1]])

@@ -42,8 +42,21 @@ def fingerprint(value: object, *, strict: bool = False, stamp_files: bool = Fals
     `stamp_files`, text that names a file adds the file's size and time. A class may say what stands for
     its instances, in a method `_fingerprint_`.
     """
+    if not stamp_files:
+        return _hexdigest(value, _Walk(strict, None))
+    digest, paths = fingerprint_and_paths(value, strict=strict)
+    return fingerprint((digest, [(path, file_stamp(path)) for path in sorted(paths)]))
+
+
+def fingerprint_and_paths(value: object, *, strict: bool) -> tuple[str, set[str]]:
+    """Return a value's fingerprint, and the absolute paths of the files and folders that its text names."""
+    paths: set[str] = set()
+    return _hexdigest(value, _Walk(strict, paths)), paths
+
+
+def _hexdigest(value: object, walk: _Walk) -> str:
     try:
-        return _Walk(strict, stamp_files).digest(value).hex()
+        return walk.digest(value).hex()
     except RecursionError:
         raise UnstableValueError(
             f"a {type(value).__name__} holds itself, or is nested too deeply to be hashed"
@@ -67,9 +80,9 @@ def file_stamp(path: str | os.PathLike[str]) -> tuple[int, int] | None:
 
 
 class _Walk:
-    def __init__(self, strict: bool, stamp_files: bool) -> None:
+    def __init__(self, strict: bool, paths: set[str] | None) -> None:
         self._strict = strict
-        self._stamp_files = stamp_files
+        self._paths = paths
         self._open: list[int] = []
 
     def digest(self, value: object) -> bytes:
@@ -88,9 +101,11 @@ class _Walk:
     def _stand_in(self, value: Any) -> object:
         kind = type(value)
         if kind in _PLAIN:
-            if self._stamp_files and kind is str and len(value) < _PATH_MAX and (stamp := file_stamp(value)):
-                return repr((value, stamp))
+            if self._paths is not None and kind is str and len(value) < _PATH_MAX and os.path.exists(value):
+                self._paths.add(os.path.abspath(value))
             return None
+        if self._paths is not None and isinstance(value, str):
+            self._stand_in(str.__str__(value))
         if isinstance(value, np.generic) and not value.dtype.hasobject:
             return value.dtype.str.encode() + value.tobytes()
         if isinstance(value, PurePath):
@@ -104,6 +119,8 @@ class _Walk:
             self._open.pop()
 
     def _form(self, value: Any) -> object:
+        if hasattr(type(value), "_plain_"):  # A shared array or tensor counts as its plain equal.
+            value = value._plain_()
         kind = type(value)
         if hasattr(kind, "_fingerprint_"):
             return value._fingerprint_()
@@ -126,7 +143,7 @@ class _Walk:
                 [(name, column.to_numpy()) for name, column in frame.items()],
             )
         if isinstance(value, types.FunctionType):
-            return _function_form(value)
+            return self._function_digest(value)
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_consts, value.co_names, value.co_varnames
         if isinstance(value, types.MethodType):
@@ -141,8 +158,30 @@ class _Walk:
             return qualified_name(kind), state
         return self._reduced_form(value)
 
+    def _function_digest(self, function: types.FunctionType) -> bytes:
+        # Code may well name a lock or a stream that has no bearing on its result.
+        strict, self._strict = self._strict, False
+        try:
+            # A global function counts by name: following it would walk into whole libraries.
+            read = {
+                name: qualified_name(value) if _is_global(value, function, name) else self._or_class(value)
+                for name, value in values_read(function).items()
+            }
+            defaults = function.__defaults__, function.__kwdefaults__
+            return self.digest((qualified_name(function), function.__code__, defaults, read))
+        finally:
+            self._strict = strict
+
+    def _or_class(self, value: object) -> object:
+        try:
+            return self.digest(value)
+        except RecursionError:
+            return qualified_name(type(value))
+
     def _reduced_form(self, value: Any) -> object:
         name = qualified_name(type(value))
+        if self._strict and type(value) is object:
+            raise UnstableValueError("a bare object() has nothing to it but its address in this process")
         if value is Ellipsis or isinstance(value, range | slice | complex):
             return repr(value)
         try:
@@ -174,16 +213,7 @@ def _array_form(array: NDArray[Any]) -> object:
     step = max(1, _STEP_BYTES * len(rows) // max(rows.nbytes, 1))
     for start in range(0, len(rows), step):
         hasher.update(array_bytes(rows[start : start + step]))  # type: ignore[arg-type]
-    return "array", str(array.dtype), array.shape, hasher.digest()
-
-
-def _function_form(function: types.FunctionType) -> object:
-    # A global function counts by name: following it would walk into whole libraries.
-    read = {
-        name: qualified_name(value) if _is_global(value, function, name) else value
-        for name, value in values_read(function).items()
-    }
-    return qualified_name(function), function.__code__, function.__defaults__, function.__kwdefaults__, read
+    return "array", array.dtype.descr if array.dtype.names else str(array.dtype), array.shape, hasher.digest()
 
 
 def _is_global(value: object, reader: types.FunctionType, name: str) -> bool:

@@ -94,7 +94,7 @@ class _Canonical:
             return tuple.__new__(kind, self._items(value, depth))
         if hasattr(value, "__dict__") and all(map(_is_default, _HOOKS, [kind] * len(_HOOKS))):
             copy = object.__new__(kind)
-            vars(copy).update(self._copy(vars(value), depth))  # type: ignore[call-overload]
+            vars(copy).update(self._copy(vars(value), depth))
             return copy
         return value
 

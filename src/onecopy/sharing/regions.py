@@ -46,9 +46,12 @@ class RegionWriter:
 class Region:
     def __init__(self, blob: Blob, start: int, size: int) -> None:
         self.data = blob.data[start : start + size]
-        # A slice of this is `bytes` in one step, where a memoryview takes two.
-        self.chars: Any = (ctypes.c_char * size).from_address(self.data.ctypes.data)
-        self.chars.owner = self.data
+
+    def chars(self, offset: int = 0) -> Any:
+        """Return a pointer whose slices are `bytes` in one step, where a memoryview's take two."""
+        pointer: Any = ctypes.cast(self.data.ctypes.data + offset, ctypes.POINTER(ctypes.c_char))
+        pointer.owner = self.data
+        return pointer
 
     def numbers(self, place: Numbers) -> Any:
         """Return a memoryview, whose items are Python numbers."""

@@ -62,32 +62,38 @@ def write_texts(region: RegionWriter, texts: Texts) -> tuple[Pieces, Pieces]:
     )
 
 
-def text_reader(region: Region, templates: Pieces, middles: Pieces) -> Callable[[int], str]:
-    chars = region.chars
-    templates_at, groups = templates[0], region.numbers(templates[1])
-    middles_at, rows = middles[0], region.numbers(middles[1])
+def text_reader(
+    region: Region, templates: Pieces, middles: Pieces, labels: Any = None
+) -> Callable[[int], Any]:
+    """Return a function from a row to its text or, to save a call, to the pair of text and `labels[row]`."""
+    template_chars, groups = region.chars(templates[0]), region.numbers(templates[1])
+    middle_chars, rows = region.chars(middles[0]), region.numbers(middles[1])
+    group_ends, row_ends = groups[1:], rows[1:]
 
-    def read(row: int) -> str:
+    def read(row: int) -> Any:
         group = row >> _GROUP_BITS
-        template: bytes = chars[templates_at + groups[group] : templates_at + groups[group + 1]]
-        middle = chars[middles_at + rows[row] : middles_at + rows[row + 1]]
-        return template.replace(_GAP, middle).decode("utf-8", "surrogatepass")
+        template = template_chars[groups[group] : group_ends[group]]
+        data = template.replace(_GAP, middle_chars[rows[row] : row_ends[row]])
+        try:
+            text = data.decode()
+        except UnicodeDecodeError:  # Naming the handler for every row would slow them all.
+            text = data.decode("utf-8", "surrogatepass")
+        return text if labels is None else (text, labels[row])
 
     return read
 
 
 def read_texts(region: Region, templates: Pieces, middles: Pieces, start: int, stop: int) -> list[str]:
     """Read a run of rows that starts with a group."""
-    bounds = region.numbers(middles[1])[start : stop + 1].tolist()
-    base = bounds[0]
-    joined = region.chars[middles[0] + base : middles[0] + bounds[-1]]
-    groups, texts = region.numbers(templates[1]), []
-    for first in range(0, stop - start, _GROUP_ROWS):
-        group = (start + first) >> _GROUP_BITS
-        fill = region.chars[templates[0] + groups[group] : templates[0] + groups[group + 1]].replace
+    template_chars, groups = region.chars(templates[0]), region.numbers(templates[1])
+    middle_chars, rows = region.chars(middles[0]), region.numbers(middles[1])
+    texts = []
+    for first in range(start, stop, _GROUP_ROWS):
+        group = first >> _GROUP_BITS
+        fill = template_chars[groups[group] : groups[group + 1]].replace
         texts += [
-            fill(_GAP, joined[left - base : right - base]).decode("utf-8", "surrogatepass")
-            for left, right in pairwise(bounds[first : first + _GROUP_ROWS + 1])
+            fill(_GAP, middle_chars[left:right]).decode("utf-8", "surrogatepass")
+            for left, right in pairwise(rows[first : first + _GROUP_ROWS + 1].tolist())
         ]
     return texts
 

@@ -1,0 +1,121 @@
+"""The kinds of value that can move to shared memory: telling them, writing them and opening them.
+
+A part's record is a tuple of built-in values: its kind, then where and how it lies in its blob.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from onecopy.memory.blob import Blob, BlobWriter
+from onecopy.sharing.codec import is_plain_tensor
+from onecopy.sharing.key_hashes import is_key_type
+from onecopy.sharing.shared_array import SharedArray, open_array, write_array
+from onecopy.sharing.shared_dict import SharedDict, write_items
+from onecopy.sharing.shared_list import SharedList, write_rows
+from onecopy.sharing.shared_objects import SharedObjects, object_rows
+
+Record = tuple[Any, ...]
+
+LARGE_ITEMS = 512
+LARGE_BYTES = 16 << 10
+_ROW_BYTES = 100  # A guess, good enough to rank parts by size.
+_KINDS: dict[type, str] = {
+    **dict.fromkeys((list, tuple, SharedList), "list"),
+    **dict.fromkeys((dict, defaultdict, OrderedDict, SharedDict), "dict"),
+    **dict.fromkeys((np.ndarray, np.memmap, SharedArray, SharedObjects), "array"),
+}
+
+
+def is_shared(value: object) -> bool:
+    """Tell whether a value is a list, dict, array, tensor or frame that lies in onecopy's shared memory."""
+    if type(value).__module__.startswith("onecopy.sharing."):
+        return isinstance(value, SharedObjects) or isinstance(getattr(value, "_blob", None), Blob)
+    return False
+
+
+def kind_of(value: Any) -> str | None:
+    """Name the kind of part that a value can be. A subclass is none, since it would lose its methods."""
+    kind = _KINDS.get(type(value))
+    if kind == "array" and value.dtype.hasobject:
+        return "objects" if value.ndim and not value.dtype.names else None
+    if kind:
+        return kind
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        movable = type(value) is torch.Tensor and is_plain_tensor(value) and not value.requires_grad
+        return "tensor" if movable or is_shared(value) else None
+    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+        return "frame" if type(value) in (pandas.DataFrame, pandas.Series) or is_shared(value) else None
+    return None
+
+
+def estimate_bytes(value: Any, kind: str) -> int:
+    if kind in ("array", "tensor"):
+        return int(value.nbytes)
+    return len(value) * _ROW_BYTES if isinstance(value, Collection) else sys.maxsize
+
+
+def is_large(value: Any, kind: str) -> bool:
+    """Tell whether a value inside an object is worth moving."""
+    if kind in ("array", "tensor"):
+        return bool(value.nbytes >= LARGE_BYTES)
+    if len(value) < LARGE_ITEMS:
+        return False
+    if kind == "dict" and not all(map(is_key_type, set(map(type, value)))):
+        return False
+    # Not a long list of datasets, as in a ConcatDataset: every read would rebuild a whole one.
+    return kind not in ("list", "dict") or not _is_dataset(next(iter(rows_of(value, kind))))
+
+
+def _is_dataset(row: object) -> bool:
+    is_value = kind_of(row) or isinstance(row, tuple | list | dict | str)
+    return is_shared(row) or (not is_value and hasattr(row, "__dict__") and hasattr(row, "__getitem__"))
+
+
+def rows_of(value: Any, kind: str) -> Iterable[Any]:
+    rows: Iterable[Any] = value.values() if kind == "dict" else value
+    return rows
+
+
+def write_part(writer: BlobWriter, value: Any, kind: str, left_out: Collection[int]) -> Record:
+    """Write a part. `left_out` are the positions of rows that are shared by themselves."""
+    if kind in ("list", "dict"):
+        rows = rows_of(value, kind)
+        if left_out:
+            rows = (None if position in left_out else row for position, row in enumerate(rows))
+        return kind, tuple(write_rows(writer, rows) if kind == "list" else write_items(writer, value, rows))
+    if kind == "objects":
+        rows = value.rows if isinstance(value, SharedObjects) else object_rows(value)
+        return kind, tuple(write_rows(writer, rows)), value.shape
+    if kind == "array":
+        return kind, write_array(writer, value), np.lib.format.dtype_to_descr(value.dtype), value.shape
+    if kind == "tensor":
+        from onecopy.sharing.shared_tensor import write_tensor
+
+        return kind, write_tensor(writer, value), str(value.dtype).removeprefix("torch."), tuple(value.shape)
+    from onecopy.sharing.shared_frame import write_frame
+
+    return kind, *write_frame(writer, value)
+
+
+def open_part(blob: Blob, record: Record, inner: dict[int, Any]) -> Any:
+    """Return the shared value. `inner` holds the rows that were left out."""
+    kind, place, *rest = record
+    if kind in ("list", "dict"):
+        return (SharedList if kind == "list" else SharedDict)(blob, place, inner)
+    if kind == "objects":
+        return SharedObjects(SharedList(blob, place), *rest)
+    if kind == "array":
+        return open_array(blob, place, np.lib.format.descr_to_dtype(rest[0]), rest[1])
+    if kind == "tensor":
+        from onecopy.sharing.shared_tensor import open_tensor
+
+        return open_tensor(blob, place, *rest)
+    from onecopy.sharing.shared_frame import open_frame
+
+    return open_frame(blob, place, *rest)

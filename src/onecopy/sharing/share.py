@@ -1,0 +1,84 @@
+"""`share`: an equivalent of a value, with its large parts in memory that the machine holds once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onecopy.errors import UnsupportedError
+from onecopy.memory.blob import Blob, BlobWriter
+from onecopy.memory.header import Identity
+from onecopy.memory.placement import Placement
+from onecopy.sharing.holders import copy_holder
+from onecopy.sharing.keys import fingerprint
+from onecopy.sharing.parts import Record, estimate_bytes, is_shared, open_part
+from onecopy.sharing.pickled_rows import decode_row, encode_row
+from onecopy.sharing.survey import Part, Survey
+
+__all__ = ["is_shared", "share"]
+
+# The largest parts get a segment each, so that ranks which differ in one part still share the others.
+# The rest lie together, since each segment takes descriptors.
+_OWN_SEGMENTS = 7
+
+
+def share(obj: Any) -> Any:
+    """Return an equivalent of `obj` whose large lists, dicts, arrays and tensors are in shared memory.
+
+    Takes a list, iterator, dict, array or tensor, or any object that holds them. Processes that share
+    equal data end with one copy. Shared values are read-only, and `obj` itself is left alone.
+    """
+    placement, survey = Placement.of(), Survey(obj, whole=False)
+    if is_shared(obj):
+        return obj
+    parts = sorted(survey.parts.values(), key=lambda part: -estimate_bytes(part.value, part.kind))
+    groups = [[part] for part in parts[:_OWN_SEGMENTS]] + [parts[_OWN_SEGMENTS:]]
+    stored = {
+        id(part.value): place
+        for group in filter(None, groups)
+        for part, place in zip(group, _store(group, placement))
+    }
+    return _Rebuilder(survey, stored).convert(survey.root)
+
+
+def _store(parts: list[Part], placement: Placement) -> Iterator[tuple[Blob, Record]]:
+    def build(writer: BlobWriter) -> bytes:
+        return encode_row([part.write(writer) for part in parts], 0)
+
+    name = parts[0].name + (f" and {len(parts) - 1} more" if len(parts) > 1 else "")
+    if all(part.kind in ("array", "tensor") for part in parts):
+        # These are hashed where they lie, so that only one rank writes them.
+        key = fingerprint([np.asarray(part.value) if part.kind == "array" else part.value for part in parts])
+        blob = Blob.obtain(Identity("shared", name, key), placement, build)
+    else:
+        blob = Blob.of_content("shared", name, placement, build)
+    return ((blob, record) for record in decode_row(blob.root))
+
+
+class _Rebuilder:
+    """Copies the objects that lead to a part. Everything else is the original's own, so aliases hold."""
+
+    def __init__(self, survey: Survey, stored: dict[int, tuple[Blob, Record]]) -> None:
+        self._parts = survey.parts
+        self._holders = survey.holders()
+        self._stored = stored
+        self._copies: dict[int, Any] = {}
+        self._opening: set[int] = set()
+
+    def convert(self, value: Any) -> Any:
+        node = id(value)
+        if node not in self._holders:
+            return value
+        if node in self._copies:
+            return self._copies[node]
+        if node not in self._parts:
+            return copy_holder(value, self.convert, partial(self._copies.setdefault, node))
+        part = self._parts[node]
+        if node in self._opening:
+            raise UnsupportedError(f"cannot share {part.name}: it is cyclic (it holds itself).")
+        self._opening.add(node)
+        inner = {position: self.convert(row) for position, row in part.inner.items()}
+        return self._copies.setdefault(node, open_part(*self._stored[node], inner))

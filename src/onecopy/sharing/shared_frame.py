@@ -1,0 +1,99 @@
+"""A pandas frame or series whose columns lie in shared memory, by pickle's out-of-band buffers.
+
+Columns of Python strings become Arrow strings first, since only those lie in buffers.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import pandas as pd  # type: ignore[import-untyped, unused-ignore]
+
+from onecopy.memory.blob import Blob, BlobWriter
+
+Spans = list[tuple[int, int]]
+
+
+class SharedFrame(pd.DataFrame):  # type: ignore[misc]
+    """What is computed from it is a plain frame, and a column assigned to it is private."""
+
+    def __reduce__(self) -> Any:
+        return pd.DataFrame, (self._plain_(),)
+
+    def _plain_(self) -> Any:
+        return self.copy(deep=False)
+
+
+class SharedSeries(pd.Series):  # type: ignore[misc]
+    def __reduce__(self) -> Any:
+        return pd.Series, (self._plain_(),)
+
+    def _plain_(self) -> Any:
+        return self.copy(deep=False)
+
+
+def write_frame(writer: BlobWriter, frame: Any) -> tuple[bytes, Spans]:
+    # A deep copy joins the columns of each type, so that pandas has no cause to do so later, in private.
+    frame = frame.copy()
+    if frame.ndim == 1:
+        frame = _with_arrow_text(frame)
+    else:
+        for position in range(frame.shape[1]):
+            if (column := _with_arrow_text(frame.iloc[:, position])).dtype != frame.dtypes.iloc[position]:
+                frame.isetitem(position, column)
+    frame.index = _with_arrow_text(frame.index)
+    return _pickle(frame, writer.append)
+
+
+def open_frame(blob: Blob, pickled: bytes, spans: Spans) -> Any:
+    plain = pickle.loads(pickled, buffers=[blob.data[offset : offset + size] for offset, size in spans])
+    shared = (SharedSeries if plain.ndim == 1 else SharedFrame)(plain, copy=False)
+    shared.attrs = plain.attrs
+    object.__setattr__(shared, "_blob", blob)
+    return shared
+
+
+def _with_arrow_text(values: Any) -> Any:
+    is_text = values.dtype == object and pd.api.types.infer_dtype(values, skipna=False) == "string"
+    return values.astype("string[pyarrow]") if is_text else values
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, pd.arrays.ArrowExtensionArray):  # Its own pickle copies the buffers.
+            return _from_arrow, (value.dtype, value.__arrow_array__())
+        return NotImplemented
+
+
+def _from_arrow(dtype: Any, chunks: Any) -> Any:
+    return dtype.__from_arrow__(chunks)
+
+
+def _pickle(frame: Any, place: Callable[[Any], int | None]) -> tuple[bytes, Spans]:
+    """Pickle a frame without those buffers to which `place` gives an offset."""
+    text, spans = io.BytesIO(), []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        data = np.frombuffer(buffer.raw(), np.uint8)
+        if (offset := place(data)) is not None:
+            spans.append((offset, len(data)))
+        return offset is None
+
+    _Pickler(text, protocol=5, buffer_callback=stays_inside).dump(frame)
+    return text.getvalue(), spans
+
+
+def _send(frame: Any) -> Any:
+    blob = vars(frame).get("_blob")
+    if blob is None:
+        return frame.__reduce__()
+    return open_frame, (blob, *_pickle(frame._plain_(), lambda data: blob.offset_of(data.ctypes.data)))
+
+
+ForkingPickler.register(SharedFrame, _send)
+ForkingPickler.register(SharedSeries, _send)
