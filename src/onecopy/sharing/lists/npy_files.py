@@ -1,0 +1,90 @@
+"""`.npy` lists, read in pieces: a mapping would leave the whole file in this process's RSS."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from tokenize import TokenError
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onecopy.errors import ArgumentError
+from onecopy.sharing.lists.batches import CHUNK_BYTES, MAX_LINE_BYTES, Batch, number_array, text_array
+from onecopy.sharing.lists.names import choose_columns
+from onecopy.sharing.texts import Texts
+
+
+def read_npy(file: str, role: str) -> Iterator[Batch]:
+    with open(file, "rb") as stream:
+        shape, by_column, dtype = _read_header(file, stream)
+        body, count, width = stream.tell(), shape[0], math.prod(shape[1:])
+
+        def read(start: int, items: int) -> NDArray[Any]:
+            stream.seek(body + start * dtype.itemsize)
+            return np.frombuffer(stream.read(items * dtype.itemsize), dtype)
+
+        step = max(1, CHUNK_BYTES // (width * dtype.itemsize))
+        for start in range(0, count, step):
+            rows = min(step, count - start)
+            if dtype.names:
+                records = read(start, rows)
+                cells = [
+                    records[dtype.names[column]] for column in choose_columns(file, dtype.names, [], role)
+                ]
+            else:
+                if by_column:
+                    cells = [read(column * count + start, rows) for column in range(width)]
+                else:
+                    cells = list(read(start * width, rows * width).reshape(rows, width).T)
+                cells = {"rows": cells, "paths": cells[:1], "labels": cells[-1:]}[role]
+            yield Batch([_to_arrow(file, column) for column in cells], np.arange(start + 1, start + rows + 1))
+
+
+def _read_header(file: str, stream: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    try:
+        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+        read = (
+            np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        )
+        shape, by_column, dtype = read(stream)
+    except (ValueError, TypeError, SyntaxError, TokenError) as error:
+        raise ArgumentError(f"{file!r} has a damaged .npy header: {error}. Save it again.") from error
+    if dtype.hasobject:
+        raise ArgumentError(
+            f"{file!r} holds Python objects, so it is a pickle, and loading it can run any code. If you "
+            f"trust it, call onecopy.once(np.load)({file!r}, allow_pickle=True). Or save it again with "
+            "np.save(path, array.astype(str))."
+        )
+    if len(shape) == 0 or shape[0] < 0 or shape[1:] not in ([()] if dtype.names else [(), (1,), (2,)]):
+        raise ArgumentError(
+            f"{file!r} has the shape {shape}, and a list has one column, or two: path and label. "
+            "Save it with the shape (rows,) or (rows, 2)."
+        )
+    if not 0 < dtype.itemsize <= 4 * MAX_LINE_BYTES:
+        raise ArgumentError(f"{file!r} has cells of type {dtype}; the limit is {MAX_LINE_BYTES} characters.")
+    if os.fstat(stream.fileno()).st_size < stream.tell() + math.prod(shape) * dtype.itemsize:
+        raise ArgumentError(f"{file!r} is cut short: its header promises {shape[0]:,} rows. Copy it again.")
+    return shape, by_column, dtype
+
+
+def _to_arrow(file: str, cells: NDArray[Any]) -> Any:
+    if cells.ndim != 1 or cells.dtype.kind not in "biufSU":
+        raise ArgumentError(
+            f"{file!r} has cells of type {cells.dtype}. Save paths and labels as text or numbers."
+        )
+    if cells.dtype.kind in "bif" or (cells.dtype.kind == "u" and cells.max() < 1 << 63):
+        return number_array(cells)
+    cells = np.ascontiguousarray(cells.astype(str) if cells.dtype.kind == "u" else cells)
+    cells = cells.astype(cells.dtype.newbyteorder("="), copy=False)
+    units = cells.view(np.uint8 if cells.dtype.kind == "S" else np.uint32).reshape(len(cells), -1)
+    if units.max() >= 0x80:
+        # Bytes are a file system's names, which need not be UTF-8.
+        data, _, ends = Texts.of(list(map(os.fsdecode, cells.tolist())))
+        return text_array(data, ends)
+    narrow = units.astype(np.uint8, copy=False)
+    lengths = np.char.str_len(narrow.view(f"S{units.shape[1]}")[:, 0])
+    used = np.arange(units.shape[1], dtype=np.uint16) < lengths.astype(np.uint16)[:, None]
+    return text_array(narrow[used], lengths.cumsum())
