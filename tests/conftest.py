@@ -1,6 +1,7 @@
 import uuid
 
 import pytest
+import support
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -23,3 +24,14 @@ def _default_placement(monkeypatch):
 def name():
     """A cache name that no other test, here or in another checkout, is using."""
     return f"test-{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Twelve JPEGs of several sizes, in three classes."""
+    return support.make_folder(tmp_path / "photos")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return support.Logged(tmp_path)

@@ -17,6 +17,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from onecopy.errors import StorageError, warn
+from onecopy.memory import discovery
 from onecopy.memory.header import Identity, State
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.placement import Placement
@@ -125,9 +126,12 @@ class Blob:
     @classmethod
     def of_content(cls, kind: str, name: str, placement: Placement, build: Build) -> Blob:
         """Build a private draft, then return the machine's one blob with those bytes."""
-        draft = cls.obtain(
-            Identity("draft", name, os.urandom(16).hex()), replace(placement, keep=False), build
-        )
+        identity = Identity("draft", name, os.urandom(16).hex(), _SLOTS)
+        if placement.directory is None:  # Nobody else has this key, so a search of /proc would be wasted.
+            segment = Segment(discovery.create(identity), replace(placement, keep=False))
+        else:
+            segment = Segment.open(identity, replace(placement, keep=False))
+        draft = cls._complete(segment, build)
         with closing(draft.segment):
             return draft.publish(kind, name, placement)
 

@@ -9,6 +9,7 @@
 import fcntl
 import os
 import struct
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -50,9 +51,10 @@ def held_byte(fd: int, start: int, length: int = 1) -> int | None:
 
 
 class FileLock:
-    """An exclusive lock on one byte of a file or, with no byte, on a directory."""
+    """A lock on one byte of a file or, with no byte, on a directory. Exclusive unless `shared`."""
 
-    def __init__(self, opener: Callable[[], int], byte: int | None = None) -> None:
+    def __init__(self, opener: Callable[[], int], byte: int | None = None, *, shared: bool = False) -> None:
+        self._kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
         self._opener = opener
         self._byte = byte
         self._fd = -1
@@ -71,7 +73,7 @@ class FileLock:
                 fcntl.flock(self._fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             else:
                 command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
-                fcntl.fcntl(self._fd, command, _FLOCK.pack(fcntl.F_WRLCK, 0, self._byte, 1, 0))
+                fcntl.fcntl(self._fd, command, _FLOCK.pack(self._kind, 0, self._byte, 1, 0))
         except BaseException as error:
             self.release()
             if isinstance(error, BlockingIOError):
@@ -106,8 +108,8 @@ class FileLock:
             if fd >= 0:
                 os.close(fd)
 
-    def __del__(self) -> None:
-        if self._fd >= 0:
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._fd >= 0 and not finalizing():  # By then this module's globals may be gone.
             self._drop_descriptor()
 
 

@@ -59,12 +59,16 @@ class RecordStore:
 
     @classmethod
     def open(cls, identity: Identity, placement: Placement) -> RecordStore:
-        if identity.slots > MAX_SAMPLES:
-            raise ArgumentError(
-                f"{identity.name!r} has {identity.slots:,} samples, and a cache holds at most "
-                f"{MAX_SAMPLES:,}. Cache it in parts, and join them with ConcatDataset."
-            )
+        cls.check_length(identity.name, identity.slots)
         return cls(Segment.open(identity, placement))
+
+    @staticmethod
+    def check_length(name: str, length: int) -> None:
+        if length > MAX_SAMPLES:
+            raise ArgumentError(
+                f"{name!r} has {length:,} samples, and a cache holds at most {MAX_SAMPLES:,}. "
+                "Cache it in parts, and join them with ConcatDataset."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RecordStore, (self.segment,)
@@ -91,6 +95,9 @@ class RecordStore:
 
     def cached(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
         return np.asarray(self._words()[indices] > _FAILED)
+
+    def empty(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.asarray(self._words()[indices] == _EMPTY)
 
     def count(self, indices: NDArray[np.int64] | None = None) -> tuple[int, int]:
         """Return how many of the slots are cached, and how many have failed."""

@@ -27,7 +27,7 @@ from onecopy.memory.placement import Placement
 from onecopy.memory.sizes import format_size
 
 # Bytes of the file that serve as locks. Byte 0 is the folder's.
-WRITE_BYTE, BUILD_BYTE, REPORT_BYTE, ORDER_BYTE = 1, 2, 3, 4
+WRITE_BYTE, BUILD_BYTE, REPORT_BYTE, WORKING_BYTE = 1, 2, 3, 4
 
 _PATIENCE_SECONDS = 2.0
 _MOST_PASSED_DESCRIPTORS = 200  # The forkserver refuses more than 252.
@@ -116,10 +116,10 @@ class Segment:
             raise StorageError(f"the cache {self.identity.name!r} is closed. Construct it again to use it.")
         return self.fd
 
-    def lock(self, byte: int) -> locks.FileLock:
+    def lock(self, byte: int, *, shared: bool = False) -> locks.FileLock:
         # Weakly, so that the lock does not keep its segment open.
         segment = weakref.proxy(self)
-        return locks.FileLock(lambda: locks.reopen(segment.descriptor()), byte)
+        return locks.FileLock(lambda: locks.reopen(segment.descriptor()), byte, shared=shared)
 
     def map(self, offset: int, length: int, access: Access, *, owner: object = None) -> Bytes:
         fd = locks.reopen(self.descriptor())
@@ -133,6 +133,11 @@ class Segment:
         front = self.map(0, self.identity.body_offset, "write").data.cast("Q")
         first_slot = header.HEADER_BYTES // 8
         return front[header.STATE_OFFSET // 8 :], front[first_slot : first_slot + self.identity.slots]
+
+    def inode(self) -> tuple[int, int]:
+        """Return what tells this segment from every other on the machine."""
+        status = os.fstat(self.descriptor())
+        return status.st_dev, status.st_ino
 
     def size(self) -> int:
         return os.fstat(self.descriptor()).st_size

@@ -12,8 +12,9 @@ import io
 import pickle
 import struct
 import sys
+from dataclasses import dataclass
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,8 @@ _NUMPY_DTYPES = {
 }
 
 
-class Pixels(NamedTuple):
+@dataclass(slots=True)
+class Pixels:
     """An RGB or gray PIL image, left as the (height, width, channels) bytes that it is stored as."""
 
     array: Bytes

@@ -1,0 +1,132 @@
+"""Loading a few samples of a source twice, to learn what it gives and whether it is random."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from onecopy.datasets.leaf import holder_of
+from onecopy.datasets.splitting import Observer, Split, place_of, shallow_copy
+from onecopy.errors import RandomSourceError
+from onecopy.imaging.forms import Form, form_of
+from onecopy.sharing import codec
+from onecopy.sharing.keys import fingerprint
+from onecopy.sharing.randomness import GeneratorWatch
+
+PROBES = 8
+
+
+@dataclass
+class Findings:
+    digests: list[str | None] = field(default_factory=list)  # None where a load failed
+    split: Split | None = None
+    randomness: str | None = None  # the evidence, if what would be cached is random
+    # Of the samples: what holds the image, if anything (tuple or list), and its form, if it is one.
+    shapes: set[tuple[type | None, Form | None]] = field(default_factory=set)
+
+
+def probe_indices(length: int) -> list[int]:
+    """Spread the probes evenly, from the first sample to the last."""
+    return sorted({(length - 1) * step // (PROBES - 1) for step in range(PROBES)}) if length else []
+
+
+def probe(source: Any, length: int) -> Findings:
+    """Probe a source with at most two loads of each probe, leaving it and the generators as they were."""
+    findings = Findings()
+    indices = probe_indices(length)
+    transform = getattr(source, "transform", None)
+    observer = Observer(transform) if _can_be_replaced(source) else None  # type: ignore[arg-type]
+    first = _Pass(shallow_copy(source, observer), observer)
+    for index in indices:
+        first.load(index)
+
+    augments = bool(observer and observer.random and first.called)
+    if observer and augments and len(first.places) == 1 and (place := next(iter(first.places))):
+        cut = min(observer.random | observer.floats)
+        findings.split = Split(observer.steps[:cut], observer.steps[cut:], place)
+    elif observer and observer.random and not first.places:
+        # No probe has loaded. The usual form is assumed, which each miss then checks.
+        findings.split = Split([], observer.steps, "first")
+
+    second = _Pass(shallow_copy(source), None, findings.split)
+    findings.digests = [second.load(index) for index in indices]
+    findings.shapes = second.shapes
+    ours, theirs = (first.parts, second.parts) if findings.split else (first.wholes, second.wholes)
+    if moved := first.moved or second.moved:
+        findings.randomness = f"loading a sample moved {' and '.join(moved)}"
+    elif changed := [index for index in ours if theirs.get(index, ours[index]) != ours[index]]:
+        findings.randomness = f"two loads of sample {changed[0]} differ"
+    if augments and not findings.split:
+        findings.randomness = (
+            "its transform is random, and __getitem__ does not just call it once and return the result "
+            "as the sample or its first element"
+        )
+    return findings
+
+
+def refuse_random(what: str, evidence: str) -> RandomSourceError:
+    return RandomSourceError(
+        f"{what} draws random numbers ({evidence}), so a cache would show the same draw in every epoch. "
+        "Take the random steps out of it and pass them as transform= or sample_transform=, which run "
+        "after the cache. To freeze one draw knowingly, pass allow_random=True to cache()."
+    )
+
+
+class _Pass:
+    """One load of each probe."""
+
+    def __init__(self, source: Any, observer: Observer | None, split: Split | None = None) -> None:
+        self._observer = observer
+        self._place = split and split.place
+        self._arguments: list[str] = []
+        self._load: Callable[[int], Any] = source.__getitem__
+        if split is not None:
+            noting = Split([partial(_note, self._arguments), *split.before], [], split.place)
+            twin = shallow_copy(source, noting)
+            self._load = lambda index: noting.load(twin, index)
+        self.moved: list[str] = []
+        self.wholes: dict[int, str] = {}
+        self.parts: dict[int, str] = {}  # digests of the transform's argument and the sample's rest
+        self.places: set[str | None] = set()
+        self.called = False
+        self.shapes: set[tuple[type | None, Form | None]] = set()
+
+    def load(self, index: int) -> str | None:
+        self._arguments.clear()
+        calls = self._observer.calls if self._observer else []
+        calls.clear()
+        try:
+            with GeneratorWatch() as watch:
+                sample = self._load(index)
+            stored = codec.decode(codec.join(codec.encode(sample)))
+            self.wholes[index] = fingerprint(stored)
+        except RandomSourceError:
+            raise
+        except Exception:  # It is reported when the sample is read.
+            return None
+        self.moved = self.moved or watch.moved
+        self.called = self.called or bool(calls)
+        sound = len(calls) == 1 and fingerprint(calls[0].result) == calls[0].result_digest
+        place = place_of(calls[0].result, sample) if sound else None
+        self.places.add(place)
+        rest = stored[1:] if (self._place or place) == "first" else None
+        self.parts[index] = fingerprint((self._arguments or [call.argument for call in calls], rest))
+        holder = holder_of(stored)
+        self.shapes.add((holder, form_of(stored[0] if holder else stored)))
+        return self.wholes[index]
+
+
+def _note(digests: list[str], value: Any) -> Any:
+    digests.append(fingerprint(value))
+    return value
+
+
+def _can_be_replaced(source: Any) -> bool:
+    """Tell whether a source has a transform that is a value, not a method or a read-only property."""
+    declared = getattr(type(source), "transform", None)
+    if isinstance(declared, property) or (hasattr(declared, "__code__") and "transform" not in vars(source)):
+        return False
+    frozen = getattr(getattr(source, "__dataclass_params__", None), "frozen", False)
+    return callable(getattr(source, "transform", None)) and not frozen

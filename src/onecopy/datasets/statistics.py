@@ -1,0 +1,29 @@
+"""How full a dataset's caches are."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from onecopy.datasets.tree import Reach, reaches
+from onecopy.memory.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Stats:
+    total: int  # distinct samples that the dataset can reach
+    cached: int
+    failed: int  # whose last load failed
+    nbytes: int  # of the whole caches behind them, without the index
+
+    def __str__(self) -> str:
+        failed = f", {self.failed:,} failed" if self.failed else ""
+        return f"{self.cached:,} of {self.total:,} samples cached ({format_size(self.nbytes)}){failed}"
+
+
+def stats(dataset: object) -> Stats:
+    """Count a dataset's cached and failed samples. Every process on the machine gets the same answer."""
+    return stats_of(reaches(dataset))
+
+
+def stats_of(parts: Iterable[Reach]) -> Stats:
+    rows = [(part.total, *part.cache.store.count(part.slots), part.cache.store.nbytes) for part in parts]
+    return Stats(*(sum(row[column] for row in rows) for column in range(4)))

@@ -1,0 +1,106 @@
+"""Threads that never hold up an exit.
+
+`ThreadPoolExecutor` finishes its whole queue when the interpreter ends, which after Ctrl-C on slow
+storage takes many seconds, and on a hung mount for ever.
+"""
+
+import atexit
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+READS_IN_FLIGHT = 32  # What saturates a network mount.
+_JOIN_SECONDS = 1.0
+_PATIENCE_SECONDS = 0.01
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+class Pool:
+    """Runs calls in the order given, on up to `size` threads that start as they are needed."""
+
+    def __init__(self, size: int) -> None:
+        self.closed = False
+        self._size = size
+        self._threads: list[threading.Thread] = []
+        self._queue: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = (
+            SimpleQueue()
+        )
+        _pools.add(self)
+
+    def submit(self, function: Callable[..., R], *arguments: Any) -> Future[R]:
+        future: Future[R] = Future()
+        self._queue.put((future, function, arguments))
+        if len(self._threads) < self._size:
+            thread = threading.Thread(target=self._work, name="onecopy", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        return future
+
+    def stop(self) -> None:
+        """Cancel what has not started."""
+        self.closed = True
+        self._queue.put(None)
+
+    def close(self) -> None:
+        """Stop, and give running calls a moment to end."""
+        self.stop()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while task := self._queue.get():
+            self._run(*task)
+            del task  # An idle thread must not keep a batch's memory from being used again.
+        self._queue.put(None)
+
+    def _run(self, future: Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        if self.closed:
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+
+@atexit.register
+def _close_pools() -> None:
+    # A thread that is inside a C++ library when the interpreter ends aborts the process.
+    pools = [pool for pool in _pools if not pool.closed]
+    for pool in pools:
+        pool.stop()
+    for pool in pools:
+        pool.close()
+
+
+def map_io(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Map in order. Threads join in once calls wait for storage; before that they would only contend."""
+    items = iter(items)
+    waited = 0.0
+    for item in items:
+        wall, cpu = time.perf_counter(), time.thread_time()
+        result = function(item)
+        waited = max(0.0, waited + time.perf_counter() - wall - 2 * (time.thread_time() - cpu))
+        yield result
+        if waited > _PATIENCE_SECONDS:
+            break
+    with closing(Pool(READS_IN_FLIGHT)) as pool:
+        running: deque[Future[R]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > 2 * READS_IN_FLIGHT:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

@@ -1,0 +1,106 @@
+"""Looking through `Subset`, `ConcatDataset` and `CachedDataset`, down to the caches at the leaves."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from onecopy.datasets.leaf import CachedLeaf, Indices, SampleCache
+from onecopy.errors import UnsupportedError
+
+
+class Wrapper(Dataset[Any]):
+    """A dataset whose samples are those of `_inner`, one for one."""
+
+    _inner: Any
+    _on_error: str
+
+
+@dataclass
+class Reach:
+    """The slots of one cache that a dataset can reach."""
+
+    cache: SampleCache
+    slots: Indices | None  # sorted and distinct; None for all
+    substitutes: bool
+
+    @property
+    def total(self) -> int:
+        return len(self.cache.store) if self.slots is None else len(self.slots)
+
+
+def is_plain(dataset: object, kind: type) -> bool:
+    """Tell whether a dataset is a `kind` that reads its samples as `kind` itself does."""
+    return isinstance(dataset, kind) and all(
+        getattr(type(dataset), method, None) is getattr(kind, method, None)
+        for method in ("__getitem__", "__getitems__", "__len__")
+    )
+
+
+def map_leaves(dataset: Any, function: Callable[[Any], Any]) -> Any:
+    """Rebuild a tree of `Subset` and `ConcatDataset` around other leaves, once for each distinct leaf."""
+    done: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        if id(node) not in done:
+            if is_plain(node, Subset):
+                done[id(node)] = twin = copy.copy(node)
+                twin.dataset = visit(node.dataset)
+            elif is_plain(node, ConcatDataset):
+                done[id(node)] = twin = copy.copy(node)
+                twin.datasets = [visit(part) for part in node.datasets]
+            else:
+                done[id(node)] = function(node)
+        return done[id(node)]
+
+    try:
+        return visit(dataset)
+    finally:
+        done.clear()  # `visit` is a cycle, which must not keep caches open until the next collection.
+
+
+def walk(
+    dataset: Any, indices: Indices | None = None, substitutes: bool = False
+) -> Iterator[tuple[CachedLeaf, Indices | None, bool]]:
+    """Yield each cached leaf, its indices behind `indices`, and whether its failures are substituted."""
+    if isinstance(dataset, CachedLeaf):
+        yield dataset, indices, substitutes or dataset._on_error == "substitute"
+    elif isinstance(dataset, Wrapper):
+        yield from walk(dataset._inner, indices, substitutes or dataset._on_error == "substitute")
+    elif isinstance(dataset, Subset):
+        chosen = dataset.indices if indices is None else [dataset.indices[i] for i in indices.tolist()]
+        inner = np.array(chosen if isinstance(chosen, list | range) else np.asarray(chosen), np.int64)
+        inner[inner < 0] += len(dataset.dataset)  # type: ignore[arg-type]
+        yield from walk(dataset.dataset, inner, substitutes)
+    elif isinstance(dataset, ConcatDataset):
+        for part, start, end in zip(
+            dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes
+        ):
+            inside = None if indices is None else indices[(indices >= start) & (indices < end)] - start
+            if inside is None or len(inside):
+                yield from walk(part, inside, substitutes)
+
+
+def reaches(dataset: Any, indices: Indices | None = None) -> list[Reach]:
+    """Return what a dataset, or some of its samples, can reach of each distinct cache."""
+    found: dict[tuple[int, int], list[Reach]] = {}
+    for leaf, inner, substitutes in walk(dataset, indices):
+        reach = Reach(leaf._cache, leaf._slots(inner), substitutes)
+        found.setdefault(leaf._cache.store.segment.inode(), []).append(reach)
+    if not found and not any(walk(dataset)):
+        raise UnsupportedError(
+            f"this {type(dataset).__name__} holds no onecopy cache. Pass what onecopy.cache, ImageFolder or "
+            "ImageList returned, or a Subset or ConcatDataset of those."
+        )
+    return [_merge(same) for same in found.values()]
+
+
+def _merge(same: list[Reach]) -> Reach:
+    parts = [reach.slots for reach in same if reach.slots is not None]
+    slots = np.unique(np.concatenate(parts)) if len(parts) == len(same) else None
+    return Reach(same[0].cache, slots, all(reach.substitutes for reach in same))

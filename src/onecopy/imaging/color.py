@@ -1,0 +1,108 @@
+"""Colour operations with the results of torchvision's. Most are one pass of one SIMD kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from onecopy.imaging.forms import with_channels
+from onecopy.memory.libc import Bytes
+
+_LEVELS = np.arange(256)
+_LUMA = np.array([0.299, 0.587, 0.114])
+_SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
+# Pillow and torchvision cut a blend's fraction off, where OpenCV rounds.
+_CUT = -0.499
+
+
+def brightness(pixels: Bytes, factor: float) -> Bytes:
+    return _blend(pixels, pixels, factor, 0.0)
+
+
+def contrast(pixels: Bytes, factor: float) -> Bytes:
+    means = cv2.mean(pixels)
+    mean = means[0] if pixels.shape[2] == 1 else 0.299 * means[0] + 0.587 * means[1] + 0.114 * means[2]
+    return _blend(pixels, pixels, factor, 0.0, (1 - factor) * round(mean))
+
+
+def saturation(pixels: Bytes, factor: float) -> Bytes:
+    if pixels.shape[2] == 1:
+        return pixels
+    matrix = np.full((3, 4), _CUT)
+    matrix[:, :3] = (1 - factor) * _LUMA
+    matrix.flat[::5] += factor
+    return with_channels(cv2.transform(pixels, matrix))
+
+
+def hue(pixels: Bytes, turn: float, *, like_pillow: bool) -> Bytes:
+    if pixels.shape[2] == 1:
+        return pixels
+    hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV_FULL)
+    plane = cv2.extractChannel(hsv, 0)
+    plane += np.uint8((int(turn * 255) if like_pillow else round(turn * 256)) % 256)
+    return with_channels(cv2.cvtColor(cv2.insertChannel(plane, hsv, 0), cv2.COLOR_HSV2RGB_FULL))
+
+
+def gray(pixels: Bytes, channels: int) -> Bytes:
+    plane = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if pixels.shape[2] == 3 else pixels
+    return with_channels(cv2.cvtColor(plane, cv2.COLOR_GRAY2RGB) if channels == 3 else plane)
+
+
+def sharpness(pixels: Bytes, factor: float) -> Bytes:
+    if min(pixels.shape[:2]) <= 2:
+        return pixels
+    smooth = with_channels(cv2.filter2D(pixels, -1, _SMOOTH))
+    result = _blend(pixels, smooth, factor, 1 - factor)
+    result[[0, -1]], result[:, [0, -1]] = pixels[[0, -1]], pixels[:, [0, -1]]
+    return result
+
+
+def blur(pixels: Bytes, kernel: tuple[int, int], sigma: float) -> Bytes:
+    """Blur with a kernel of (width, height), leaving out the taps that are too faint to count."""
+    width, height = (min(side, 2 * int(3.5 * sigma + 0.5) + 1) for side in kernel)
+    return with_channels(
+        cv2.GaussianBlur(pixels, (width, height), sigma, None, sigma, cv2.BORDER_REFLECT_101)
+    )
+
+
+def posterize(pixels: Bytes, bits: int) -> Bytes:
+    return pixels & np.uint8(0xFF00 >> bits & 0xFF)
+
+
+def solarize(pixels: Bytes, threshold: float) -> Bytes:
+    # Inverting a byte is an exclusive or with 255.
+    _, inverted = cv2.threshold(pixels, np.ceil(threshold) - 1, 255, cv2.THRESH_BINARY)
+    return with_channels(cv2.bitwise_xor(pixels, inverted))
+
+
+def invert(pixels: Bytes) -> Bytes:
+    return ~pixels
+
+
+def autocontrast(pixels: Bytes) -> Bytes:
+    def stretch(plane: Any) -> Any:
+        low, high, _, _ = cv2.minMaxLoc(plane)
+        scale = 255 / (high - low) if high > low else 1.0
+        return cv2.addWeighted(plane, scale, plane, 0, _CUT - low * scale * (high > low))
+
+    return _by_channel(pixels, stretch)
+
+
+def equalize(pixels: Bytes) -> Bytes:
+    def level(plane: Any) -> Any:
+        counts: NDArray[np.int64] = cv2.calcHist([plane], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+        step = (plane.size - counts[counts > 0][-1]) // 255
+        table = (counts.cumsum() - counts + step // 2) // step if step else _LEVELS
+        return cv2.LUT(plane, table.clip(0, 255).astype(np.uint8))
+
+    return _by_channel(pixels, level)
+
+
+def _by_channel(pixels: Bytes, function: Callable[[Any], Any]) -> Bytes:
+    return with_channels(cv2.merge([function(plane) for plane in cv2.split(pixels)]))
+
+
+def _blend(first: Bytes, second: Bytes, weight: float, other_weight: float, offset: float = 0.0) -> Bytes:
+    return with_channels(cv2.addWeighted(first, weight, second, other_weight, offset + _CUT))

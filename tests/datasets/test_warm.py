@@ -1,0 +1,169 @@
+import os
+import shutil
+import subprocess
+import threading
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+from support import Logged, Values, start
+from torch.utils.data import ConcatDataset, Subset
+
+from onecopy import ImageFolder, OnecopyWarning, SampleError, cache, stats, warm
+from onecopy.datasets.disk_order import _position, in_disk_order
+from onecopy.memory.mounts import mount_of
+
+
+@pytest.mark.parametrize(
+    ("options", "workers", "in_this_process"),
+    [({}, 2, False), ({}, 0, True), ({"thread_safe": True}, None, True)],
+)
+def test_it_loads_what_is_missing_once(source, name, options, workers, in_this_process):
+    dataset = cache(source, name, **options)
+    dataset[3]
+    source.take_loads()
+    before = torch.get_rng_state()
+    assert warm(dataset, workers=workers, progress=False) == stats(dataset)
+    assert source.take_loads() == dict.fromkeys(set(range(24)) - {3}, 1)
+    assert (os.getpid() in source.pids) == in_this_process
+    assert [dataset[index][0][0, 0] for index in range(24)] == list(range(24))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("store", ["file", "pixels", "jpeg"])
+def test_it_fills_only_what_a_subset_reaches(folder, source, name, store):
+    images, other = ImageFolder(folder, store=store), cache(source, name)
+    assert warm(Subset(ConcatDataset([images, other]), [0, 5, 5, -1]), progress=False).cached == 3
+    assert (stats(images).cached, stats(other).cached) == (2, 1)
+
+
+def test_reads_are_in_flight_together(name):
+    together = threading.Barrier(16, timeout=60)
+
+    class Meets(Values):
+        def __getitem__(self, index):
+            if threading.current_thread() is not threading.main_thread():
+                together.wait()
+            return index
+
+    assert warm(cache(Meets(range(16)), name, thread_safe=True), progress=False).cached == 16
+
+
+_RANK = """
+    import pathlib, sys, onecopy, support
+    class Slow(support.Logged):
+        held = False
+        def __getitem__(self, index):
+            if Slow.held:
+                Slow.held = False
+                print("loading", flush=True), sys.stdin.readline()
+            return super().__getitem__(index)
+    dataset = onecopy.cache(Slow(pathlib.Path(sys.argv[1])), sys.argv[2])
+    Slow.held = True
+    print(onecopy.warm(dataset, workers=0).cached, flush=True)
+"""
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_ranks_split_the_work_and_cover_for_one_that_dies(source, name, tmp_path, killed):
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(start(_RANK, tmp_path, name, stderr=subprocess.PIPE)) for _ in range(2)]
+        assert [rank.stdout.readline() for rank in ranks] == ["loading\n"] * 2
+        source.take_loads()
+        if killed:
+            ranks.pop().kill()
+        for rank in ranks:
+            print(file=rank.stdin, flush=True)
+        outputs = [rank.communicate() for rank in ranks]
+    assert {out for out, _ in outputs} == {"24\n"}
+    assert source.take_loads() == dict.fromkeys(range(24), 1)
+    if not killed:
+        assert len(source.pids) == 2
+        assert sorted("24 of 24 samples cached" in errors for _, errors in outputs) == [False, True]
+
+
+def test_a_background_fill_returns_at_once(name):
+    go = threading.Event()
+
+    class Waits(Values):
+        def __getitem__(self, index):
+            assert threading.current_thread() is threading.main_thread() or go.wait(60)
+            return index
+
+    dataset = cache(Waits(range(10)), name, thread_safe=True)
+    fill = warm(dataset, background=True, progress=False)
+    assert dataset[2] == 2 and fill.wait(0) is None
+    go.set()
+    assert fill.wait().cached == 10
+
+
+def test_a_background_fill_reports_its_error(source, name):
+    source.fail(4)
+    with pytest.warns(OnecopyWarning, match="background fill"), pytest.raises(SampleError, match="sample 4"):
+        warm(cache(source, name), workers=1, background=True, progress=False).wait()
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+def test_failures_raise_or_are_counted_and_heal(source, name, thread_safe):
+    source.fail(4, 9)
+    with pytest.raises(SampleError, match="the mount is away"):
+        warm(cache(source, name, thread_safe=thread_safe), workers=2, progress=False)
+    dataset = cache(source, name, on_error="substitute", thread_safe=thread_safe)
+    with pytest.warns(OnecopyWarning, match="the mount is away"):
+        result = warm(dataset, workers=2, progress=False)
+    assert (result.cached, result.failed) == (22, 2)
+    source.fail()
+    assert warm(dataset, workers=2, progress=False).cached == 24
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_broken_source_stops_the_fill(source, name):
+    source.fail(*range(24))
+    with pytest.raises(SampleError, match="in a row"):
+        warm(cache(source, name, on_error="substitute"), workers=2, progress=False)
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+def test_it_stops_when_the_cache_is_full(tmp_path, name, thread_safe):
+    source = Logged(tmp_path, 400)
+    dataset = cache(source, name, max_bytes=30_000, thread_safe=thread_safe)
+    with pytest.warns(OnecopyWarning, match="is full"):
+        assert warm(dataset, workers=2, progress=False).cached == 5
+    assert len(source.take_loads()) < 60
+
+
+def test_a_killed_worker_is_an_error(name):
+    parent = os.getpid()
+
+    class Dies(Values):
+        def __getitem__(self, index):
+            return index if os.getpid() == parent else os.kill(os.getpid(), 9)
+
+    with pytest.raises(SampleError, match="killed"):
+        warm(cache(Dies(range(10)), name), workers=1, progress=False)
+
+
+def test_a_file_that_vanishes_is_named(folder):
+    dataset = ImageFolder(folder)
+    os.remove(dataset.samples[3][0])
+    with pytest.raises(SampleError, match="009.jpg.*No such file"):
+        warm(dataset, progress=False)
+
+
+def _resident_pages(path):
+    output = subprocess.run(["fincore", "-nb", "-o", "PAGES", path], capture_output=True, check=True).stdout
+    return int(output)
+
+
+def test_files_leave_the_page_cache_and_are_read_in_disk_order(folder):
+    if mount_of(str(folder)).kind not in ("ext4", "xfs", "btrfs") or not shutil.which("fincore"):
+        pytest.skip("needs fincore, and a temporary folder on a disk")
+    os.sync()
+    dataset = ImageFolder(folder)
+    paths = [path for path, _ in dataset.samples]
+    blocks = [_position(paths[slot])[1] for slot in in_disk_order(np.arange(12), paths.__getitem__, bool)]
+    assert blocks == sorted(set(blocks))
+    assert sum(map(_resident_pages, paths)) > 0
+    warm(dataset, progress=False)
+    assert sum(map(_resident_pages, paths)) == 0
