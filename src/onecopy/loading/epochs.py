@@ -1,0 +1,146 @@
+"""A `Loader`'s count of epochs, its seed, and its saved state."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from onecopy.datasets.tree import walk
+from onecopy.errors import ArgumentError
+from onecopy.loading.dice import pass_key
+from onecopy.loading.order import ComputedOrder, Order, ReplayedOrder
+from onecopy.loading.samplers import DistributedSampler, check_state
+
+
+class _Used(int):
+    """An epoch that a pass has had. A plain int in its place shows that `set_epoch` was called."""
+
+
+class Epochs:
+    """Every method takes the loader, so that no cycle keeps a dropped loader's cache open."""
+
+    def __init__(self, seed: int | None, shuffle: bool | None, batched: bool) -> None:
+        """`shuffle` is None where the user gave a sampler. `batched` says that it yields whole batches."""
+        self._seed = seed
+        self._shuffle = shuffle
+        self._batched = batched
+        self._epoch: int = 0
+        self._order: Order | None = None  # of the pass that is under way, or was abandoned
+        self._saved: Mapping[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_order": None}
+
+    def set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
+        self._epoch = int(epoch)
+        for sampler in _samplers(loader):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(int(epoch))
+
+    def begin(self, loader: DataLoader[Any]) -> tuple[Order, bytes]:
+        """Start the next pass, and return its order and the key of its randomness."""
+        epoch, saved = self._next(loader)
+        self._saved = None
+        sampler = self._own_sampler(loader)
+        self._mark(loader, epoch)
+        if sampler is None:
+            batches = (
+                loader.batch_sampler if loader.batch_sampler is not None else ([i] for i in loader.sampler)
+            )
+            self._order = ReplayedOrder(batches, _samplers(loader), saved["replay"] if saved else None)
+        else:
+            if saved:
+                sampler.load_state_dict(saved["sampler"])
+            sampler.epoch = _Used(epoch)
+            self._order = ComputedOrder(sampler, loader.batch_size or 1, loader.drop_last)
+        return self._order, pass_key(self._drawn_seed(loader), epoch, _rank(loader))
+
+    def end(self, order: Order) -> None:
+        if self._order is order:
+            self._order = None
+
+    def state_dict(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        epoch, saved = self._next(loader)
+        state = {**self._settings(loader), "seed": self._drawn_seed(loader)}
+        if saved:
+            return {**saved, **state}
+        if self._order is not None and self._told(loader) is None:
+            return {**state, "epoch": int(self._epoch), **self._order.state()}
+        return {**state, "epoch": epoch}
+
+    def load_state_dict(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
+        check_state(state, self._settings(loader), "Loader", also=("seed", "epoch"))
+        sampler = self._own_sampler(loader)
+        if ("replay" if sampler is not None else "sampler") in state:
+            raise ArgumentError(
+                "the state was saved with another kind of sampler. Resume with the same kind."
+            )
+        self._seed, self._order = state["seed"], None
+        self.set_epoch(loader, state["epoch"])
+        self._saved = dict(state) if "sampler" in state or "replay" in state else None
+        if sampler is not None and self._saved:
+            sampler.load_state_dict(state["sampler"])
+
+    def _settings(self, loader: Any) -> dict[str, Any]:
+        caches = sorted({leaf._title() for leaf, _, _ in walk(loader.dataset)})
+        return {
+            "length": len(loader.dataset),
+            "dataset": ", ".join(caches),
+            "batch_size": loader.batch_size,
+            "shuffle": self._shuffle,
+        }
+
+    def _next(self, loader: DataLoader[Any]) -> tuple[int, Mapping[str, Any] | None]:
+        """Return the next pass's epoch, and the saved position in it, if there is one."""
+        told = self._told(loader)
+        epoch = self._epoch + 1 if told is None else told
+        return epoch, self._saved if self._saved and self._saved["epoch"] == epoch else None
+
+    def _told(self, loader: DataLoader[Any]) -> int | None:
+        epochs = [sampler.epoch for sampler in _counting(loader)] or [self._epoch]
+        return next((int(epoch) for epoch in epochs if type(epoch) is not _Used), None)
+
+    def _mark(self, loader: DataLoader[Any], epoch: int) -> None:
+        self._epoch = _Used(epoch)
+        for sampler in _counting(loader):
+            if type(sampler.epoch) is _Used:
+                sampler.set_epoch(epoch)
+            sampler.epoch = _Used(epoch)
+
+    def _own_sampler(self, loader: Any) -> DistributedSampler | None:
+        if self._shuffle is not None:
+            seed = self._seed if self._seed is not None else self._drawn_seed(loader)
+            return DistributedSampler(loader.dataset, 1, 0, self._shuffle, seed)
+        ours = type(loader.sampler).__iter__ is DistributedSampler.__iter__
+        return loader.sampler if ours and not self._batched else None
+
+    def _drawn_seed(self, loader: DataLoader[Any]) -> int:
+        if self._seed is None:
+            self._seed = int(
+                torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
+            )
+        return self._seed
+
+
+def _samplers(loader: DataLoader[Any]) -> list[Any]:
+    chain = (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler)
+    return list({id(sampler): sampler for sampler in chain if sampler is not None}.values())
+
+
+def _counting(loader: DataLoader[Any]) -> list[Any]:
+    """Return the samplers that keep an epoch where we can see it."""
+    return [s for s in _samplers(loader) if hasattr(s, "set_epoch") and "epoch" in getattr(s, "__dict__", ())]
+
+
+def _rank(loader: DataLoader[Any]) -> int:
+    for sampler in _samplers(loader):
+        if isinstance(rank := getattr(sampler, "rank", None), int):
+            return rank
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return int(rank) if (rank := os.environ.get("RANK", "")).isdigit() else 0

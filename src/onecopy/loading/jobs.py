@@ -1,0 +1,93 @@
+"""Batches under way on the loader's threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any
+
+from onecopy.datasets.threads import Pool
+from onecopy.errors import SampleError
+from onecopy.loading.batch import Batch, Room
+from onecopy.loading.dice import Dice
+from onecopy.loading.order import Task
+from onecopy.loading.plan import NotOnThreads, Plan
+from onecopy.loading.read_ahead import ReadAhead
+
+# Samples that one thread takes at a time: few enough to spread a batch, enough to hide the handover.
+CHUNK = 16
+
+# Waits for a batch's samples, and returns the function that puts it together.
+Job = Callable[[], Callable[[], Any]]
+
+
+class Crew:
+    """The threads of one pass. With none, work is done when its batch is asked for."""
+
+    def __init__(self, threads: int, room: Room, timeout: float) -> None:
+        self.room = room
+        self._pool = Pool(threads) if threads else None
+        self._timeout = timeout or None
+
+    @property
+    def closed(self) -> bool:
+        return self._pool is not None and self._pool.closed
+
+    def spread(self, count: int, work: Callable[[range], None]) -> Callable[[], None]:
+        """Start `work` on the chunks of range(count), and return the function that waits for it."""
+        if self._pool is None:
+            return partial(work, range(count))
+        chunks = (range(start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))
+        return partial(self._wait, [self._pool.submit(work, chunk) for chunk in chunks])
+
+    def _wait(self, futures: list[Future[None]]) -> None:
+        if wait(futures, self._timeout).not_done:
+            raise SampleError(
+                f"a batch has timed out after {self._timeout} s. Check the storage, or raise timeout."
+            )
+        for future in futures:
+            future.result()
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+
+def thread_jobs(
+    dataset: Any, tasks: Iterator[Task], crew: Crew, ahead: ReadAhead
+) -> Iterator[tuple[Task, Job]]:
+    """Read each sample on a thread, straight into its batch."""
+    read = Plan(dataset, on_threads=True, ahead=ahead).read
+    read_here = Plan(dataset, on_threads=False).read
+
+    def start(task: Task) -> Job:
+        indices, first, key = task
+        batch, put_off = Batch(len(indices), crew.room), []
+        reads = ahead.start(dataset, indices)
+
+        def work(chunk: range) -> None:
+            for position in chunk:
+                if crew.closed:
+                    return
+                try:
+                    batch.put(position, read(indices[position], Dice(key, first + position)))
+                except NotOnThreads:
+                    put_off.append(position)
+
+        wait_for_threads = crew.spread(len(indices), work)
+
+        def result() -> Callable[[], Any]:
+            wait_for_threads()
+            ahead.forget(reads)
+            if (unlabelled := batch.unlabelled()) or put_off:
+                with Dice(key, first).lending_globals():
+                    for position in sorted(put_off):
+                        batch.put(position, read_here(indices[position], Dice(key, first + position)))
+                    for sample in unlabelled:
+                        sample[-1] = sample[-1].transform(sample[-1].label)
+            return batch.finish
+
+        return result
+
+    return ((task, start(task)) for task in tasks)

@@ -1,0 +1,220 @@
+"""`Loader`: `DataLoader`'s batches, made by fusing the dataset's own torchvision transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from onecopy.datasets.cpus import cpus_for_rank
+from onecopy.datasets.source import SourceCache
+from onecopy.datasets.threads import READS_IN_FLIGHT
+from onecopy.datasets.tree import reaches
+from onecopy.datasets.warming import machine_indices
+from onecopy.datasets.workers import Workers
+from onecopy.errors import ArgumentError, UnsupportedError
+from onecopy.loading.batch import Room
+from onecopy.loading.buffers import Buffers
+from onecopy.loading.device import Destination
+from onecopy.loading.epochs import Epochs
+from onecopy.loading.explanation import explanation
+from onecopy.loading.jobs import CHUNK, Crew, Job, thread_jobs
+from onecopy.loading.order import Task
+from onecopy.loading.pipeline import deliver
+from onecopy.loading.plan import Plan
+from onecopy.loading.processes import BatchMaker, Feed, finishing, inline_jobs
+from onecopy.loading.read_ahead import ReadAhead
+
+_MOST_DEFAULT_WORKERS = 32
+_MOST_FINISHING_THREADS = 4
+
+
+class Loader(DataLoader[Any]):
+    """Yields what `DataLoader` yields, and takes its arguments.
+
+    Where it knows every step of the dataset's transform, `num_workers` threads write samples straight
+    into their batches. Otherwise it uses that many worker processes, and still fuses the steps it knows.
+    `explain` says which. The default is this rank's share of the CPUs.
+
+    Batches arrive on `device`, in `memory_format`. All randomness follows from `seed`, which by default
+    is drawn from torch's generator.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        *,
+        num_workers: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        device: torch.device | str | int | None = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
+        seed: int | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        pin_memory: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+    ) -> None:
+        if isinstance(dataset, IterableDataset):
+            raise UnsupportedError(
+                f"{type(dataset).__name__} is an iterable dataset, which has no indices. Use DataLoader."
+            )
+        if shuffle and sampler is not None:
+            raise ArgumentError(
+                "shuffle=True and sampler= exclude each other. Leave the shuffling to the sampler."
+            )
+        try:
+            super().__init__(
+                dataset,
+                batch_size,
+                shuffle,
+                sampler,
+                batch_sampler,
+                min(cpus_for_rank(), _MOST_DEFAULT_WORKERS) if num_workers is None else num_workers,
+                collate_fn,
+                pin_memory,
+                drop_last,
+                timeout,
+                worker_init_fn,
+                multiprocessing_context,
+                generator,
+                prefetch_factor=prefetch_factor,
+                persistent_workers=persistent_workers,
+                pin_memory_device=pin_memory_device,
+            )
+        except ValueError as error:
+            raise ArgumentError(str(error)) from None
+        self.in_order = in_order  # Batches always come in order, which either value allows.
+        self.device = device
+        self.memory_format = memory_format
+        self.seed = seed
+        self._destination = Destination(device, memory_format, pin_memory)
+        own_order = sampler is None and batch_sampler is None
+        self._epochs = Epochs(seed, bool(shuffle) if own_order else None, batched=batch_sampler is not None)
+        self._buffers = Buffers()
+        self._workers: Workers | None = None
+
+    def __iter__(self) -> Pass:  # type: ignore[override]
+        return Pass(self, self._batches())
+
+    def check_worker_number_rationality(self) -> None:
+        """Workers are mostly threads here, and a few too many cost nothing."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the next pass's epoch, here and on the sampler. Otherwise it is one more than the last."""
+        self._epochs.set_epoch(self, epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last batch that the loop was given."""
+        return self._epochs.state_dict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position, with the batches that it would have had."""
+        self._epochs.load_state_dict(self, state)
+
+    def explain(self) -> str:
+        """Say which steps are fused, where each runs, and why."""
+        plan = Plan(self.dataset, on_threads=False)
+        return explanation(plan, self._obstacle(plan), self.num_workers, self._destination)
+
+    def _obstacle(self, plan: Plan) -> str:
+        """Return why the next pass cannot run on threads, or nothing if it can."""
+        if self.batch_sampler is None:
+            return "batch_size is None"
+        if plan.obstacle:
+            return plan.obstacle
+        if self.collate_fn is not default_collate:
+            return "collate_fn is the user's own function"
+        for reach in reaches(self.dataset, machine_indices(self.sampler)):
+            cache = reach.cache
+            if isinstance(cache, SourceCache) and not cache.thread_safe:
+                # A few misses, such as those that drop_last left, are not worth starting processes for.
+                missing = reach.total - sum(cache.store.count(reach.slots))
+                if missing > reach.total // 100:
+                    return (
+                        f"{missing:,} samples of {cache.store.segment.identity.name!r} are not cached, and "
+                        "their source is not marked thread_safe; threads take over once they are"
+                    )
+        return ""
+
+    def _batches(self) -> Generator[Any, None, None]:
+        order, key = self._epochs.begin(self)
+        try:
+            with ExitStack() as stack:
+                jobs, depth = self._jobs(order.tasks(key), key, stack)
+                for task, batch in deliver(jobs, depth, self._destination):
+                    order.advance(task)
+                    yield batch
+                    del batch
+        except BaseException:
+            self._buffers = Buffers()
+            raise
+        self._epochs.end(order)
+
+    def _jobs(
+        self, tasks: Iterator[Task], key: bytes, stack: ExitStack
+    ) -> tuple[Iterator[tuple[Task, Job]], int]:
+        """Start what a pass needs. Returns its jobs, and how many to keep under way."""
+
+        def crew(threads: int) -> Crew:
+            return stack.enter_context(
+                closing(Crew(threads, Room(self._buffers, self._destination), self.timeout))
+            )
+
+        if not self._obstacle(Plan(self.dataset, on_threads=False)):
+            self._workers = None
+            threads, ahead = crew(self.num_workers), stack.enter_context(closing(ReadAhead()))
+            samples = max(2 * CHUNK * self.num_workers, 4 * READS_IN_FLIGHT)
+            depth = max(self.prefetch_factor or 1, -(-samples // (self.batch_size or samples)))
+            return thread_jobs(self.dataset, tasks, threads, ahead), depth
+        maker = BatchMaker(self.dataset, self.collate_fn, self.batch_sampler is not None, self.worker_init_fn)
+        if not self.num_workers:
+            return inline_jobs(stack.enter_context(closing(maker)), tasks, crew(0)), 0
+        workers = self._new_workers(maker, key) if self._workers is None else self._workers
+        self._workers = workers if self.persistent_workers else None
+        sent = workers.sampler.load(tasks)  # type: ignore[attr-defined]
+        results = stack.enter_context(workers.started())
+        finishers = crew(min(self.num_workers, _MOST_FINISHING_THREADS))
+        return ((sent.popleft(), finishing(made, finishers)) for made in results), 1
+
+    def _new_workers(self, maker: BatchMaker, key: bytes) -> Workers:
+        return Workers(
+            maker,
+            Feed(),
+            self.num_workers,
+            seed=int.from_bytes(key[:7], "little"),
+            timeout=self.timeout,
+            worker_init_fn=maker.start_worker,
+            multiprocessing_context=self.multiprocessing_context,
+            prefetch_factor=self.prefetch_factor,
+            persistent_workers=self.persistent_workers,
+        )
+
+
+class Pass(Iterator[Any]):
+    """One pass of a loader. It starts with its first batch, and ends its threads when it is dropped."""
+
+    def __init__(self, loader: Loader, batches: Generator[Any, None, None]) -> None:
+        self._loader = loader
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def close(self) -> None:
+        self._batches.close()

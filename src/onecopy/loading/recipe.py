@@ -1,0 +1,115 @@
+"""Running one list of transform steps on one image: fused where they are known, else as written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onecopy.datasets.leaf import holder_of, replace_first
+from onecopy.imaging.decode import Jpeg
+from onecopy.imaging.forms import Form, form_of, from_pixels, to_pixels
+from onecopy.loading.dice import Dice
+from onecopy.loading.steps.registry import Patch, Run, compile_run, is_known
+from onecopy.memory.libc import Bytes
+
+
+class Draft:
+    """An image that has been through its steps, but is still bytes: floats are made in the batch."""
+
+    __slots__ = ("form", "patches", "pixels")
+
+    def __init__(self, pixels: Bytes, form: Form, patches: Sequence[Patch] = ()) -> None:
+        self.pixels = pixels
+        self.form = form
+        self.patches = patches
+
+    def finished(self) -> Any:
+        """Return what torchvision would have."""
+        image = from_pixels(self.pixels, self.form)
+        if self.patches:
+            write_patches(self.patches, image.numpy())
+        return image
+
+
+def write_patches(patches: Sequence[Patch], planes: Any) -> None:
+    for (top, left, height, width), values in patches:
+        planes[:, top : top + height, left : left + width] = values
+
+
+def draft_of(sample: Any) -> Draft | None:
+    image = sample[0] if holder_of(sample) else sample
+    return image if type(image) is Draft else None
+
+
+def finished(sample: Any) -> Any:
+    """Return a sample as the dataset itself would have."""
+    draft = draft_of(sample)
+    if draft is None:
+        return sample
+    return draft.finished() if draft is sample else replace_first(sample, draft.finished())
+
+
+class Recipe:
+    def __init__(self, steps: list[Any]) -> None:
+        self.steps = steps
+        self._runs: dict[tuple[int, Form], Run] = {}
+
+    def run_from(self, position: int, form: Form) -> Run:
+        if (position, form) not in self._runs:
+            self._runs[position, form] = compile_run(self.steps[position:], form)
+        return self._runs[position, form]
+
+    def is_fused(self, form: Form | None) -> bool:
+        """Tell whether every step is fused for an image of this form, and the result is a tensor."""
+        if form is None:
+            return False
+        run = self.run_from(0, form)
+        return run.count == len(self.steps) and run.form.is_tensor
+
+    def on_pixels(self, image: Bytes | Jpeg, run: Run, dice: Dice, position: int = 0) -> Any:
+        """Apply a run that starts at `position`, then all that follows it."""
+        pixels: Any = image.decode() if type(image) is Jpeg and not run.takes_jpeg else image
+        for operation in run.operations:
+            pixels = operation(pixels, dice)
+        draft = Draft(pixels, run.form)
+        if run.patchings:
+            patches: list[Patch] = []
+            draft.patches = patches
+            for patching in run.patchings:
+                patching(patches, pixels.shape, dice)
+        if not run.obstacle:
+            return draft
+        position += run.count
+        return self.on_value(self.steps[position](draft.finished()), dice, position + 1)
+
+    def on_value(self, value: Any, dice: Dice, start: int = 0) -> Any:
+        """Apply the steps from `start` on. What an unknown step returns decides what can be fused next."""
+        for position in range(start, len(self.steps)):
+            step = self.steps[position]
+            if is_known(step) and (form := form_of(value)) and (run := self.run_from(position, form)).count:
+                return self.on_pixels(to_pixels(value, form), run, dice, position)
+            value = step(value)
+        return value
+
+    def explain(self, form: Form | None) -> Iterator[tuple[Any, str, bool]]:
+        """Yield each step, why it runs as written ("" if it is fused), and whether it acts on floats."""
+        position = 0
+        while position < len(self.steps):
+            if form is None:
+                known = is_known(self.steps[position])
+                yield (
+                    self.steps[position],
+                    "its input is not an 8-bit image" if known else "its type is not one that onecopy knows",
+                    False,
+                )
+                position += 1
+                continue
+            run = self.run_from(position, form)
+            for offset, step in enumerate(self.steps[position : position + run.count], 1):
+                after = compile_run(self.steps[position : position + offset], form).form
+                yield step, "", after.floats is not None and not compile_run([step], after).operations
+            position += run.count
+            if run.obstacle:
+                yield self.steps[position], run.obstacle, False
+                position += 1
+                form = run.form if run.form.floats is None else None

@@ -1,0 +1,439 @@
+import gc
+import io
+import os
+import random
+import threading
+from collections import namedtuple
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from support import Photos, Values, make_folder, photo
+from torch.utils import data
+from torch.utils._pytree import tree_flatten
+from torchvision import datasets, tv_tensors
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from onecopy import DistributedSampler, ImageFolder, Loader, OnecopyError, SampleError, cache, stats, warm
+from onecopy.datasets.cpus import cpus_for_process
+from onecopy.datasets.files import read_file
+
+Pair = namedtuple("Pair", "image label")
+NORMALIZE = v1.Normalize([0.4, 0.5, 0.6], [0.2, 0.25, 0.3])
+CROP = v1.CenterCrop(32)
+FUSED = v1.Compose([v1.RandomResizedCrop(24), v1.RandomHorizontalFlip(), v1.ToTensor(), NORMALIZE])
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+def mirror(image):
+    return image.transpose(0)
+
+
+def shaken(image):
+    return image.rotate(random.random() + np.random.rand() + 20 * torch.rand(()).item())
+
+
+MIXED = v1.Compose([v1.RandomResizedCrop(24), shaken, v1.RandomHorizontalFlip(), v1.ToTensor()])
+
+
+def assert_same(ours, theirs, exact=False):
+    (leaves, structure), (expected_leaves, expected_structure) = tree_flatten(ours), tree_flatten(theirs)
+    assert structure == expected_structure
+    for leaf, expected in zip(leaves, expected_leaves):
+        assert type(leaf) is type(expected)
+        if isinstance(leaf, torch.Tensor):
+            torch.testing.assert_close(leaf, expected, **({"atol": 0, "rtol": 0} if exact else {}))
+        else:
+            assert leaf == expected
+
+
+def assert_like_stock(dataset, batch_size=5, workers=2, **options):
+    expected = list(data.DataLoader(dataset, batch_size, **options))
+    loader = Loader(dataset, batch_size, num_workers=workers, **options)
+    assert len(loader) == len(expected)
+    assert_same(list(loader), expected)
+    return loader.explain()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("steps", "on_threads"),
+    [
+        ([CROP, v1.PILToTensor()], True),
+        ([v1.ToTensor(), CROP, NORMALIZE, v1.RandomVerticalFlip(1)], True),
+        ([v2.ToImage(), v2.CenterCrop(32), v2.ToDtype(torch.float32, scale=True), NORMALIZE], True),
+        ([CROP, v1.PILToTensor(), v2.ToDtype(torch.float32), v2.ToPureTensor()], True),
+        ([CROP, mirror, v1.ToTensor(), NORMALIZE], False),
+        ([CROP, np.array, v1.ToTensor()], False),
+        ([CROP, v1.ToTensor(), torch.sqrt, NORMALIZE], False),
+        ([v1.ToTensor(), NORMALIZE, v1.CenterCrop(100)], False),
+        ([CROP, v1.PILToTensor(), v2.ToDtype(torch.float16, scale=True)], False),
+        ([lambda image: {"size": image.size}], False),
+    ],
+)
+def test_it_yields_what_dataloader_yields(folder, steps, on_threads, workers):
+    text = assert_like_stock(
+        ImageFolder(folder, v1.Compose(steps), lambda label: label * 2.0), workers=workers
+    )
+    assert text.startswith("Every step is fused") == on_threads
+
+
+def test_it_reads_through_subsets_concatenations_and_wrappers(folder, name):
+    plain = ImageFolder(folder, v1.Compose([CROP, v1.ToTensor()]))
+    normalized = plain.with_transform(v1.Compose([CROP, v1.ToTensor(), NORMALIZE]))
+    own = cache(Photos(None), name, transform=v1.Compose([CROP, v1.ToTensor()]), thread_safe=True)
+    whole = data.Subset(data.ConcatDataset([plain, normalized, own]), torch.randperm(36)[:30])
+    assert "Every step is fused" in assert_like_stock(cache(whole, name, transform=NORMALIZE), drop_last=True)
+    stock = datasets.ImageFolder(folder, plain.transform)
+    assert "its own __getitem__" in assert_like_stock(data.ConcatDataset([plain, stock]))
+
+
+def test_edited_samples_and_a_new_transform_count_from_the_next_pass(folder):
+    dataset = ImageFolder(folder, v1.Compose([CROP, v1.ToTensor()]))
+    loader = Loader(dataset, 4)
+    list(loader)
+    dataset.samples = [(path, label + 5) for path, label in dataset.samples[::-2]]
+    dataset.transform = v1.Compose([v1.CenterCrop(8), v1.PILToTensor()])
+    assert_same(list(loader), list(data.DataLoader(dataset, 4)))
+
+
+def test_overridden_methods_and_subclassed_steps_are_honoured(folder):
+    class Indexed(ImageFolder):
+        def __getitem__(self, index):
+            return (*super().__getitem__(index), index)
+
+    class Blank(v1.CenterCrop):
+        def forward(self, image):
+            return super().forward(image).point(lambda _: 7)
+
+    assert "Indexed has its own __getitem__" in assert_like_stock(Indexed(folder, v1.ToTensor(), size=(8, 8)))
+    assert "Blank runs as written" in assert_like_stock(
+        ImageFolder(folder, v1.Compose([Blank(8), v1.ToTensor()]))
+    )
+
+
+def test_a_collate_fn_gets_the_datasets_own_samples(folder):
+    def describe(samples):
+        return [(type(image).__name__, np.asarray(image).tolist(), label) for image, label in samples]
+
+    for last in ([], [v2.ToImage()], [v1.PILToTensor()]):
+        assert_like_stock(ImageFolder(folder, v1.Compose([v1.CenterCrop(4), *last])), collate_fn=describe)
+
+
+BIG = np.arange(3000, dtype=np.float16)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda i: (BIG + i, i, "name", 0.5),
+        lambda i: {"x": torch.full((50, 50), i, dtype=torch.bfloat16), "y": {"z": BIG + i}},
+        lambda i: [torch.full((2000,), i), np.float32(i)],
+        lambda i: Pair(BIG + i, i),
+        lambda i: BIG + i,
+        lambda i: (BIG.astype(np.float32) if i == 3 else BIG, tv_tensors.Mask(torch.full((70, 70), i))),
+    ],
+)
+def test_any_cached_samples_are_gathered_and_belong_to_the_caller(sample, name):
+    dataset = cache(source := Values([sample(i) for i in range(11)]), name)
+    assert "threads take over" in Loader(dataset).explain()
+    first = list(data.DataLoader(source, 5))
+    assert len(list(Loader(dataset, 5, num_workers=1))) == 3
+    assert "gathered from the cache" in assert_like_stock(dataset)
+    for leaf in tree_flatten(list(Loader(dataset, 1)))[0]:
+        if isinstance(leaf, torch.Tensor):
+            leaf.zero_()
+    assert_same(list(Loader(dataset, 5)), first)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_users_own_dataset_is_fused_and_gives_the_same_from_processes_and_threads(mode, name):
+    steps = [v1.Resize(40), v1.RandomCrop(32, padding=4), v1.ToTensor(), v1.Normalize([0.5], [0.5])]
+    dataset = cache(Photos(v1.Compose(steps), mode=mode), name)
+    cold = list(Loader(dataset, 5, seed=1, num_workers=2))
+    loader = Loader(dataset, 5, seed=1, num_workers=2)
+    assert "Every step is fused" in loader.explain()
+    assert_same(list(loader), cold, exact=True)
+    assert cold[0][0].shape == (5, len(mode), 32, 32)
+
+
+def test_odd_samples_and_late_misses_run_on_the_loops_own_thread(name):
+    threads = set()
+
+    class Odd(Values):
+        def __getitem__(self, index):
+            threads.add(threading.current_thread())
+            return Pair(photo(index, 8, 8).convert("HSV" if index == 1 else "RGB"), index)
+
+    dataset = cache(Odd(range(200)), name, transform=v1.ToTensor())
+    warm(data.Subset(dataset, range(199)), workers=0, progress=False)
+    loader = Loader(dataset, 50, num_workers=2)
+    assert "Every step is fused" in loader.explain()
+    assert_same(list(loader), list(data.DataLoader(dataset, 50)))
+    assert threads == {threading.main_thread()}
+
+
+def test_dataloaders_other_arguments(folder):
+    dataset = ImageFolder(folder, v1.Compose([CROP, v1.ToTensor()]))
+    assert_like_stock(dataset, None)
+    assert_like_stock(dataset, 1, batch_sampler=[[3, 1], [-1], [2, 2, 0]])
+    assert_like_stock(dataset, sampler=[4, 4, np.int64(2)])
+    assert_like_stock(Values(["a", "b", "c"]), 2)
+
+
+def _tag(worker):
+    data.get_worker_info().dataset.target_transform = lambda label: os.getpid()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_persistent_workers_stay_and_see_the_users_dataset(folder, method):
+    options = {"multiprocessing_context": method, "persistent_workers": True, "worker_init_fn": _tag}
+    loader = Loader(ImageFolder(folder, MIXED), 6, num_workers=1, **options)
+    first, second = list(loader), list(loader)
+    assert first[0][1][0] == second[1][1][0] != os.getpid()
+    assert not torch.equal(first[0][0], second[0][0])
+
+
+@pytest.mark.parametrize("transform", [FUSED, MIXED])
+def test_the_seed_decides_everything(folder, transform):
+    def epochs(workers, seed=5):
+        loader = Loader(ImageFolder(folder, transform), 5, shuffle=True, num_workers=workers, seed=seed)
+        return [list(loader), list(loader)]
+
+    before, expected = torch.get_rng_state(), epochs(0)
+    assert torch.equal(torch.get_rng_state(), before)
+    for workers in (1, 3):
+        assert_same(epochs(workers), expected, exact=True)
+    assert not torch.equal(expected[0][0][0], expected[1][0][0])
+    assert not torch.equal(epochs(0, seed=6)[0][0][0], expected[0][0][0])
+    drawn = [(torch.manual_seed(seed), epochs(0, None))[1][0][0][0] for seed in (1, 1, 2)]
+    assert torch.equal(drawn[0], drawn[1]) and not torch.equal(drawn[0], drawn[2])
+
+
+def test_ranks_and_positions_get_their_own_randomness(folder):
+    dataset = data.Subset(ImageFolder(folder, FUSED), [0] * 8)
+    loaders = [Loader(dataset, 4, sampler=DistributedSampler(dataset, 2, rank), seed=0) for rank in (0, 1)]
+    assert len({image.numpy().tobytes() for loader in loaders for image in next(iter(loader))[0]}) == 8
+
+
+@pytest.mark.parametrize("kind", [DistributedSampler, data.DistributedSampler])
+def test_each_pass_is_a_new_epoch_and_set_epoch_still_counts(kind):
+    sampler = kind(range(40), 2, 0)
+    loader = Loader(range(40), 20, sampler=sampler, num_workers=0)
+    passes = [next(iter(loader)).tolist() for _ in range(3)]
+    assert len(set(map(tuple, passes))) == 3
+    for epoch in (2, 2, 0):
+        sampler.set_epoch(epoch)
+        assert next(iter(loader)).tolist() == passes[epoch]
+
+
+ORDERS = {
+    "sequential": lambda dataset: {"batch_size": 2},
+    "shuffle": lambda dataset: {"batch_size": 2, "shuffle": True},
+    "ours": lambda dataset: {"batch_size": 2, "sampler": DistributedSampler(dataset, 2, 1)},
+    "torchs": lambda dataset: {"batch_size": 2, "sampler": data.DistributedSampler(dataset, 2, 1)},
+    "generator": lambda dataset: {
+        "batch_sampler": data.BatchSampler(data.RandomSampler(dataset, generator=torch.Generator()), 2, False)
+    },
+}
+
+
+@pytest.mark.parametrize("transform", [FUSED, MIXED])
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("steps", [1, 3])
+def test_it_resumes_exactly_in_mid_epoch(folder, transform, order, steps):
+    dataset = ImageFolder(folder, transform)
+    loader, resumed = (Loader(dataset, num_workers=workers, **ORDERS[order](dataset)) for workers in (1, 0))
+    list(loader)
+    batches = iter(loader)
+    list(islice(batches, steps))
+    torch.save(loader.state_dict(), file := io.BytesIO())
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_same([list(resumed), list(resumed)], [list(batches), list(loader)], exact=True)
+
+
+def test_a_state_between_epochs_starts_the_next(folder):
+    loader, resumed = (Loader(ImageFolder(folder, FUSED), 5, shuffle=True) for _ in range(2))
+    for _ in range(2):
+        resumed.load_state_dict(loader.state_dict())
+        assert_same(list(resumed), list(loader), exact=True)
+
+
+def test_samplers_that_use_the_global_generator_resume_and_others_are_refused():
+    class Unrepeatable(data.Sampler):
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(99).tolist())
+
+    def resume(sampler):
+        loader, resumed = (Loader(range(99), 9, sampler=sampler, num_workers=0) for _ in range(2))
+        batches = iter(loader)
+        next(batches)
+        resumed.load_state_dict(loader.state_dict())
+        assert_same(list(batches), list(resumed))
+
+    resume(data.WeightedRandomSampler(range(99), 50))
+    with pytest.raises(OnecopyError, match="does not repeat the order"):
+        resume(Unrepeatable())
+
+
+def test_a_loaders_state_loads_on_other_ranks_and_the_samplers_is_exact():
+    def loaders(count):
+        samplers = [DistributedSampler(range(96), count, rank) for rank in range(count)]
+        return [Loader(range(96), 4, sampler=sampler, num_workers=0) for sampler in samplers]
+
+    before, after = loaders(4), loaders(2)
+    seen = [batch for loader in before for batch in islice(loader, 2)]
+    assert before[0].sampler.state_dict()["steps"] == 8
+    for loader in after:
+        loader.load_state_dict(before[0].state_dict())
+    assert sorted(torch.cat([*seen, *after[0], *after[1]]).tolist()) == list(range(96))
+
+
+def test_a_state_of_another_dataset_or_batch_size_is_refused(source, name):
+    dataset = cache(source, name)
+    state = Loader(dataset, 4).state_dict()
+    others = {"batch_size 4": Loader(dataset, 5), "dataset length 24": Loader(range(5), 4)}
+    for message, loader in {**others, "dataset 'test-": Loader(cache(source, "other"), 4)}.items():
+        with pytest.raises(OnecopyError, match=message):
+            loader.load_state_dict(state)
+
+
+def test_kept_batches_and_views_never_change_and_dropped_ones_are_recycled(folder):
+    loader = Loader(data.ConcatDataset([ImageFolder(folder, FUSED)] * 100), 40, num_workers=2)
+    kept, addresses = [], set()
+    for step, (images, _) in enumerate(loader):
+        addresses.add(images.data_ptr())
+        if step < 3:
+            view = (images, images[1:, 0], images.numpy()[2])[step]
+            kept.append((view, np.array(view.tolist())))
+    assert all(np.array_equal(view, copy) for view, copy in kept)
+    assert len(addresses) < 15
+
+
+@pytest.mark.parametrize("transform", [FUSED, MIXED])
+def test_an_abandoned_pass_leaves_no_thread_or_process(folder, transform):
+    gc.collect()
+    loader, before = Loader(ImageFolder(folder, transform), 1, num_workers=2), set(threading.enumerate())
+    children = set(torch.multiprocessing.active_children())
+    batches = iter(loader)
+    next(batches)
+    assert set(threading.enumerate()) - before
+    del batches
+    assert not [thread for thread in set(threading.enumerate()) - before if thread.name == "onecopy"]
+    assert set(torch.multiprocessing.active_children()) <= children
+
+
+@pytest.mark.parametrize("transform", [FUSED, MIXED])
+def test_an_error_reaches_the_loop_once_in_its_place(folder, transform):
+    dataset = ImageFolder(folder, transform)
+    path = dataset.samples[5][0]
+    os.rename(path, folder / "away")
+    loader = Loader(dataset, 2, num_workers=2)
+    batches = iter(loader)
+    assert len(list(islice(batches, 2))) == 2
+    with pytest.raises(SampleError, match="004.jpg"):
+        next(batches)
+    assert list(batches) == []
+    os.rename(folder / "away", path)
+    assert len(list(loader)) == 6
+
+
+def test_a_killed_worker_is_an_error_and_the_next_pass_works(folder, tmp_path):
+    def dies_once(image):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), 9)
+        return image
+
+    loader = Loader(
+        ImageFolder(folder, v1.Compose([dies_once, FUSED])), 4, num_workers=1, persistent_workers=True
+    )
+    with pytest.raises(SampleError, match="killed"):
+        list(loader)
+    assert len(list(loader)) == 3
+
+
+def test_misses_are_read_ahead_many_at_a_time(tmp_path, monkeypatch):
+    together = threading.Barrier(16, timeout=60)
+    monkeypatch.setattr(
+        "onecopy.datasets.image_cache.read_file",
+        lambda *arguments, **options: (together.wait(), read_file(*arguments, **options))[1],
+    )
+    dataset = ImageFolder(make_folder(tmp_path / "many", 4, 8), FUSED)
+    assert len(list(Loader(dataset, 2, shuffle=True, num_workers=1))) == 16
+    assert stats(dataset).cached == 32
+
+
+@pytest.mark.parametrize("first", [[], [mirror]])
+def test_samples_of_unequal_size_name_the_sizes(folder, first):
+    with pytest.raises(SampleError, match=r"differ in size.*\(3, 60, 80\).*crop"):
+        list(Loader(ImageFolder(folder, v1.Compose([*first, v1.ToTensor()])), 4))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shuffle": True, "sampler": [0]}, "exclude each other"),
+        ({"device": "cuda:99"}, "not available"),
+        ({"device": "toaster"}, "cannot be used"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"memory_format": torch.preserve_format}, "channels_last"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(options, message):
+    with pytest.raises(OnecopyError, match=message):
+        Loader([1], **options)
+
+
+def test_the_default_threads_are_this_ranks_share(monkeypatch):
+    assert Loader([1]).num_workers == min(cpus_for_process(), 32)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(os.cpu_count()))
+    assert Loader([1]).num_workers == 1
+
+
+def test_explain_says_what_runs_where_and_why(folder):
+    lines = Loader(ImageFolder(folder, MIXED), num_workers=2).explain().splitlines()
+    assert lines[0] == "Samples are made in 2 worker processes, because shaken runs as written."
+    assert [line.split(None, 1) for line in lines[2:6]] == [
+        ["RandomResizedCrop", "fused, in the workers"],
+        ["shaken", "runs as written in the workers: its type is not one that onecopy knows"],
+        ["RandomHorizontalFlip", "fused, in the workers"],
+        ["ToTensor", "fused, on the batch, on cpu"],
+    ]
+
+
+ERASING = v1.Compose([FUSED, v1.RandomErasing(), v1.RandomErasing(value="random")])
+
+
+@pytest.mark.parametrize("transform", [ERASING, MIXED, v1.Compose([CROP, v1.PILToTensor()])])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("device", ["cpu", "remote", pytest.param("cuda", marks=cuda)])
+def test_devices_and_memory_formats_give_the_same_values(folder, transform, memory_format, device):
+    dataset = ImageFolder(folder, transform)
+    loader = Loader(dataset, 5, seed=0, device=device.replace("remote", "cpu"), memory_format=memory_format)
+    if device == "remote":  # The path that a GPU takes, less its streams, on a device that every machine has.
+        loader._destination.is_host = False
+    batches = list(loader)
+    assert all(images.is_contiguous(memory_format=memory_format) for images, _ in batches)
+    assert all(leaf.is_cuda == (device == "cuda") for leaf in tree_flatten(batches)[0])
+    assert_same([[leaf.cpu() for leaf in batch] for batch in batches], list(Loader(dataset, 5, seed=0)))
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=cuda)])
+def test_nested_batches_reach_the_device(device, name):
+    dataset = cache(Values([{"a": [BIG, Pair(1, 2.0)], "b": BIG, "c": "text"}] * 4), name, thread_safe=True)
+    (batch,) = Loader(dataset, 4, device=device)
+    assert {leaf.device.type for leaf in (batch["a"][0], *batch["a"][1], batch["b"])} == {device}
+    assert batch["c"] == ["text"] * 4
+
+
+@cuda
+def test_no_buffer_is_reused_while_a_slow_kernel_may_read_it(name):
+    dataset = cache(Values([np.full(100_000, i, np.float32) for i in range(400)]), name, thread_safe=True)
+    sums = []
+    for batch in Loader(dataset, 4, device="cuda"):
+        torch.cuda._sleep(5_000_000)
+        sums.append(batch.mean(1))
+    assert torch.cat(sums).round().tolist() == list(range(400))
