@@ -55,6 +55,8 @@ def test_a_list_as_people_save_it_gives_the_same_rows(tmp_path, separator, heade
         ("id,breed\n00ab,pug\n00cd,collie\n", [("00ab", "pug"), ("00cd", "collie")]),
         ("README,3\nb.jpg,1\nc.jpg,2\n", [("README", 3), ("b.jpg", 1), ("c.jpg", 2)]),
         ("a.jpg,1,\n,,\nb.jpg,+2,\n", [("a.jpg", 1), ("b.jpg", 2)]),
+        ("a.jpg,1.0\nb.jpg,2e+00\n", [("a.jpg", 1), ("b.jpg", 2)]),
+        ("a.jpg,1\nb.jpg,2.5\n", [("a.jpg", "1"), ("b.jpg", "2.5")]),
         ("path,label\na.jpg,\n", [("a.jpg", None)]),
     ],
 )
@@ -133,6 +135,7 @@ def test_every_format_gives_one_compact_list_across_blocks(tmp_path):
         ("a.jpg 1\nb.jpg\nc.jpg\n", "line 2.*too few columns"),
         ("a.jpg,1\nb,c.jpg,1\nd.jpg,1\n", "line 2.*too many columns"),
         ("path,label\na.jpg,1\nb.jpg,cat\n", "line 3.*'cat'.*mixes"),
+        ("a.jpg,1\nb.jpg,2\nTotal,3\n", "line 3.*total"),
         ("a.jpg,1\nb.jpg,\n", "line 2.*no label"),
         ("a.jpg,1\n,2\nc.jpg,2\n", "line 2.*path is empty"),
         ('a.jpg,1\n"b.jpg,1\nc.jpg,1\n', "line 2.*quote"),

@@ -69,6 +69,14 @@ def test_long_columns_in_a_short_dict_are_not_copied_at_each_read():
     assert type(shared["classes"]) is list
 
 
+def test_many_small_rows_count_together():
+    shared = share(
+        SimpleNamespace(by_class={c: list(range(200)) for c in range(200)}, files=[bytes(9999)] * 200)
+    )
+    assert is_shared(shared.by_class) and is_shared(shared.files)
+    assert shared.by_class[7] == list(range(200))
+
+
 def test_hundreds_of_large_attributes_take_few_descriptors():
     before = len(os.listdir("/proc/self/fd"))
     shared = share(SimpleNamespace(**{f"a{i}": np.full(4096, i) for i in range(300)}, rows=ROWS))

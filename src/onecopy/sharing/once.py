@@ -18,6 +18,7 @@ from typing import Any
 
 from onecopy.errors import RandomSourceError, UnsupportedError, warn
 from onecopy.memory.blob import Blob, BlobWriter
+from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
 from onecopy.sharing.call_keys import CallKey
 from onecopy.sharing.holders import adopt_state

@@ -24,6 +24,7 @@ Record = tuple[Any, ...]
 
 LARGE_ITEMS = 512
 LARGE_BYTES = 16 << 10
+_HEAVY_BYTES = 1 << 20
 _ROW_BYTES = 100  # A guess, good enough to rank parts by size.
 _KINDS: dict[type, str] = {
     **dict.fromkeys((list, tuple, SharedList), "list"),
@@ -64,12 +65,25 @@ def is_large(value: Any, kind: str) -> bool:
     """Tell whether a value inside an object is worth moving."""
     if kind in ("array", "tensor"):
         return bool(value.nbytes >= LARGE_BYTES)
-    if len(value) < LARGE_ITEMS:
+    if len(value) < LARGE_ITEMS and not (kind in ("list", "dict") and _has_heavy_rows(rows_of(value, kind))):
         return False
     if kind == "dict" and not all(map(is_key_type, set(map(type, value)))):
         return False
     # Not a long list of datasets, as in a ConcatDataset: every read would rebuild a whole one.
     return kind not in ("list", "dict") or not _is_dataset(next(iter(rows_of(value, kind))))
+
+
+def _has_heavy_rows(rows: Iterable[Any]) -> bool:
+    """Tell whether a few rows are much together, although none would be shared by itself."""
+    nbytes = 0
+    for row in rows:
+        if type(row) in (str, bytes):
+            nbytes += len(row)
+        elif type(row) in (list, tuple, dict) and len(row) < LARGE_ITEMS:
+            nbytes += len(row) * _ROW_BYTES
+        else:
+            return False
+    return nbytes >= _HEAVY_BYTES
 
 
 def _is_dataset(row: object) -> bool:

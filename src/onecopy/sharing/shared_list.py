@@ -74,8 +74,7 @@ class SharedList(Sequence[Any]):
             if getattr(index, "ndim", 0) == 1:
                 return self._select(np.asarray(index))
             index = self._position(index)
-        number = index >> BLOCK_BITS
-        return (self._readers[number] or self._open(number))(index & _ROW_MASK)
+        return (self._readers[index >> BLOCK_BITS] or self._open(index >> BLOCK_BITS))(index & _ROW_MASK)
 
     def __iter__(self) -> Iterator[Any]:
         if self._parts:

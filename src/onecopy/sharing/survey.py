@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, MappingView
+from collections.abc import Callable, Iterator, MappingView
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,8 @@ from onecopy.sharing.parts import LARGE_ITEMS, Record, is_large, is_shared, kind
 
 MAX_DEPTH = 100
 # A row is copied at each read. That will not do for the columns in {"paths": [...], "labels": array}.
-_INNER_ITEMS = 10_000
-_INNER_BYTES = 1 << 20
+_MOST_COLUMNS = 64
+_LONG_ITEMS = 10_000  # Nor for a row this long, in any short list or dict.
 
 
 @dataclass
@@ -81,8 +81,9 @@ class Survey:
         part = self.parts[id(value)] = Part(value, kind, name)
         if kind not in ("list", "dict") or isinstance(value, Iterator) or len(value) >= LARGE_ITEMS:
             return
+        is_wanted = is_large if kind == "dict" and len(value) <= _MOST_COLUMNS else _is_long
         for position, (key, row) in enumerate(zip(value, rows_of(value, kind))):
-            if _holds_table(row, arrays=kind == "dict", seen={}, depth=depth):
+            if _holds(row, is_wanted, {}, depth):
                 part.inner[position] = row
                 row_name = f"{name}[{key if kind == 'dict' else position!r}]"
                 if row_kind := _kind_at_top(row):
@@ -101,18 +102,17 @@ def _kind_at_top(value: Any) -> str | None:
     return None if type(value) is tuple and not is_large(value, "list") else kind
 
 
-def _holds_table(value: Any, *, arrays: bool, seen: dict[int, Any], depth: int) -> bool:
+def _holds(value: Any, is_wanted: Callable[[Any, str], bool], seen: dict[int, Any], depth: int) -> bool:
     if id(value) in seen or depth > MAX_DEPTH:
         return False
     seen[id(value)] = value
-    kind = kind_of(value)
-    if is_shared(value):
-        return True
-    if kind in ("array", "tensor"):
-        return arrays and value.nbytes >= _INNER_BYTES
-    if kind and len(value) >= LARGE_ITEMS:
-        return len(value) >= _INNER_ITEMS
-    return any(_holds_table(item, arrays=arrays, seen=seen, depth=depth + 1) for _, item in held_by(value))
+    if (kind := kind_of(value)) and (is_shared(value) or is_large(value, kind)):
+        return is_shared(value) or is_wanted(value, kind)
+    return any(_holds(item, is_wanted, seen, depth + 1) for _, item in held_by(value))
+
+
+def _is_long(value: Any, kind: str) -> bool:
+    return kind not in ("array", "tensor") and len(value) >= _LONG_ITEMS
 
 
 def _check_depth(name: str, depth: int) -> None:

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from onecopy.memory.libc import Bytes
@@ -19,6 +18,7 @@ from onecopy.sharing.regions import Numbers, Region, RegionWriter
 
 _GROUP_BITS = 6
 _GROUP_ROWS = 1 << _GROUP_BITS
+_STEP_ROWS = 8192  # Larger scratch arrays would be fresh memory each time, whose page faults cost most.
 _LONGEST_AFFIX = 255
 _GAP = b"\xff"
 
@@ -42,24 +42,28 @@ class Texts(NamedTuple):
 
 
 def write_texts(region: RegionWriter, texts: Texts) -> tuple[Pieces, Pieces]:
-    data, starts, ends = texts
+    steps = [_compress(texts, first) for first in range(0, len(texts.starts), _STEP_ROWS)]
+    templates, template_lengths, middles, middle_lengths = map(np.concatenate, zip(*steps))
+    return (
+        (region.append(templates), region.append_integers(_bounds(template_lengths))),
+        (region.append(middles), region.append_integers(_bounds(middle_lengths))),
+    )
+
+
+def _compress(texts: Texts, first: int) -> tuple[Bytes, Offsets, Bytes, Offsets]:
+    """Return the templates and the middles of one step's rows, each with their lengths."""
+    starts, ends = texts.starts[first : first + _STEP_ROWS], texts.ends[first : first + _STEP_ROWS]
+    data, starts, ends = texts.data[starts[0] : ends[-1]], starts - starts[0], ends - starts[0]
     firsts = np.arange(0, len(starts), _GROUP_ROWS)
     shortest = np.minimum.reduceat(ends - starts, firsts)
     prefixes = _common_lengths(data, starts, shortest, backwards=False)
     suffixes = _common_lengths(data, ends, shortest - prefixes, backwards=True)
-    view = data.data
-    templates = [
-        b"".join((view[start : start + prefix], _GAP, view[end - suffix : end]))
-        for start, end, prefix, suffix in np.c_[starts[firsts], ends[firsts], prefixes, suffixes].tolist()
-    ]
+    templates = _templates(data, starts[firsts], prefixes, ends[firsts], suffixes)
     starts = starts + prefixes.repeat(_GROUP_ROWS)[: len(starts)]
     ends = ends - suffixes.repeat(_GROUP_ROWS)[: len(ends)]
     runs = np.diff(np.c_[starts, ends].reshape(-1), prepend=0)
     middles = data[: ends[-1]][np.tile([False, True], len(starts)).repeat(runs)]
-    return (
-        (region.append(b"".join(templates)), region.append_integers(_bounds(prefixes + suffixes + 1))),
-        (region.append(middles), region.append_integers(_bounds(ends - starts))),
-    )
+    return templates, prefixes + suffixes + 1, middles, ends - starts
 
 
 def text_reader(
@@ -104,13 +108,23 @@ def _common_lengths(data: Bytes, edges: Offsets, limits: Offsets, *, backwards: 
     if not width:
         return limits
     margin = np.zeros(width, np.uint8)
-    windows = sliding_window_view(np.concatenate((margin, data) if backwards else (data, margin)), width)
-    edges = np.pad(edges, (0, -len(edges) % _GROUP_ROWS), mode="edge")
-    rows = windows[edges.reshape(-1, _GROUP_ROWS).T]  # A group's rows come first, so long runs are compared.
-    differs = np.bitwise_or.reduce(rows, axis=0) != np.bitwise_and.reduce(rows, axis=0)
+    padded = np.concatenate((margin, data) if backwards else (data, margin))
+    # One item for each place in the data, since NumPy gathers whole items far faster than rows of bytes.
+    windows = np.ndarray(len(data) + 1, f"V{width}", padded, strides=(1,))
+    # The groups lie side by side, so that each step of the reduction is over a long run.
+    places = edges.take(np.arange(_GROUP_ROWS)[:, None] + np.arange(0, len(edges), _GROUP_ROWS), mode="clip")
+    rows = windows[places.reshape(-1)].view(np.uint8).reshape(_GROUP_ROWS, -1)
+    differs = (np.bitwise_or.reduce(rows) != np.bitwise_and.reduce(rows)).reshape(-1, width)
     differs = differs[:, ::-1] if backwards else differs
     lengths: Offsets = np.minimum(np.where(differs.any(axis=1), differs.argmax(axis=1), width), limits)
     return lengths
+
+
+def _templates(data: Bytes, starts: Offsets, prefixes: Offsets, ends: Offsets, suffixes: Offsets) -> Bytes:
+    lengths = np.c_[prefixes, suffixes].reshape(-1)
+    bounds = _bounds(lengths)
+    shifts = np.c_[starts, ends - suffixes].reshape(-1) - bounds[:-1]
+    return np.insert(data[np.arange(bounds[-1]) + shifts.repeat(lengths)], bounds[1::2], ord(_GAP))
 
 
 def _bounds(lengths: Offsets) -> Offsets:

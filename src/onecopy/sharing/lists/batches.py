@@ -15,6 +15,8 @@ from onecopy.sharing.texts import Texts
 MAX_LINE_BYTES = 8192  # Twice the longest path that Linux opens.
 CHUNK_BYTES = 4 << 20
 
+Mask = NDArray[np.bool_]
+
 
 class Batch(NamedTuple):
     columns: list[Any]  # Arrow arrays: paths and perhaps labels, or labels alone
@@ -80,5 +82,22 @@ def to_numbers(array: Any, dtype: type[np.generic]) -> NDArray[Any]:
     return np.frombuffer(values.buffers()[1], dtype)[values.offset : values.offset + len(values)]
 
 
-def to_mask(array: Any) -> NDArray[np.bool_]:
+def to_mask(array: Any) -> Mask:
     return to_numbers(array, np.uint8).view(np.bool_)
+
+
+def is_text(cells: Any) -> bool:
+    return bool(cells.type == pa.large_string())
+
+
+def find_missing(cells: Any) -> Mask:
+    missing = to_mask(cells.is_null(nan_is_null=True))
+    if is_text(cells):
+        _, starts, ends = to_texts(cells)
+        missing = missing | (starts == ends)
+    return missing
+
+
+def cell_text(cells: Any, row: int) -> str:
+    data, starts, ends = to_texts(cells[row : row + 1].cast(pa.large_string()))
+    return data[starts[0] : ends[0]].tobytes().decode("utf-8", "surrogatepass")

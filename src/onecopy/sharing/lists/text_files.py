@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -12,11 +13,20 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from onecopy.errors import ArgumentError
-from onecopy.sharing.lists.batches import CHUNK_BYTES, MAX_LINE_BYTES, Batch, text_array, to_mask, to_texts
+from onecopy.sharing.lists.batches import (
+    CHUNK_BYTES,
+    MAX_LINE_BYTES,
+    Batch,
+    number_array,
+    text_array,
+    to_mask,
+    to_texts,
+)
 from onecopy.sharing.lists.dialects import NONE, SPACE, SPACED_ROW, Dialect, sniff
 
 _SAMPLE_LINES = 500
 _BLANK = ' \t\n,;"'  # All that an empty row of a spreadsheet holds.
+_IS_BLANK = np.isin(np.arange(256), list(_BLANK.encode()))
 
 
 def read_text(file: str, role: str) -> Iterator[Batch]:
@@ -38,16 +48,18 @@ def _lines(file: str) -> Iterator[Batch]:
     with open(file, encoding="utf-8-sig", errors="surrogateescape") as stream:
         while text := stream.read(CHUNK_BYTES) + stream.readline(MAX_LINE_BYTES + 1):
             data = _encoded(file, text if text.endswith("\n") else text + "\n", number)
-            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-            if (too_long := np.diff(ends, prepend=0) > MAX_LINE_BYTES + 1).any():
+            codes = np.frombuffer(data, np.uint8)
+            ends = np.flatnonzero(codes == ord("\n")) + 1
+            lengths = np.diff(ends, prepend=0)
+            if (too_long := lengths > MAX_LINE_BYTES + 1).any():
                 raise ArgumentError(
                     f"{file!r}, line {number + too_long.argmax()}: longer than the limit of {MAX_LINE_BYTES} "
                     "bytes. A list has one path a line."
                 )
             lines, numbers = text_array(data, ends), np.arange(number, number + len(ends))
             number += len(ends)
-            filled = pc.binary_length(pc.ascii_ltrim(lines, _BLANK)).cast(pa.bool_())
-            if filled.false_count:
+            if _IS_BLANK[codes[ends - lengths]].any():
+                filled = pc.binary_length(pc.ascii_ltrim(lines, _BLANK)).cast(pa.bool_())
                 lines, numbers = lines.filter(filled), numbers[to_mask(filled)]
             yield Batch([lines], numbers)
 
@@ -70,14 +82,23 @@ def _whole_lines(file: str, lines: Batch, dialect: Dialect) -> list[Any]:
 
 
 def _spaced(file: str, lines: Batch, dialect: Dialect) -> list[Any]:
+    data, starts, ends = to_texts(lines.columns[0])
+    data = data[starts[0] : ends[-1]]
+    # Most lists have one space a line and no quotes, and so are delimited text, which parses far faster.
+    if np.count_nonzero(data <= ord('"')) == 2 * np.count_nonzero(data == ord(SPACE)) == 2 * len(starts):
+        with suppress(ArgumentError):
+            return _delimited(file, lines, dialect)
     texts = pc.ascii_trim_whitespace(lines.columns[0])
     if pc.ends_with(texts, '"').true_count:
         matches = pc.extract_regex(texts, SPACED_ROW)
         short, cells = to_mask(matches.is_null()), matches.flatten()
     else:  # The same, several times as fast.
-        pieces = pc.ascii_split_whitespace(texts, max_splits=1, reverse=True)
-        short = ~to_mask(pc.list_value_length(pc.list_slice(pieces, 1)).cast(pa.bool_()))
-        cells = [pc.list_flatten(pc.list_slice(pieces, column, column + 1)) for column in range(2)]
+        data, starts, ends = to_texts(texts)
+        spaces = np.append(-1, np.flatnonzero((data == ord(" ")) | (data == ord("\t"))))
+        cuts = np.maximum(spaces[spaces.searchsorted(ends) - 1] + 1, starts)
+        pieces, evens = text_array(data, np.c_[cuts, ends].reshape(-1)), np.arange(0, 2 * len(ends), 2)
+        paths, labels = (pieces.take(number_array(evens + column)) for column in range(2))
+        short, cells = cuts == starts, [pc.ascii_rtrim_whitespace(paths), labels]
     if short.any():
         raise _wrong_width(file, lines, int(short.argmax()), 1, dialect)
     return [_unquoted(cells[column]) for column in dialect.columns]
@@ -110,16 +131,16 @@ def _delimited(file: str, lines: Batch, dialect: Dialect) -> list[Any]:
         raise _wrong_width(file, lines, row, invalid[0].actual_columns, dialect) from None
     # A quote that is never closed takes the lines after it into its cell.
     _check_quotes(file, lines, len(starts), since=len(starts) - 1 if len(table) == len(starts) else 0)
-    return [_cell(column.combine_chunks()) for column in table.columns]
+    return [_cell(column.chunk(0)) for column in table.columns]
 
 
 def _cell(cells: Any) -> Any:
     """Drop the spaces around a cell, and the quotes that Arrow leaves where a space came before them."""
-    return (
-        _unquoted(pc.ascii_trim_whitespace(cells))
-        if pc.starts_with(cells, " ").true_count
-        else pc.ascii_rtrim_whitespace(cells)
-    )
+    data, starts, ends = to_texts(cells)
+    if len(data) and (data.take(starts, mode="clip") <= ord(" ")).any():
+        return _unquoted(pc.ascii_trim_whitespace(cells))
+    is_padded = len(data) and (data.take(ends - 1, mode="clip") <= ord(" ")).any()
+    return pc.ascii_rtrim_whitespace(cells) if is_padded else cells
 
 
 def _unquoted(cells: Any) -> Any:

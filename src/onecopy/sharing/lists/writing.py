@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, zip_longest
 
 import pyarrow as pa
@@ -11,12 +12,16 @@ import pyarrow as pa
 from onecopy.errors import ArgumentError, MissingError
 from onecopy.memory.blob import BlobWriter
 from onecopy.sharing.blocks import BLOCK_ROWS, ListWriter
-from onecopy.sharing.lists.batches import Batch, Source, regroup, to_texts
-from onecopy.sharing.lists.labels import Labels, find_missing, is_text
+from onecopy.sharing.lists.batches import Batch, Source, cell_text, find_missing, is_text, regroup, to_texts
+from onecopy.sharing.lists.labels import Labels
 from onecopy.sharing.lists.npy_files import read_npy
 from onecopy.sharing.lists.parquet_files import read_parquet
 from onecopy.sharing.lists.text_files import read_text
 from onecopy.sharing.regions import Layout
+
+Pair = tuple[Batch, Batch | None]
+
+_TOTALS = ("Total", "TOTAL", "Sum", "Grand Total")
 
 
 def write_file_list(writer: BlobWriter, file: str, labels_file: str | None = None) -> Layout:
@@ -33,14 +38,25 @@ def _add_blocks(blocks: ListWriter, file: str, labels_file: str | None) -> None:
     source = _open(file, "paths" if labels_file else "rows")
     second = _open(labels_file, "labels") if labels_file else None
     labels = Labels(second or source)
-    for batch, labelled in _pair(source, second):
+    for batch, labelled in _read_ahead(_pair(source, second)):
         paths = batch.columns[0]
         if not is_text(paths):
             raise source.fault(batch, 0, "a number stands where the path should. Pass labels as labels=.")
         if (missing := find_missing(paths)).any():
             raise source.fault(batch, int(missing.argmax()), "the path is empty. Complete or remove the row.")
+        if cell_text(paths, last := len(paths) - 1) in _TOTALS:
+            raise source.fault(batch, last, "this looks like a spreadsheet's total, not a path. Remove it.")
         label_column = labels.column(labelled) if labelled else ("none", None)
         blocks.add_columns(len(paths), [("str", to_texts(paths)), label_column])
+
+
+def _read_ahead(pairs: Iterator[Pair]) -> Iterator[Pair]:
+    """Read and parse the next block while this one is packed: both mostly release the GIL."""
+    with ThreadPoolExecutor(1, "onecopy-list") as pool:
+        coming = pool.submit(lambda: next(pairs, None))
+        while pair := coming.result():
+            coming = pool.submit(lambda: next(pairs, None))
+            yield pair
 
 
 def _open(file: str, role: str) -> Source:
@@ -55,7 +71,7 @@ def _open(file: str, role: str) -> Source:
     return Source(file, unit, regroup(read(file, role), BLOCK_ROWS))
 
 
-def _pair(source: Source, second: Source | None) -> Iterator[tuple[Batch, Batch | None]]:
+def _pair(source: Source, second: Source | None) -> Iterator[Pair]:
     """Yield each block of paths, with the block whose last column is its labels."""
     if second is None:
         yield from ((batch, batch if len(batch.columns) > 1 else None) for batch in source.batches)
