@@ -2,15 +2,16 @@
 
 import io
 import sys
+import warnings
 
 import typer
 
-from onecopy.cli import caches, doctor, top
+from onecopy.cli import caches, compare, doctor, plan, top, warm
 from onecopy.errors import OnecopyError, require_linux
 from onecopy.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (caches.ls, caches.rm, top.top, doctor.doctor):
+for command in (compare.compare, plan.plan, warm.warm, caches.ls, caches.rm, top.top, doctor.doctor):
     app.command()(command)
 
 
@@ -23,6 +24,7 @@ def _overview() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = lambda message, *_, **__: f"onecopy: {printable(message)}\n"
     try:
         app()
     except OnecopyError as error:

@@ -3,11 +3,15 @@
 import json
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 
 from onecopy.memory.inventory import Entry
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _PIPE_COLUMNS = 120
 
@@ -16,6 +20,13 @@ def make_console(*, pipe_columns: int = _PIPE_COLUMNS) -> Console:
     """Return a console that reads no markup, so that a user's text is shown as it is."""
     width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else pipe_columns
     return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def make_progress() -> "Progress":
+    """Return a bar that shows on a terminal only, and leaves nothing behind."""
+    from rich.progress import Progress
+
+    return Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
 
 def make_table() -> Table:

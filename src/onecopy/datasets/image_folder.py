@@ -121,6 +121,15 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
         return listing
 
 
+def image_paths(root: str | os.PathLike[str]) -> list[str]:
+    """List the files that an `ImageFolder` would have, without looking at any of them."""
+    classes = {name: 0 for name in _subfolders(root) if not is_hidden(name)}
+    paths = [path for path, _ in walk_classes(os.path.expanduser(root), classes, IMG_EXTENSIONS, [])]
+    if not paths:
+        raise MissingError(f"found no image in the folders inside {os.fspath(root)!r}. {_LAYOUT}")
+    return paths
+
+
 def _subfolders(directory: str | os.PathLike[str]) -> list[str]:
     try:
         with os.scandir(os.path.expanduser(directory)) as entries:

@@ -1,0 +1,69 @@
+import json
+
+import pytest
+from support import run
+from typer.testing import CliRunner
+
+import onecopy
+from onecopy.cli import app
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_help_lists_every_command_without_importing_torch():
+    report = "atexit.register(lambda: print('torch' in sys.modules))"
+    output = run("-c", f"import atexit, sys, onecopy.cli; {report}; onecopy.cli.main()", "--help")
+    assert output.endswith("False\n")
+    assert all(command in output for command in ("compare", "plan", "warm", "ls", "rm", "top", "doctor"))
+
+
+def test_compare_measures_three_ways_on_its_own_photos():
+    report = json.loads(invoke("compare", "--samples", 64, "--epochs", 2, "--workers", 1, "--json"))
+    assert (report["ranks"], report["samples"], report["in_page_cache"]) == (2, 64, True)
+    assert [result.pop("way") for result in report["results"]] == ["stock", "list", "onecopy"]
+    assert all(len(result) == 3 and min(result.values()) > 0 for result in report["results"])
+
+
+@pytest.mark.parametrize("command", ["compare", "plan", "warm"])
+def test_a_missing_or_empty_folder_is_named(command, tmp_path):
+    for folder in (tmp_path / "nowhere", tmp_path):
+        with pytest.raises(onecopy.OnecopyError, match="ROOT/CLASS/IMAGE"):
+            invoke(command, folder)
+
+
+def test_compare_names_a_broken_file(folder):
+    (folder / "class1/001.jpg").write_text("")
+    with pytest.raises(onecopy.OnecopyError, match="001.jpg.*empty"):
+        invoke("compare", folder)
+
+
+def test_plan_foresees_each_caches_size_and_its_line_runs(folder):
+    report = json.loads(invoke("plan", folder, "--size", 48, "--json"))
+    assert len(report["options"]) == 4
+    for option in report["options"]:
+        actual = onecopy.warm(
+            onecopy.ImageFolder(folder, size=option["size"], store=option["store"]), progress=False
+        )
+        assert option["nbytes"] == pytest.approx(actual.nbytes, rel=0.05)
+    exec(report["line"], names := {"onecopy": onecopy, "transform": None})
+    assert min(names["dataset"][0][0].size) == 48
+
+
+def test_plan_says_what_does_not_fit(folder, monkeypatch):
+    monkeypatch.setattr("onecopy.memory.budget.spare_ram_bytes", lambda: 20_000)
+    output = invoke("plan", folder, "--size", 32)
+    assert "% of it" in output and "store='jpeg'" in output
+
+
+@pytest.mark.parametrize("from_list", [False, True])
+def test_warm_keeps_a_cache_that_its_line_finds(folder, tmp_path, from_list):
+    (tmp_path / "list.txt").write_text(
+        "".join(f"{path.relative_to(folder)} 0\n" for path in folder.rglob("*.jpg"))
+    )
+    source = [tmp_path / "list.txt", "--root", folder] if from_list else [folder]
+    output = run("-m", "onecopy", "warm", *source, "--size", "20x30", "--directory", tmp_path / "kept")
+    exec(output.splitlines()[-1], names := {"onecopy": onecopy, "transform": None})
+    assert onecopy.stats(names["dataset"]).cached == 12
+    assert names["dataset"][0][0].size == (30, 20)
