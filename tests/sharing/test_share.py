@@ -184,3 +184,11 @@ if __name__ == "__main__":
 def test_a_worker_that_reads_every_row_does_not_grow(tmp_path, method):
     (tmp_path / "reader.py").write_text(READER)
     assert int(subprocess.check_output([sys.executable, tmp_path / "reader.py", method])) < 1000
+
+
+def test_a_short_list_of_images_or_small_arrays_is_shared_when_it_is_heavy():
+    images = [Image.new("RGB", (100, 100), number) for number in range(40)]
+    arrays = [np.full(1000, number) for number in range(200)]
+    shared = share(SimpleNamespace(images=images, arrays=arrays, few=images[:3]))
+    assert [type(rows) for rows in vars(shared).values()] == [SharedList, SharedList, list]
+    assert shared.images[7] == images[7] and shared.arrays[9].tolist() == [9] * 1000

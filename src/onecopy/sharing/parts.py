@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.sharing.codec import is_plain_tensor
+from onecopy.sharing.codec import is_image, is_plain_tensor
 from onecopy.sharing.key_hashes import is_key_type
 from onecopy.sharing.shared_array import SharedArray, open_array, write_array
 from onecopy.sharing.shared_dict import SharedDict, write_items
@@ -81,6 +81,10 @@ def _has_heavy_rows(rows: Iterable[Any]) -> bool:
             nbytes += len(row)
         elif type(row) in (list, tuple, dict) and len(row) < LARGE_ITEMS:
             nbytes += len(row) * _ROW_BYTES
+        elif is_image(row):
+            nbytes += row.width * row.height * len(row.getbands())
+        elif kind_of(row) in ("array", "tensor") and row.nbytes < LARGE_BYTES:
+            nbytes += row.nbytes
         else:
             return False
     return nbytes >= _HEAVY_BYTES
