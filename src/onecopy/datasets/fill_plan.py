@@ -49,22 +49,14 @@ class FillPlan:
         return len(self._slots)
 
     def take(self, count: int) -> list[int]:
-        with self._lock:
-            start = self._state[State.CURSOR]
-            self._state[State.CURSOR] = min(start + count, len(self._slots))
+        start = self._lock.call(self._advance, count)
         return self._slots[start : start + count].tolist()  # type: ignore[no-any-return]
 
     @contextmanager
     def working(self) -> Iterator[None]:
         with closing(self._segment.lock(WORKING_BYTE, shared=True)) as mine:
-            with self._lock:
-                if not self.others_are_working():  # The list may be that of a fill that gave up.
-                    self._state[State.CURSOR] = 0
-                mine.acquire()
-            try:
-                yield
-            finally:
-                mine.release()
+            self._lock.call(self._join, mine)
+            yield
 
     def close(self) -> None:
         self._lock.close()
@@ -72,6 +64,16 @@ class FillPlan:
 
     def others_are_working(self) -> bool:
         return locks.held_byte(self._segment.fd, WORKING_BYTE) is not None
+
+    def _advance(self, count: int) -> int:
+        start = self._state[State.CURSOR]
+        self._state[State.CURSOR] = min(start + count, len(self._slots))
+        return start
+
+    def _join(self, mine: locks.FileLock) -> None:
+        if not self.others_are_working():  # The list may be that of a fill that gave up.
+            self._state[State.CURSOR] = 0
+        mine.acquire()
 
 
 def missing(reach: Reach, *, skip_failed: bool = False) -> Iterator[Indices]:

@@ -39,7 +39,6 @@ def showing_progress(parts: list[Reach], *, bar: bool) -> Iterator[None]:
         finally:
             done.set()
             thread.join()
-            lock.release()
 
 
 class _Meter:

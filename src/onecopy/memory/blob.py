@@ -155,7 +155,7 @@ class Blob:
     @classmethod
     def _complete(cls, segment: Segment, build: Build) -> Blob:
         try:
-            with closing(segment.lock(BUILD_BYTE)) as lock, lock:
+            with segment.lock(BUILD_BYTE):
                 state, slots = segment.map_front()
                 if slots[_END] and not state[State.CHECKED] and not _is_whole(segment, slots):
                     warn(f"the kept value {segment.identity.name!r} is damaged, so it is built anew.")

@@ -38,11 +38,16 @@ def memory_limits(pid: int | str = "self") -> list[MemoryLimit]:
 
 
 def read_memory_limit(folder: Path) -> MemoryLimit | None:
-    limit = min(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
     used = min(_number(folder / name) for name in ("memory.current", "memory.usage_in_bytes"))
-    if limit >= _UNLIMITED or used >= _UNLIMITED:
+    if used >= _UNLIMITED:
         return None
     counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+    limit = min(
+        int(counts.get("hierarchical_memory_limit", _UNLIMITED)),  # v1: of ancestors that a container hides
+        *(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")),
+    )
+    if limit >= _UNLIMITED:
+        return None
     names = next((names for names in _RECLAIMABLE if names <= counts.keys()), ())
     return MemoryLimit(limit, limit - used + sum(int(counts[name]) for name in names))
 

@@ -10,10 +10,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from onecopy.errors import StorageError, warn
 from onecopy.memory import header, locks
@@ -50,36 +51,46 @@ def in_use(fd: int) -> bool:
 class Folder:
     def __init__(self, directory: str | None) -> None:
         self.path = folder_path(directory)
-        if directory is not None and (mount := mount_of(directory)).on_network:
+        # A path below the directory, since only a look inside makes the automounter mount it.
+        if directory is not None and (mount := mount_of(self.path)).on_network:
             raise StorageError(
                 f"{directory!r} is on a network file system ({mount.kind}), where mappings of one file "
                 "do not stay coherent. Choose a directory on a local disk, or in /dev/shm."
             )
-        try:
+        with self.explaining():
             _make_private(self.path)
             self.fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        except OSError as error:
-            raise self.unusable(error) from error
-        status = os.fstat(self.fd)
-        if status.st_uid != os.geteuid():
-            self.close()
-            raise self.unusable("it belongs to another user")
-        if status.st_mode & 0o077:
-            os.fchmod(self.fd, 0o700)
+            try:
+                status = os.fstat(self.fd)
+                if status.st_uid != os.geteuid():
+                    raise OSError(errno.EPERM, "it belongs to another user")
+                if status.st_mode & 0o077:
+                    os.fchmod(self.fd, 0o700)
+            except OSError:
+                self.close()
+                raise
 
     def close(self) -> None:
         os.close(self.fd)
 
-    def unusable(self, cause: object) -> StorageError:
-        return StorageError(
-            f"cannot keep caches in {self.path!r}: {getattr(cause, 'strerror', cause)}. "
-            "Set ONECOPY_DIR, or pass directory=, to a folder of your own that has room."
-        )
-
     @contextmanager
-    def gate(self) -> Iterator[None]:
-        with closing(locks.FileLock(lambda: locks.reopen(self.fd, os.O_RDONLY))) as lock, lock:
+    def explaining(self) -> Iterator[None]:
+        """Turn the system's errors into ones that name the way out."""
+        try:
             yield
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                raise StorageError(
+                    "cannot open another cache: this process has too many open files, and each cache takes "
+                    "three. Raise the limit (ulimit -n), or close the caches that are no longer used."
+                ) from error
+            raise StorageError(
+                f"cannot keep caches in {self.path!r}: {error.strerror}. "
+                "Set ONECOPY_DIR, or pass directory=, to a folder of your own that has room."
+            ) from error
+
+    def gate(self) -> locks.FileLock:
+        return locks.FileLock(lambda: locks.reopen(self.fd, os.O_RDONLY))
 
     def names(self, *suffixes: str) -> list[str]:
         return sorted(name for name in os.listdir(self.fd) if name.endswith(suffixes))
@@ -148,9 +159,10 @@ class Folder:
             return None
         joined = False
         try:
-            locks.hold_shared(fd, _USERS_BYTE)
-            found = header.read_identity(fd, repr(os.path.join(self.path, name)))
-            joined = os.fstat(fd).st_nlink > 0 and found.matches(identity)
+            # The lock comes second: a passer-by's would keep the last user from removing the file.
+            if header.read_identity(fd, repr(os.path.join(self.path, name))).matches(identity):
+                locks.hold_shared(fd, _USERS_BYTE)
+                joined = os.fstat(fd).st_nlink > 0
             if joined and not in_use(fd):
                 header.reset_state(fd)
         except DamagedError as error:

@@ -99,10 +99,13 @@ def read_identity(fd: int, where: str) -> Identity:
         raise DamagedError(f"{where} has a damaged header")
     try:
         identity = Identity(**json.loads(description))
-        whole = identity.slots >= 0 and os.fstat(fd).st_size >= identity.body_offset
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise DamagedError(f"{where} has a damaged header") from error
-    if not whole:
+    texts = identity.kind, identity.name, identity.key, identity.version, identity.lineage
+    sound = {*map(type, texts)} == {str} and identity.key.isascii() and type(identity.slots) is int
+    if not sound or identity.slots < 0:
+        raise DamagedError(f"{where} has a damaged header")
+    if os.fstat(fd).st_size < identity.body_offset:
         raise DamagedError(f"{where} is cut short")
     return identity
 

@@ -13,6 +13,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
@@ -51,56 +54,69 @@ def held_byte(fd: int, start: int, length: int = 1) -> int | None:
 
 
 class FileLock:
-    """A lock on one byte of a file or, with no byte, on a directory. Exclusive unless `shared`."""
+    """A lock on one byte of a file or, with no byte, on a directory. Exclusive unless `shared`.
+
+    One thread holds it for a while with `with` or `acquire`. Threads that share it use `call`.
+    """
 
     def __init__(self, opener: Callable[[], int], byte: int | None = None, *, shared: bool = False) -> None:
-        self._kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
+        self._fd = -1
         self._opener = opener
         self._byte = byte
-        self._fd = -1
-        self._threads = threading.Lock()
+        self._request = _FLOCK.pack(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, 0, byte or 0, 1, 0)
+        self._undo = _FLOCK.pack(fcntl.F_UNLCK, 0, byte or 0, 1, 0)
+        self.threads = threading.Lock()
         with _registry:
             _locks.add(self)
 
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function under the lock of a byte."""
+        # Only C code takes and releases here. Ctrl-C can strike on entering any Python function, an
+        # `__exit__` included, and would leave every process that uses the file waiting for this one.
+        with self.threads:
+            fd = self._descriptor()
+            try:
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, self._request)
+                return function(*arguments)
+            finally:
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, self._undo)
+
     def acquire(self, *, wait: bool = True) -> bool:
-        if not self._threads.acquire(wait):
-            return False
         try:
-            if self._fd < 0:
-                with _registry:
-                    self._fd = self._opener()
             if self._byte is None:
-                fcntl.flock(self._fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                fcntl.flock(self._descriptor(), fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             else:
                 command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
-                fcntl.fcntl(self._fd, command, _FLOCK.pack(self._kind, 0, self._byte, 1, 0))
+                fcntl.fcntl(self._descriptor(), command, self._request)
         except BaseException as error:
-            self.release()
+            self.close()
             if isinstance(error, BlockingIOError):
                 return False
             raise
         return True
 
-    def release(self) -> None:
-        try:
-            if self._fd >= 0 and self._byte is None:
-                fcntl.flock(self._fd, fcntl.LOCK_UN)
-            elif self._fd >= 0 and self._byte is not None:
-                unlock(self._fd, self._byte)
-        finally:
-            if self._threads.locked():  # Not so in a child that was forked inside the lock.
-                self._threads.release()
+    def close(self) -> None:
+        """Release the lock and give up the descriptor, once no thread of this process is in `call`."""
+        with self.threads:
+            try:  # Closing alone would wait for a child that has just been forked to close its copy.
+                if self._fd >= 0 and self._byte is None:
+                    fcntl.flock(self._fd, fcntl.LOCK_UN)
+                elif self._fd >= 0:
+                    fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, self._undo)
+            finally:
+                self._drop_descriptor()
 
     def __enter__(self) -> None:
         self.acquire()
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        self.close()
 
-    def close(self) -> None:
-        """Give up the descriptor, once no thread of this process holds the lock."""
-        with self._threads:
-            self._drop_descriptor()
+    def _descriptor(self) -> int:
+        if self._fd < 0:
+            with _registry:
+                self._fd = self._opener()
+        return self._fd
 
     def _drop_descriptor(self) -> None:
         with _registry:
@@ -114,15 +130,13 @@ class FileLock:
 
 
 def _after_fork_in_child() -> None:
-    global _registry
-    _registry = threading.RLock()
     for lock in _locks:
-        lock._threads = threading.Lock()
+        lock.threads = threading.Lock()
         lock._drop_descriptor()
 
 
+# The lock's own methods: Ctrl-C during a fork would end a Python function before it had released anything.
 os.register_at_fork(
-    before=lambda: _registry.acquire(),
-    after_in_parent=lambda: _registry.release(),
-    after_in_child=_after_fork_in_child,
+    before=_registry.acquire, after_in_parent=_registry.release, after_in_child=_registry.release
 )
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -15,6 +15,8 @@ class Mount(NamedTuple):
     point: str
     kind: str
     options: list[str]
+    number: str = ""
+    parent: str = ""
 
     @property
     def on_network(self) -> bool:
@@ -31,7 +33,8 @@ def mounts() -> list[Mount]:
     found = []
     for fields in lines:
         root, point = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), text) for text in fields[3:5])
-        found.append(Mount(root, point, fields[fields.index("-", 6) + 1], fields[-1].split(",")))
+        kind = fields[fields.index("-", 6) + 1]
+        found.append(Mount(root, point, kind, fields[-1].split(","), *fields[:2]))
     return found
 
 
@@ -39,5 +42,11 @@ def mount_of(path: str) -> Mount:
     """Return the mount that holds `path`, which need not exist yet."""
     path = os.path.realpath(path)
     above = [mount for mount in mounts() if os.path.commonpath([mount.point, path]) == mount.point]
-    # Of two mounts at one point, the later hides the earlier. A chroot may list none.
-    return max(reversed(above), key=lambda mount: len(mount.point), default=Mount("/", "/", "unknown", []))
+    # Walk down as the kernel does: the first mount on the way hides those that lay deeper before it.
+    numbers = {mount.number for mount in above}
+    found = Mount("/", "/", "unknown", [])  # A chroot may list none.
+    ahead = [mount for mount in above if mount.parent == mount.number or mount.parent not in numbers]
+    while ahead:
+        found = min(reversed(ahead), key=lambda mount: len(mount.point))
+        ahead = [mount for mount in above if mount.parent == found.number and mount is not found]
+    return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from onecopy.errors import UnsupportedError, require_linux
+from onecopy.errors import ArgumentError, UnsupportedError, require_linux
 from onecopy.memory.sizes import parse_size
 
 
@@ -32,6 +32,8 @@ class Placement:
                 "The placement arguments are max_bytes, keep and directory."
             )
         directory = directory or os.environ.get("ONECOPY_DIR")
+        if directory and (not isinstance(directory, str | os.PathLike) or "\0" in os.fsdecode(directory)):
+            raise ArgumentError(f"directory is {directory!r}. Give the path of a folder on a local disk.")
         return cls(
             None if max_bytes is None else parse_size(max_bytes),
             bool(keep),

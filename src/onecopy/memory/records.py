@@ -38,7 +38,7 @@ _MAX_OFFSET = _UNIT << (64 - _OFFSET_SHIFT)
 
 _HEAD = struct.Struct("<QQQ8x")  # index ^ salt, the payload's length and checksum
 _HEAD_BYTES = _HEAD.size
-_GRANT_BYTES = 4 << 20
+_LEAST_GRANT_BYTES, _MOST_GRANT_BYTES = 128 << 10, 4 << 20
 _BLOCK = 1 << 20
 
 
@@ -54,8 +54,8 @@ class RecordStore:
         self._mapping: Bytes = np.empty(0, np.uint8)
         self._at_max_bytes = False
         self._damage_reported = False
-        if not self.state[State.CHECKED]:
-            self._look_over()
+        if not self.state[State.CHECKED] and (lost := self._lock.call(self._look_over)):
+            self._report_damage(f"is cut short or has a damaged index, and has lost {lost:,} samples")
 
     @classmethod
     def open(cls, identity: Identity, placement: Placement) -> RecordStore:
@@ -81,7 +81,7 @@ class RecordStore:
 
     def close(self) -> None:
         if self.segment.fd >= 0:
-            with self._lock:  # No thread may write through a number that is about to name another file.
+            with self._lock.threads:  # None may write through a number that is about to name another file.
                 self.segment.close()
             self._lock.close()
             self.state = self._slots = _Closed(self.segment)  # type: ignore[assignment]
@@ -153,24 +153,67 @@ class RecordStore:
                 checksum.update(part)  # type: ignore[arg-type]
             head = _HEAD.pack(index ^ self._salt, length, checksum.intdigest())
             padding = bytes(-(_HEAD_BYTES + length) % _UNIT)
-            with self._lock:
-                if self.has(index) or self._append(index, [head, *parts, padding]):
-                    return True
-        with self._lock:
-            if self.has_failed(index):
-                self._slots[index] = _EMPTY
-            first, self.state[State.WARNED] = not self.state[State.WARNED], 1
-        if first:
+            if self._lock.call(self._append, index, [head, *parts, padding]):
+                return True
+        if self.has_failed(index):
+            self._lock.call(self._replace, index, _FAILED, _EMPTY)
+        if not self.state[State.WARNED] and self._lock.call(self._first_to_warn):
             self._warn_full()
         return False
 
+    def measure(self, indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the indices in the order of their records, and the size of each: 0 if it is lost."""
+        for index in indices[self._words()[indices] & _UNPROVEN > 0].tolist():
+            self.read(index)
+        words = self._words()[indices]
+        order = words.argsort()
+        return indices[order], (words[order] >> 1 & _SIZE_MASK).astype(np.int64) * _UNIT
+
+    def read_records(self, indices: NDArray[np.int64], sizes: NDArray[np.int64], out: Bytes) -> None:
+        """Copy measured records, heads and all, end to end, for another store's `put_records`."""
+        offsets = (self._words()[indices] >> _OFFSET_SHIFT).astype(np.int64) * _UNIT
+        if (end := int((offsets + sizes).max())) > self._visible:
+            self._catch_up(end)
+        places = np.cumsum(sizes) - sizes
+        firsts = np.flatnonzero(np.diff(offsets - places, prepend=-1 - len(out)))  # of runs of neighbours
+        for offset, run in zip(offsets[firsts].tolist(), np.split(out, places[firsts[1:]])):
+            if os.preadv(self.segment.descriptor(), [run], offset) < len(run):  # type: ignore[list-item]
+                run[:] = 0
+        out.view(np.uint64)[places // 8] ^= np.uint64(self._salt)
+
+    def put_records(self, indices: NDArray[np.int64], sizes: NDArray[np.int64], data: Bytes) -> None:
+        """Store what `read_records` gave, in one write where all of it is new and fits. Changes `data`."""
+        places, words = np.cumsum(sizes) - sizes, data.view(np.uint64)
+        sound = words[places // 8] == indices.astype(np.uint64)
+        words[places // 8] ^= np.uint64(self._salt)
+        if sound.all() and not self.full and self._lock.call(self._append_all, indices, sizes, data):
+            return
+        new = sound & ~self.cached(indices)
+        for index, place in zip(indices[new].tolist(), places[new].tolist()):
+            start = place + _HEAD_BYTES
+            if not self.put(index, [data[start : start + int(words[place // 8 + 1])]]):
+                break
+
+    def _append_all(self, indices: NDArray[np.int64], sizes: NDArray[np.int64], data: Bytes) -> bool:
+        before, was = self.segment.size(), (self._at_max_bytes, self.state[State.FULL])
+        offset = -(-before // _UNIT) * _UNIT
+        if self.cached(indices).any() or not self._may_grow(offset, offset + len(data)):
+            self._at_max_bytes, self.state[State.FULL] = was  # Single records may still fit.
+            return False
+        if not self.segment.write([data], offset):
+            os.ftruncate(self.segment.fd, before)
+            return False
+        offsets = (offset + np.cumsum(sizes) - sizes).astype(np.uint64)
+        self._words()[indices] = offsets // _UNIT << _OFFSET_SHIFT | (sizes // _UNIT << 1).astype(np.uint64)
+        return True
+
     def mark_failed(self, index: int, *, discard: bool = False) -> None:
         """Count a sample as failed. With `discard`, forget a record that turned out to be useless."""
-        with self._lock:
-            if discard or not self.has(index):
-                self._slots[index] = _FAILED
+        self._lock.call(self._replace, index, self._slots[index] if discard else _EMPTY, _FAILED)
 
     def _append(self, index: int, parts: list[Buffer]) -> bool:
+        if self.has(index):
+            return True
         size = sum(map(len, parts))
         before = self.segment.size()
         offset = -(-before // _UNIT) * _UNIT
@@ -196,8 +239,14 @@ class RecordStore:
                 # For good: room that appears between epochs belongs to the workers that will be back.
                 self.state[State.FULL] = 1
                 return False
-            self.state[State.GRANTED] = min(max(end, start + min(spare, _GRANT_BYTES)), _MAX_OFFSET)
+            # In step with the cache's size: hundreds of caches may each hold a grant of the same free RAM.
+            grant = min(max(_LEAST_GRANT_BYTES, start // 16), _MOST_GRANT_BYTES, spare)
+            self.state[State.GRANTED] = min(max(end, start + grant), _MAX_OFFSET)
         return True
+
+    def _first_to_warn(self) -> bool:
+        first, self.state[State.WARNED] = not self.state[State.WARNED], 1
+        return first
 
     def _warn_full(self) -> None:
         if self._at_max_bytes:
@@ -222,18 +271,17 @@ class RecordStore:
         if slot & _UNPROVEN:
             if xxh3_64_intdigest(payload) != checksum:  # type: ignore[arg-type]
                 return self._reject(index, slot)
-            self._replace(index, slot, slot ^ _UNPROVEN)
+            self._lock.call(self._replace, index, slot, slot ^ _UNPROVEN)
         return payload
 
     def _reject(self, index: int, slot: int) -> Bytes | None:
-        self._replace(index, slot, _EMPTY)
+        self._lock.call(self._replace, index, slot, _EMPTY)
         self._report_damage(f"has a damaged record (sample {index})")
         return None
 
     def _replace(self, index: int, old: int, new: int) -> None:
-        with self._lock:
-            if self._slots[index] == old:
-                self._slots[index] = new
+        if self._slots[index] == old:
+            self._slots[index] = new
 
     def _report_damage(self, what: str) -> None:
         if not self._damage_reported:
@@ -241,30 +289,26 @@ class RecordStore:
             warn(f"the cache {self.segment.identity.name!r} {what}. What is lost is loaded again.")
 
     def _catch_up(self, end: int) -> bool:
-        with self._lock:
-            self._visible = self.segment.size()
-        return end <= self._visible
+        size = self._visible = self._lock.call(self.segment.size)
+        return end <= size
 
     def _words(self) -> NDArray[np.uint64]:
         return np.asarray(self._slots[:])
 
-    def _look_over(self) -> None:
-        """Trust nothing from an earlier run: it may have ended in a power cut."""
+    def _look_over(self) -> int:
+        """Trust nothing from an earlier run, which may have ended in a power cut. Returns samples lost."""
         lost = 0
-        with self._lock:
-            if self.state[State.CHECKED]:
-                return
+        if self.segment.is_file and not self.state[State.CHECKED]:
             size, words = self.segment.size(), self._words()
-            for start in range(0, len(words) if self.segment.is_file else 0, _BLOCK):
+            for start in range(0, len(words), _BLOCK):
                 block = words[start : start + _BLOCK]
                 if block.any():
                     offsets = (block >> _OFFSET_SHIFT) * _UNIT
                     inside = (offsets >= self._body) & (offsets + (block >> 1 & _SIZE_MASK) * _UNIT <= size)
                     lost += int(np.count_nonzero(~inside & (block > _FAILED)))
                     block[:] = np.where(inside, block | _UNPROVEN, _EMPTY)
-            self.state[State.CHECKED] = 1
-        if lost:
-            self._report_damage(f"is cut short or has a damaged index, and has lost {lost:,} samples")
+        self.state[State.CHECKED] = 1
+        return lost
 
 
 def count_slots(words: NDArray[np.uint64]) -> tuple[int, int]:

@@ -43,10 +43,17 @@ class Segment:
         """Take over `fd`. Use `open` or `find`."""
         self.fd = fd
         self.placement = placement
-        link = os.readlink(f"/proc/self/fd/{fd}")
-        self.is_file = not link.startswith(discovery.MEMFD_PREFIX)
-        self.identity = header.read_identity(fd, link)
-        self.in_ram = not self.is_file or mount_of(link).in_ram
+        try:
+            link = os.readlink(f"/proc/self/fd/{fd}")
+            self.is_file = not link.startswith(discovery.MEMFD_PREFIX)
+            self.identity = header.read_identity(fd, link)
+            self.in_ram = not self.is_file or mount_of(link).in_ram
+            if not self.is_file:
+                with closing(Folder(None)) as home:
+                    announcement = discovery.announce(home.fd, self.identity)
+        except BaseException:
+            os.close(fd)
+            raise
         self._release: weakref.finalize[..., Segment]
         if self.is_file:
             stem_path = os.path.join(os.path.dirname(link), self.identity.stem)
@@ -54,8 +61,6 @@ class Segment:
             # A child of multiprocessing's fork or forkserver skips atexit, but runs these.
             util.Finalize(self, self._release, exitpriority=-1)
         else:
-            with closing(Folder(None)) as home:
-                announcement = discovery.announce(home.fd, self.identity)
             self._release = weakref.finalize(self, _close_all, announcement, fd)
             self._release.atexit = False
 
@@ -75,21 +80,14 @@ class Segment:
         as_file = placement.keep or placement.directory is not None
         started = time.monotonic()
         while True:
-            with closing(Folder(placement.directory)) as home, home.gate():
-                try:
-                    fd, holder = home.find(identity, keep=placement.keep), None
-                    if fd is None and not as_file:
-                        holder = discovery.announced_pid(home.fd, identity)
-                        fd = discovery.find(identity, holder)
-                    if fd is None and holder is None and create:
-                        _check_room_for_index(identity, home, as_file)
-                        fd = (
-                            home.create(identity, keep=placement.keep)
-                            if as_file
-                            else discovery.create(identity)
-                        )
-                except OSError as error:
-                    raise home.unusable(error) from error
+            with closing(Folder(placement.directory)) as home, home.explaining(), home.gate():
+                fd, holder = home.find(identity, keep=placement.keep), None
+                if fd is None and not as_file:
+                    holder = discovery.announced_pid(home.fd, identity)
+                    fd = discovery.find(identity, holder)
+                if fd is None and holder is None and create:
+                    _check_room_for_index(identity, home, as_file)
+                    fd = home.create(identity, keep=placement.keep) if as_file else discovery.create(identity)
                 if fd is not None:
                     return cls(fd, placement)
             if holder is None:
@@ -162,7 +160,10 @@ class Segment:
         except OSError as error:
             if error.errno in _NO_ROOM:
                 return False
-            raise
+            raise StorageError(
+                f"cannot write to the cache {self.identity.name!r}: {error.strerror}. Check its disk, or "
+                "choose another directory."
+            ) from error
         return True
 
     def punch(self, offset: int, length: int) -> None:

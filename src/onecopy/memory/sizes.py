@@ -2,7 +2,7 @@
 
 import math
 import re
-from decimal import Decimal
+from fractions import Fraction
 from numbers import Real
 
 from onecopy.errors import ArgumentError
@@ -12,12 +12,12 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kmgtp])(i?))?b?", re.
 
 def parse_size(size: object) -> int:
     """Return the bytes in a number, or in text such as "80GB" (powers of 1000) or "80GiB" (of 1024)."""
-    if isinstance(size, Real) and not isinstance(size, bool) and 0 <= float(size) < math.inf:
+    if isinstance(size, Real) and not isinstance(size, bool) and not size < 0 and size < math.inf:
         return int(math.floor(size))  # noqa: RUF046
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         number, prefix, binary = match.groups()
         power = " kmgtp".index((prefix or " ").lower())
-        return int(Decimal(number) * (1024 if binary else 1000) ** power)
+        return int(Fraction(number) * (1024 if binary else 1000) ** power)
     raise ArgumentError(f"{size!r} is not a size. Give a number of bytes, or text such as '80GB' or '80GiB'.")
 
 
