@@ -44,6 +44,10 @@ class StorageError(OnecopyError, RuntimeError):
     """Shared memory or a cache's directory cannot be used."""
 
 
+class ClusterError(OnecopyError, RuntimeError):
+    """Ranks that must work together disagree, or one of them is missing, dead or has failed."""
+
+
 class OnecopyWarning(UserWarning):
     """The category of every warning that onecopy gives."""
 

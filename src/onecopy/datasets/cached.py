@@ -144,7 +144,8 @@ def cache(
             return source._duplicate()
         length = _length_of(source)
         RecordStore.check_length(name, length)
-        content: list[object] = [name, edition, qualified_name(type(source)), length, tables_digest(source)]
+        recipe = [qualified_name(type(source))]
+        rows = tables_digest(source)
         findings = probe(source, length)
         probes = tuple(findings.digests)
         if findings.randomness:
@@ -152,15 +153,17 @@ def cache(
                 raise refuse_random(type(source).__name__, findings.randomness)
             # Probes would differ between ranks. The transform is the next best witness.
             probes = ()
-            content.append(
+            recipe.append(
                 fingerprint(findings.split.before if findings.split else getattr(source, "transform", None))
             )
+        content = [name, edition, length, rows, *recipe]
         # Two leaves that look alike may still differ in a sample that no probe met.
         twins = seen[(*content, probes)]
         seen[(*content, probes)] += 1
         identity = Identity("samples", name, fingerprint([*content, twins]), length, probes, edition)
         store = RecordStore.open(identity, placement)
-        return CachedSource(SourceCache(store, source, findings.split, thread_safe=thread_safe), findings)
+        samples = SourceCache(store, source, findings.split, fingerprint(recipe), thread_safe=thread_safe)
+        return CachedSource(samples, findings)
 
     return CachedDataset(dataset, tree.map_leaves(dataset, cached), transform, sample_transform, on_error)
 

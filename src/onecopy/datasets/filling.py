@@ -69,8 +69,12 @@ class Filler:
             if not self._over():
                 self._load(partial(_take, iter(slots.tolist())), len(slots))
 
+    @property
+    def full(self) -> bool:
+        return self._full or self._cache.store.full
+
     def _over(self) -> bool:
-        return self._stop.is_set() or self._full or self._cache.store.full
+        return self._stop.is_set() or self.full
 
     def _load(self, take: Take, count: int) -> None:
         if not count or self._over():

@@ -17,8 +17,11 @@ from onecopy.sharing.keys import UnstableValueError, fingerprint, qualified_name
 
 
 class SourceCache(SampleCache):
-    def __init__(self, store: RecordStore, source: Any, split: Split | None, *, thread_safe: bool) -> None:
+    def __init__(
+        self, store: RecordStore, source: Any, split: Split | None, recipe: str, *, thread_safe: bool
+    ) -> None:
         super().__init__(store)
+        self.recipe = recipe  # a digest of the part of the key that is the same on any machine
         self.source = source if split is None else shallow_copy(source, split)
         self.thread_safe = thread_safe
         self._split = split

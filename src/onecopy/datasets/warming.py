@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import atexit
 import threading
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+from torch.utils.data import BatchSampler
 
+from onecopy.datasets.agreement import agree
+from onecopy.datasets.exchange import Exchange
 from onecopy.datasets.filling import Filler, Signals
 from onecopy.datasets.leaf import Indices
+from onecopy.datasets.machines import machine_id, number_machines
+from onecopy.datasets.meeting import meet
 from onecopy.datasets.progress import showing_progress
 from onecopy.datasets.statistics import Stats, stats_of
 from onecopy.datasets.tree import Reach, reaches
 from onecopy.errors import ArgumentError, warn
+from onecopy.sharing.keys import fingerprint
 
 
 def warm(
@@ -34,15 +40,60 @@ def warm(
     """
     if workers is not None and (not isinstance(workers, int) or workers < 0):
         raise ArgumentError(f"workers is {workers!r}. Give a number of loads to keep in flight, or None.")
-    parts = reaches(dataset, None if sampler is None else machine_indices(sampler))
+    if group is not None:
+        if background:
+            raise ArgumentError(
+                "background=True and group= exclude each other: the machines must stay in step until the "
+                "exchange ends. Leave one out."
+            )
+        return _warm_together(dataset, sampler, group, workers, progress)
+    parts = _parts(dataset, sampler)
     if background:
         return BackgroundFill(parts, workers, progress)
     fill(parts, workers, progress, Signals(), bar=True)
     return stats_of(parts)
 
 
+def _warm_together(
+    dataset: object, sampler: Any, group: Any, workers: int | None, progress: bool | None
+) -> Stats:
+    signals = Signals()
+    with meet(group, "warm(group=)", signals.stop) as meeting:
+
+        def fill_part(part: Reach) -> bool:
+            filler = Filler(part, workers, signals)
+            filler.run()
+            meeting.check()
+            return filler.full
+
+        parts = _parts(dataset, sampler)
+        chosen = fingerprint([(part.total, part.slots) for part in parts])
+        ids, choices = zip(*meeting.gather((machine_id(dataset), chosen)))
+        machines = number_machines(ids)
+        if max(machines):
+            agree(meeting, dataset, machines)
+        with _progress(parts, progress, bar=True):
+            if max(machines) and len(set(choices)) == 1:
+                Exchange(meeting, machines, fill_part).run(parts)
+            else:  # One machine, or a sampler that gives each its own samples.
+                for part in parts:
+                    fill_part(part)
+    return stats_of(parts)
+
+
+def _parts(dataset: Any, sampler: Any) -> list[Reach]:
+    if hasattr(sampler, "machine_indices") and len(sampler.dataset) != len(dataset):
+        raise ArgumentError(
+            f"the sampler is over {len(sampler.dataset):,} samples, and the dataset has {len(dataset):,}. "
+            "Pass the dataset that the sampler was made for."
+        )
+    return reaches(dataset, machine_indices(sampler))
+
+
 def machine_indices(sampler: Any) -> Indices | None:
     """Return every index that a sampler may give this machine in any epoch, or None for all."""
+    if isinstance(sampler, BatchSampler):
+        return machine_indices(sampler.sampler)
     if hasattr(sampler, "machine_indices"):
         return sampler.machine_indices()  # type: ignore[no-any-return]
     if hasattr(sampler, "indices"):  # SubsetRandomSampler
@@ -53,9 +104,13 @@ def machine_indices(sampler: Any) -> Indices | None:
 def fill(
     parts: list[Reach], workers: int | None, progress: bool | None, signals: Signals, *, bar: bool
 ) -> None:
-    with showing_progress(parts, bar=bar) if parts and progress is not False else nullcontext():
+    with _progress(parts, progress, bar=bar):
         for part in parts:
             Filler(part, workers, signals).run()
+
+
+def _progress(parts: list[Reach], progress: bool | None, *, bar: bool) -> AbstractContextManager[None]:
+    return showing_progress(parts, bar=bar) if parts and progress is not False else nullcontext()
 
 
 class BackgroundFill(threading.Thread):

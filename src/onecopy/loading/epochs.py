@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import data
 from torch.utils.data import DataLoader
 
 from onecopy.datasets.tree import walk
-from onecopy.errors import ArgumentError
+from onecopy.errors import ArgumentError, warn
 from onecopy.loading.dice import pass_key
 from onecopy.loading.order import ComputedOrder, Order, ReplayedOrder
 from onecopy.loading.samplers import DistributedSampler, check_state
@@ -19,6 +20,25 @@ from onecopy.loading.samplers import DistributedSampler, check_state
 
 class _Used(int):
     """An epoch that a pass has had. A plain int in its place shows that `set_epoch` was called."""
+
+
+class _Counting:
+    """Frameworks name the epoch on `loader.sampler`, so a loader's default sampler must take it."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = int(epoch)
+
+
+class Shuffled(_Counting, data.RandomSampler):
+    pass
+
+
+class InOrder(_Counting, data.SequentialSampler):
+    pass
 
 
 class Epochs:
@@ -45,6 +65,12 @@ class Epochs:
     def begin(self, loader: DataLoader[Any]) -> tuple[Order, bytes]:
         """Start the next pass, and return its order and the key of its randomness."""
         epoch, saved = self._next(loader)
+        if self._saved and epoch < self._saved["epoch"]:
+            warn(
+                f"the loaded position in epoch {self._saved['epoch']} is dropped, because set_epoch({epoch}) "
+                "followed. Start the loop at the saved epoch. With Fabric, whose setup_dataloaders counts "
+                "from 0, follow docs/recipes.md."
+            )
         self._saved = None
         sampler = self._own_sampler(loader)
         self._mark(loader, epoch)
@@ -52,7 +78,14 @@ class Epochs:
             batches = (
                 loader.batch_sampler if loader.batch_sampler is not None else ([i] for i in loader.sampler)
             )
-            self._order = ReplayedOrder(batches, _samplers(loader), saved["replay"] if saved else None)
+            # Lightning gives rank 0's state to all. A distributed sampler repeats, but with other indices.
+            sharded = any(isinstance(s, data.DistributedSampler) for s in _samplers(loader))
+            self._order = ReplayedOrder(
+                batches,
+                _samplers(loader),
+                saved["replay"] if saved else None,
+                _rank(loader) if sharded else 0,
+            )
         else:
             if saved:
                 sampler.load_state_dict(saved["sampler"])
@@ -116,8 +149,13 @@ class Epochs:
         if self._shuffle is not None:
             seed = self._seed if self._seed is not None else self._drawn_seed(loader)
             return DistributedSampler(loader.dataset, 1, 0, self._shuffle, seed)
-        ours = type(loader.sampler).__iter__ is DistributedSampler.__iter__
-        return loader.sampler if ours and not self._batched else None
+        given = loader.sampler
+        if self._batched:
+            return None
+        if type(given) is data.DistributedSampler:  # What Lightning puts in. Ours resumes on any ranks.
+            options = given.num_replicas, given.rank, given.shuffle, given.seed, given.drop_last
+            return DistributedSampler(given.dataset, *options, order="torch")  # type: ignore[arg-type]
+        return given if type(given).__iter__ is DistributedSampler.__iter__ else None
 
     def _drawn_seed(self, loader: DataLoader[Any]) -> int:
         if self._seed is None:

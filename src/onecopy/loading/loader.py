@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -19,7 +19,7 @@ from onecopy.errors import ArgumentError, UnsupportedError
 from onecopy.loading.batch import Room
 from onecopy.loading.buffers import Buffers
 from onecopy.loading.device import Destination
-from onecopy.loading.epochs import Epochs
+from onecopy.loading.epochs import Epochs, InOrder, Shuffled
 from onecopy.loading.explanation import explanation
 from onecopy.loading.jobs import CHUNK, Crew, Job, thread_jobs
 from onecopy.loading.order import Task
@@ -75,11 +75,14 @@ class Loader(DataLoader[Any]):
             raise ArgumentError(
                 "shuffle=True and sampler= exclude each other. Leave the shuffling to the sampler."
             )
+        own_order = sampler is None and batch_sampler is None
         try:
+            if own_order:
+                sampler = Shuffled(dataset, generator=generator) if shuffle else InOrder(dataset)
             super().__init__(
                 dataset,
                 batch_size,
-                shuffle,
+                shuffle and not own_order,
                 sampler,
                 batch_sampler,
                 min(cpus_for_rank(), _MOST_DEFAULT_WORKERS) if num_workers is None else num_workers,
@@ -101,13 +104,25 @@ class Loader(DataLoader[Any]):
         self.memory_format = memory_format
         self.seed = seed
         self._destination = Destination(device, memory_format, pin_memory)
-        own_order = sampler is None and batch_sampler is None
         self._epochs = Epochs(seed, bool(shuffle) if own_order else None, batched=batch_sampler is not None)
         self._buffers = Buffers()
         self._workers: Workers | None = None
 
     def __iter__(self) -> Pass:  # type: ignore[override]
         return Pass(self, self._batches())
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            # The first thing that Accelerate's `prepare` asks, before it builds a plain loader from this one.
+            if name == "_is_accelerate_prepared":
+                raise UnsupportedError(
+                    "Accelerate's prepare would replace this Loader with a plain DataLoader, and shard its "
+                    "sampler a second time. Leave it out of prepare: use Loader(dataset, "
+                    "sampler=onecopy.DistributedSampler(dataset), device=accelerator.device) and "
+                    "accelerator.register_for_checkpointing(loader). See Accelerate in docs/recipes.md."
+                )
+            return object.__getattribute__(self, name)
 
     def check_worker_number_rationality(self) -> None:
         """Workers are mostly threads here, and a few too many cost nothing."""

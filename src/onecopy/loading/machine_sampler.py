@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 
 from onecopy.datasets.leaf import Indices
-from onecopy.errors import ArgumentError
+from onecopy.datasets.machines import machine_id, number_machines
+from onecopy.datasets.meeting import meet
+from onecopy.errors import ArgumentError, ClusterError
 from onecopy.loading.permutation import Permutation
-from onecopy.loading.samplers import DistributedSampler
+from onecopy.loading.samplers import DistributedSampler, check_state
 
 
 class MachineSampler(DistributedSampler):
-    """Gives each machine a fixed random share of the samples, which its ranks reshuffle every epoch."""
+    """Gives each machine a fixed random share of the samples, which its ranks reshuffle every epoch.
+
+    A machine is `ranks_per_machine` consecutive ranks. Without that, the ranks of the process group find
+    out which of them share the dataset's cache, so all must construct the sampler.
+    """
 
     def __init__(
         self,
@@ -28,15 +35,53 @@ class MachineSampler(DistributedSampler):
     ) -> None:
         super().__init__(dataset, num_replicas, rank, seed=seed)
         if ranks_per_machine is None:
-            ranks_per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", self.num_replicas))
-        if ranks_per_machine < 1:
-            raise ArgumentError(f"ranks_per_machine is {ranks_per_machine}. It must be at least 1.")
+            if self.num_replicas > 1 and dist.is_available() and dist.is_initialized():
+                self._machines = self._discover()
+                return
+            ranks_per_machine = int(os.environ.get("LOCAL_WORLD_SIZE") or self.num_replicas)
+        if not isinstance(ranks_per_machine, int) or ranks_per_machine < 1:
+            raise ArgumentError(f"ranks_per_machine is {ranks_per_machine!r}. Give a whole number from 1 up.")
         self._machines = [rank // ranks_per_machine for rank in range(self.num_replicas)]
 
     def machine_indices(self) -> Indices:
         """Return this machine's share."""
         start, size = self._share()
         return Permutation(self._length, int(self.seed), "shares")(np.arange(start, start + size))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "machines": list(self._machines)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from any rank's state. The machines may change between epochs, but not within one."""
+        check_state(state, self._settings(), "MachineSampler", also=("machines", "steps"))
+        theirs = list(state["machines"])
+        if theirs != self._machines and 0 < state["steps"] * len(theirs) < self._length:
+            raise ArgumentError(
+                f"the state was saved in mid-epoch by {len(theirs)} ranks on {max(theirs) + 1} machines. "
+                f"These {self.num_replicas} ranks on {max(self._machines) + 1} have other shares. Resume "
+                "with the same layout, or leave the state out and start the epoch anew with set_epoch."
+            )
+        super().load_state_dict(state)
+
+    def _discover(self) -> list[int]:
+        if self.num_replicas != dist.get_world_size():
+            raise ArgumentError(
+                f"num_replicas is {self.num_replicas}, and the process group has {dist.get_world_size()} "
+                "ranks, so it cannot tell which replicas share a machine. Pass ranks_per_machine."
+            )
+        with meet(dist.group.WORLD, "MachineSampler()") as meeting:
+            everyone = meeting.gather((self.rank, (self._length, int(self.seed)), machine_id(self.dataset)))
+        ranks, settings, ids = zip(*sorted(everyone, key=lambda answer: answer[0]))
+        if ranks != tuple(range(self.num_replicas)):
+            raise ClusterError(f"the processes passed the ranks {list(ranks)}. Each needs one of its own.")
+        for rank, (length, seed) in enumerate(settings):
+            if (length, seed) != settings[0]:
+                raise ClusterError(
+                    f"rank {rank} has {length:,} samples and seed {seed}, and rank 0 has "
+                    f"{settings[0][0]:,} and {settings[0][1]}, so their shares would overlap. "
+                    "Give all the same dataset and seed."
+                )
+        return number_machines(ids)
 
     def _share(self) -> tuple[int, int]:
         """Return where this machine's share starts in the fixed order, and its size."""
@@ -45,9 +90,6 @@ class MachineSampler(DistributedSampler):
         start = sum(size for size, machine in zip(sizes, self._machines) if machine < own)
         size = sum(size for size, machine in zip(sizes, self._machines) if machine == own)
         return (start, size) if size else (0, min(1, self._length))  # With no share, it pads.
-
-    def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "machines": self._machines}
 
     def _epoch_order(self) -> Callable[[Indices], Indices]:
         own = self._machines[self.rank]

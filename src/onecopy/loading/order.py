@@ -65,7 +65,10 @@ class ComputedOrder(Order):
 class ReplayedOrder(Order):
     """Over any other sampler. To resume, it is run again from the same random state, and checked."""
 
-    def __init__(self, batches: Iterable[Any], samplers: list[Any], saved: dict[str, Any] | None) -> None:
+    def __init__(
+        self, batches: Iterable[Any], samplers: list[Any], saved: dict[str, Any] | None, rank: int
+    ) -> None:
+        self._rank = rank
         self._count = self._digest = 0
         if saved is None:
             self._start: dict[str, Any] = {"samplers": [_sampler_state(sampler) for sampler in samplers]}
@@ -86,7 +89,7 @@ class ReplayedOrder(Order):
             for indices in islice(source, saved["batches"]):
                 self.advance(Task(indices, 0, b""))
             self._batches = chain(list(islice(source, 1)), source)
-        if (self._count, self._digest) != (saved["batches"], saved["digest"]):
+        if self._count != saved["batches"] or (rank == saved["rank"] and self._digest != saved["digest"]):
             raise ArgumentError(
                 "cannot resume in mid-epoch: the sampler does not repeat the order that it had when the "
                 "state was saved. Load each rank's own state, seed the sampler, or use "
@@ -102,7 +105,8 @@ class ReplayedOrder(Order):
         self._digest = xxh3_64_intdigest(text.encode(), self._digest) >> 1
 
     def state(self) -> dict[str, Any]:
-        return {"replay": {"start": self._start, "batches": self._count, "digest": self._digest}}
+        position = {"batches": self._count, "digest": self._digest, "rank": self._rank}
+        return {"replay": {"start": self._start, **position}}
 
 
 def _grouped(indices: Iterator[int], size: int, drop_last: bool) -> Iterator[list[int]]:

@@ -1,0 +1,101 @@
+"""Stored records on their way from one machine's cache to all others, in gloo broadcasts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from onecopy.datasets.leaf import Indices
+from onecopy.datasets.meeting import Meeting
+from onecopy.errors import ClusterError
+from onecopy.memory.libc import Bytes
+from onecopy.memory.records import RecordStore
+
+CHUNK_BYTES = 4 << 20
+_CHUNKS_PER_POLL = 64
+
+
+class Transfer:
+    """A gloo group of one rank for each machine. It is ours alone: other ranks need not know of it."""
+
+    def __init__(self, meeting: Meeting, machine: int, machines: int) -> None:
+        self._meeting = meeting
+        self._machine = machine
+        self._machines = machines
+        self._gloo: Any = None
+        self._buffers = [np.empty(CHUNK_BYTES, np.uint8) for _ in range(2)]
+
+    def broadcast(self, store: RecordStore, table: Indices, sender: int) -> None:
+        """Copy records to every machine that lacks them. The sender's `table` holds their slots and sizes."""
+        sends = sender == self._machine
+        self._wait(self._start(table, sender))
+        slots, sizes = table[:, table[1] > 0]
+        flying: tuple[Any, slice, Bytes] | None = None
+
+        def land(work: Any, chunk: slice, data: Bytes) -> None:
+            self._wait(work)
+            if not sends:
+                store.put_records(slots[chunk], sizes[chunk], data)
+
+        # One chunk is on the wire while the next is read, or the last is stored.
+        for number, chunk in enumerate(_chunks(sizes), 1):
+            size = int(sizes[chunk].sum())
+            data = self._buffers[number % 2][:size] if size <= CHUNK_BYTES else np.empty(size, np.uint8)
+            if sends:
+                store.read_records(slots[chunk], sizes[chunk], data)
+            landing, flying = flying, (self._start(data, sender), chunk, data)
+            if landing:
+                land(*landing)
+            if number % _CHUNKS_PER_POLL == 0 and not self._any(not sends and not store.full):
+                break
+        if flying:
+            land(*flying)
+
+    def close(self) -> None:
+        self._gloo = None  # Its connections end with it, which wakes any peer that waits for us.
+
+    def _start(self, array: NDArray[Any], sender: int) -> Any:
+        self._meeting.check()
+        with self._naming_the_cause():
+            if self._gloo is None:
+                store = self._meeting.store
+                timeout = timedelta(seconds=self._meeting.timeout_seconds)
+                self._gloo = dist.ProcessGroupGloo(store, self._machine, self._machines, timeout)
+            return self._gloo.broadcast(torch.from_numpy(array), sender)
+
+    def _any(self, value: bool) -> bool:
+        count = torch.tensor([int(value)], device="cpu")
+        self._wait(self._gloo.allreduce([count]))
+        return bool(count)
+
+    def _wait(self, work: Any) -> None:
+        with self._naming_the_cause():
+            work.wait()
+
+    @contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.close()
+            self._meeting.await_cause()
+            raise ClusterError(
+                f"every rank is alive, but gloo cannot carry data between the machines: {error}. Set "
+                "GLOO_SOCKET_IFNAME to the network interface that joins them, or raise ONECOPY_TIMEOUT."
+            ) from error
+
+
+def _chunks(sizes: Indices) -> Iterator[slice]:
+    """Cut records into runs that fit a buffer. A larger record goes alone."""
+    ends, start = np.cumsum(sizes), 0
+    while start < len(sizes):
+        end = max(start + 1, int(ends.searchsorted(ends[start] - sizes[start] + CHUNK_BYTES, "right")))
+        yield slice(start, end)
+        start = end
