@@ -18,8 +18,8 @@ from onecopy.errors import ClusterError
 from onecopy.memory.libc import Bytes
 from onecopy.memory.records import RecordStore
 
-CHUNK_BYTES = 4 << 20
-_CHUNKS_PER_POLL = 64
+CHUNK_BYTES = 16 << 20  # A receiver checks its budget once for each, which takes a millisecond.
+_CHUNKS_PER_POLL = 64  # So often, the sender asks whether any machine still has room.
 
 
 class Transfer:
