@@ -154,6 +154,7 @@ class Blob:
 
     @classmethod
     def _complete(cls, segment: Segment, build: Build) -> Blob:
+        slots = None
         try:
             with segment.lock(BUILD_BYTE):
                 state, slots = segment.map_front()
@@ -165,6 +166,8 @@ class Blob:
                 state[State.CHECKED] = 1
             return cls(segment)
         except BaseException:
+            if slots is not None and not slots[_END]:
+                segment.discard()
             segment.close()
             raise
 

@@ -90,13 +90,19 @@ def open_link(link: str, target: str) -> int | None:
         os.close(handle)
 
 
-def is_exiting(pid: int) -> bool:
-    """Tell whether a process is still giving back its memory, which for a large cache takes a while."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return False
-    return fields[0] != b"Z" and bool(int(fields[6]) & _PF_EXITING)
+def anyone_is_exiting() -> bool:
+    """Tell whether a process is still giving back its memory, which for a large cache takes a while.
+
+    It holds its locks meanwhile, but shows no descriptors. It need not be the process that a lock names,
+    since children inherit the lock, and the thread at work need not be its first.
+    """
+    for pid in own_pids():
+        with suppress(OSError):
+            for task in os.listdir(f"/proc/{pid}/task"):
+                fields = Path(f"/proc/{pid}/task/{task}/stat").read_bytes().rpartition(b")")[2].split()
+                if fields[0] != b"Z" and int(fields[6]) & _PF_EXITING:
+                    return True
+    return False
 
 
 def _hinted_first(hint: int | None) -> Iterator[int]:

@@ -109,10 +109,14 @@ class Folder:
         finally:
             os.close(handle)
 
-    def find(self, identity: Identity, *, keep: bool) -> int | None:
-        """Join the users of a file that matches. Call it behind the gate."""
+    def sweep(self) -> None:
+        """Remove the files that are neither kept nor in use."""
         for name in self.names(LIVE):
             self.remove(name)
+
+    def find(self, identity: Identity, *, keep: bool) -> int | None:
+        """Join the users of a file that matches. Call it behind the gate."""
+        self.sweep()
         for name in self.names(KEPT) + self.names(LIVE):
             if name.startswith(identity.key) and (fd := self._join(name, identity)) is not None:
                 if keep and name.endswith(LIVE):
@@ -166,8 +170,8 @@ class Folder:
             if joined and not in_use(fd):
                 header.reset_state(fd)
         except DamagedError as error:
-            warn(f"{error}, so {identity.name!r} is cached anew.")
             self.remove(name, force=True)
+            warn(f"{error}, so {identity.name!r} is cached anew.")
         finally:
             if not joined:
                 os.close(fd)

@@ -12,7 +12,7 @@ import errno
 import os
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from multiprocessing import AuthenticationError, context, reduction, util
 from typing import Any
@@ -30,10 +30,14 @@ from onecopy.memory.sizes import format_size
 WRITE_BYTE, BUILD_BYTE, REPORT_BYTE, WORKING_BYTE = 1, 2, 3, 4
 
 _PATIENCE_SECONDS = 2.0
+_EXIT_SECONDS = 30.0  # A process may also be stuck in its exit for good, in a driver.
 _MOST_PASSED_DESCRIPTORS = 200  # The forkserver refuses more than 252.
 _LARGE_INDEX_BYTES = 1 << 24
 _IOV_MAX = 1024
 _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.ENOMEM)
+
+_open_files: weakref.WeakSet[Segment] = weakref.WeakSet()
+_used_directories: set[str | None] = set()
 
 
 class Segment:
@@ -58,11 +62,11 @@ class Segment:
         if self.is_file:
             stem_path = os.path.join(os.path.dirname(link), self.identity.stem)
             self._release = weakref.finalize(self, folder.leave, fd, stem_path)
-            # A child of multiprocessing's fork or forkserver skips atexit, but runs these.
-            util.Finalize(self, self._release, exitpriority=-1)
+            _open_files.add(self)
+            _used_directories.add(placement.directory)
         else:
             self._release = weakref.finalize(self, _close_all, announcement, fd)
-            self._release.atexit = False
+        self._release.atexit = False
 
     @classmethod
     def open(cls, identity: Identity, placement: Placement) -> Segment:
@@ -78,7 +82,7 @@ class Segment:
     @classmethod
     def _locate(cls, identity: Identity, placement: Placement, *, create: bool) -> Segment | None:
         as_file = placement.keep or placement.directory is not None
-        started = time.monotonic()
+        started, last_try = time.monotonic(), False
         while True:
             with closing(Folder(placement.directory)) as home, home.explaining(), home.gate():
                 fd, holder = home.find(identity, keep=placement.keep), None
@@ -92,14 +96,14 @@ class Segment:
                     return cls(fd, placement)
             if holder is None:
                 return None
-            if discovery.is_exiting(holder):
-                started = time.monotonic()
-            elif time.monotonic() - started > _PATIENCE_SECONDS:
+            waited = time.monotonic() - started
+            if waited > _EXIT_SECONDS or last_try:
                 raise StorageError(
                     f"another process holds the cache {identity.name!r}, but this one cannot see it: they "
                     "are in separate containers or namespaces. Set ONECOPY_DIR in both to a folder that "
                     "they share, such as /dev/shm."
                 )
+            last_try = waited > _PATIENCE_SECONDS and not discovery.anyone_is_exiting()
             time.sleep(0.02)
 
     def duplicate(self) -> Segment:
@@ -107,10 +111,19 @@ class Segment:
 
     def close(self) -> None:
         self.fd = -1
-        self._release()
+        if pending := self._release.detach():  # Calling it would do nothing once the exit has begun.
+            _, release, arguments, _ = pending
+            release(*arguments)
+
+    def discard(self) -> None:
+        """Close, and remove a kept file too, unless others use it."""
+        self.close()
+        if self.is_file:
+            with closing(Folder(self.placement.directory)) as home, home.explaining():
+                home.remove(self.identity.stem + folder.KEPT)
 
     def descriptor(self) -> int:
-        if self.fd < 0 or not self._release.alive:
+        if self.fd < 0:
             raise StorageError(f"the cache {self.identity.name!r} is closed. Construct it again to use it.")
         return self.fd
 
@@ -189,6 +202,21 @@ def _close_all(*fds: int) -> None:
         os.close(fd)
 
 
+def _leave_files() -> None:
+    """Close what is open, and remove the files whose last users were workers that have been ended."""
+    for segment in list(_open_files):
+        segment.close()
+    for directory in list(_used_directories):
+        if os.path.isdir(folder.folder_path(directory)):
+            with suppress(StorageError), closing(Folder(directory)) as home, home.explaining():
+                home.sweep()
+
+
+def _at_exit(function: Callable[[], None]) -> None:
+    # Unlike atexit, this runs after multiprocessing has ended its children, and in those children too.
+    util.Finalize(None, function, exitpriority=-1)
+
+
 def _send(segment: Segment) -> tuple[Any, ...]:
     """Pass the descriptor along, since the sender may drop the segment before the receiver looks for it."""
     fd = segment.descriptor()
@@ -206,3 +234,5 @@ def _receive(passed: Any, identity: Identity, placement: Placement) -> Segment:
 
 
 reduction.ForkingPickler.register(Segment, _send)
+_at_exit(_leave_files)
+util.register_after_fork(_leave_files, _at_exit)
