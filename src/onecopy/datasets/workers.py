@@ -1,7 +1,10 @@
 """`DataLoader` as a pool of worker processes: it already notices deaths, and passes errors and tensors."""
 
+import multiprocessing
+import signal
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,15 +34,18 @@ class Workers(DataLoader[Any]):
 
     @contextmanager
     def started(self) -> Iterator[Iterator[Any]]:
-        results: Any = iter(self)
+        method = (self.multiprocessing_context or multiprocessing).get_start_method()
+        results: Any = None
         try:
+            with _holding_back_ctrl_c() if method == "fork" else nullcontext():
+                results = iter(self)
             yield results
         except RuntimeError as error:
             self._end(results)
             if "DataLoader worker (pid" in str(error):
                 raise SampleError(
-                    f"{str(error).strip().rstrip('.')}. A worker is most often killed for lack of memory or of "
-                    "room in /dev/shm. Use fewer workers, or run `onecopy doctor`."
+                    f"{str(error).strip().rstrip('.')}. A worker is most often killed for lack of memory or "
+                    "of room in /dev/shm. Use fewer workers, or run `onecopy doctor`."
                 ) from error
             raise
         except BaseException:
@@ -51,9 +57,30 @@ class Workers(DataLoader[Any]):
     def _end(self, results: Any) -> None:
         """End the workers now. Left to itself, DataLoader gives each busy one five seconds."""
         self._iterator = None
-        for worker in results._workers:
-            worker.terminate()
-        results._shutdown_workers()
+        if results is not None:
+            for worker in results._workers:
+                worker.terminate()
+            results._shutdown_workers()
+
+
+@contextmanager
+def _holding_back_ctrl_c() -> Iterator[None]:
+    """Python swallows a KeyboardInterrupt that arrives during a fork, so deliver it afterwards.
+
+    The workers inherit a handler that does nothing, and are ended by their parent.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived.pop())
 
 
 def _as_is(value: Any) -> Any:
