@@ -107,6 +107,11 @@ class Loader(DataLoader[Any]):
         self._epochs = Epochs(seed, bool(shuffle) if own_order else None, batched=batch_sampler is not None)
         self._buffers = Buffers()
         self._workers: Workers | None = None
+        # Lightning notes the arguments of loaders made in its hooks, to build them again. If this class was
+        # imported only inside the hook, it has noted DataLoader's. With no notes, it reads our attributes.
+        if not vars(self).get("__pl_inside_init"):
+            for note in [name for name in vars(self) if name.startswith("__pl_")]:
+                del vars(self)[note]
 
     def __iter__(self) -> Pass:  # type: ignore[override]
         return Pass(self, self._batches())
