@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from support import photo, start
 from torch.utils.data import DataLoader
-from torchvision import datasets, io
+from torchvision import datasets
 from torchvision import transforms as v1
 
 from onecopy import ImageFolder, ImageList, Loader, OnecopyError, OnecopyWarning, SampleError, stats, warm
@@ -97,6 +97,20 @@ def test_samples_can_be_filtered_relabelled_and_sorted(folder):
     assert ImageFolder(folder).samples[0][1] == 0
 
 
+def test_another_view_has_rows_of_its_own(folder):
+    train = ImageFolder(folder)
+    validation = train.with_transform(None)
+    del validation.samples[3:], validation.targets[3:]
+    assert (len(train), len(train.targets), len(validation), len(validation.imgs)) == (12, 12, 3, 3)
+
+
+def test_an_edited_loader_gets_its_own_cache(folder):
+    photo(0).convert("L").save(folder / "class0/006.jpg")  # No probe meets it.
+    first = ImageFolder(folder, loader=lambda path: Image.open(path))
+    assert first[2][0].mode == "L"
+    assert ImageFolder(folder, loader=lambda path: Image.open(path).convert("RGB"))[2][0].mode == "RGB"
+
+
 def test_the_loader_takes_any_path(folder, tmp_path):
     dataset = ImageFolder(folder, size=30)
     photo(0).save(tmp_path / "outside.png")
@@ -118,8 +132,11 @@ def test_subclasses_work_as_torchvisions_do(folder, base):
 
         class Item(parent):
             def __getitem__(self, index):
-                path, _ = self.samples[index]
-                return self.loader(path), path
+                path, _, note = self.samples[index]
+                return self.loader(path), note
+
+            def make_dataset(self, directory, class_to_idx, **options):
+                return [(*row, row[0]) for row in super().make_dataset(directory, class_to_idx, **options)]
 
         return {"classes": Classes, "rows": Rows, "item": Item}[base](folder)
 
@@ -139,7 +156,7 @@ def test_filters_and_target_transforms(folder):
 
 def test_a_custom_loaders_result_is_cached(folder):
     def gray(path):
-        return io.decode_image(path, "GRAY")
+        return v1.PILToTensor()(Image.open(path).convert("L"))
 
     ours = ImageFolder(folder, loader=gray)
     assert warm(ours, progress=False).cached == 12

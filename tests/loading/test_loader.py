@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageOps
 from support import Photos, Values, make_folder, photo
 from torch.utils import data
 from torch.utils._pytree import tree_flatten
@@ -173,6 +174,29 @@ def test_odd_samples_and_late_misses_run_on_the_loops_own_thread(name):
     assert "Every step is fused" in loader.explain()
     assert_same(list(loader), list(data.DataLoader(dataset, 50)))
     assert threads == {threading.main_thread()}
+
+
+@pytest.mark.parametrize("store", ["file", "pixels"])
+def test_an_unknown_step_still_sees_the_images_exif_data(tmp_path, store, name):
+    (tmp_path / "a").mkdir()
+    (turned := Image.Exif())[0x0112] = 6
+    photo(0).save(tmp_path / "a/turned.jpg", exif=turned)
+    steps = v1.Compose([v1.CenterCrop((8, 16)), ImageOps.exif_transpose, v1.ToTensor()])
+    own = cache(datasets.ImageFolder(tmp_path), name, transform=steps)
+    for dataset in (ImageFolder(tmp_path, steps, store=store), own):
+        assert next(iter(Loader(dataset, num_workers=0)))[0].shape == (1, 3, 16, 8)
+
+
+def test_an_image_that_is_in_its_sample_twice_stays_an_image(name):
+    image, steps = photo(0), v1.Compose([CROP, v1.ToTensor()])
+    options = {"transform": steps, "sample_transform": lambda sample: (sample[0], steps(sample[1]["same"]))}
+    assert_like_stock(cache(Values([(image, {"same": image})]), name, **options), workers=0)
+
+
+def test_batches_that_move_themselves_are_asked_to():
+    sequences = [torch.ones(3), torch.ones(2)]
+    (batch,) = Loader(sequences, 2, num_workers=0, collate_fn=torch.nn.utils.rnn.pack_sequence, device="meta")
+    assert batch.data.is_meta and batch.batch_sizes.tolist() == [2, 2, 1]
 
 
 def test_dataloaders_other_arguments(folder):

@@ -155,7 +155,7 @@ def test_a_jpeg_decoded_in_part_or_scaled_gives_the_same_crop(options):
     boxes = [draw_crop(jpeg.shape, (0.02, 1), (0.75, 1.33), Dice(b"", i)) for i in range(12)]
     for box in [*boxes, *(Box(0, 0, height, 903) for height in (1, 16, 17, 701))]:
         assert np.array_equal(crop(jpeg, box), v1.functional.crop(whole, *box))
-    for size in (24, 96):
+    for size in (8, 24, 96):
         assert_close(
             (
                 crop_and_resize(jpeg, box, (size, size), "bilinear", exact=False),
@@ -163,6 +163,16 @@ def test_a_jpeg_decoded_in_part_or_scaled_gives_the_same_crop(options):
             )
             for box in boxes
         )
+
+
+@pytest.mark.parametrize("size", [14, 50, 64, 128, 170, 256])
+def test_fine_stripes_survive_a_scaled_decode(size):
+    for period in (2, 3, 5, 7, 9):
+        stripes = np.tile(np.uint8(255) * (np.arange(1024) % period < period / 2), (1024, 1))
+        Image.fromarray(stripes).convert("RGB").save(file := io.BytesIO(), "JPEG", quality=95)
+        jpeg = Jpeg.parse(np.frombuffer(file.getvalue(), np.uint8))
+        ours = crop_and_resize(jpeg, Box(0, 0, 1024, 1024), (size, size), "bilinear", exact=True)
+        assert np.abs(ours.astype(int) - v1.Resize(size)(Image.open(file))).mean() <= 4
 
 
 @pytest.mark.parametrize("shape", [(375, 500, 3), (20, 400, 3)])
@@ -228,6 +238,8 @@ def test_random_steps_follow_torchvisions_distributions(module, case):
         ([v1.RandomApply([v1.Grayscale()])], "change the image's type"),
         ([v1.RandomApply([abs])], "inside it"),
         ([v2.Pad(2, fill={"others": 1})], "fill"),
+        ([v1.ToTensor(), v1.Pad(2, fill=0.5)], "fills floats"),
+        ([v1.ToTensor(), v1.Normalize([1], [1]), v1.RandomRotation(9)], "fills floats"),
         ([v1.Normalize([0], [1])], "not made of floats"),
     ],
 )

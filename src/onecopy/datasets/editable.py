@@ -51,6 +51,12 @@ class EditableList(MutableSequence[Any]):
 
     __copy__ = copy
 
+    def duplicate(self) -> EditableList:
+        """Return a list with edits of its own, which still shares the rows that have none."""
+        twin = EditableList(self.copy() if self.edited else self.rows, self._before_edit)
+        twin.edited = self.edited
+        return twin
+
     def __add__(self, other: Iterable[Any]) -> list[Any]:
         return [*self, *other]
 

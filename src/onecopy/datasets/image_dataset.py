@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -71,13 +72,15 @@ class ImageOptions:
 
 class ImageDataset(CachedLeaf):
     _cache: ImageCache
-    _samples: Any
+    _current_rows: Any
     loader: Callable[[str], Any]
     targets: Any
     transform: Transform | None
     target_transform: Transform | None
 
-    def _open(self, rows: SharedList, files: FileTable, identity: Identity, options: ImageOptions) -> None:
+    def _open_cache(
+        self, rows: SharedList, files: FileTable, identity: Identity, options: ImageOptions
+    ) -> None:
         """Open the cache. `identity` describes the files, and the options are added to it here."""
         form, loader = options.form, options.loader
         how: list[object] = [identity.name, form.key]
@@ -88,7 +91,7 @@ class ImageDataset(CachedLeaf):
                     f"loader= draws random numbers ({findings.randomness}), so a cache would show the same "
                     "draw in every epoch. Move the random steps to transform=."
                 )
-            how.append(qualified_name(loader))
+            how += [qualified_name(loader), getattr(loader, "__code__", None)]
             identity = replace(identity, probes=(*identity.probes, *findings.digests))
             identity = replace(identity, lineage=fingerprint([identity.lineage, findings.digests]))
         identity = replace(
@@ -104,34 +107,34 @@ class ImageDataset(CachedLeaf):
             else CustomLoaderCache(store, files, form, loader)
         )
         self._on_error = options.on_error
-        self._labels: Sequence[Any] = rows.column(1)
+        self._listed_labels: Sequence[Any] = rows.column(1)
         # The index of paths is built here, not in workers, where it would be lost after each epoch.
-        self._samples = self._listed = EditableList(rows, files.index)
+        self._current_rows = self._listed_rows = EditableList(rows, files.index)
         if type(self).__getitem__ is not ImageDataset.__getitem__:
             files.index()
         self.loader = self._cache
-        self.targets = EditableList(self._labels)
+        self.targets = EditableList(self._listed_labels)
 
     @property
     def samples(self) -> Any:
         """The (path, label) rows. Edit or replace them freely: the cache follows the paths."""
-        return self._samples
+        return self._current_rows
 
     @samples.setter
     def samples(self, rows: Any) -> None:
         if hasattr(self, "_cache"):
             self._cache.files.index()
-        self._samples = rows
+        self._current_rows = rows
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self._current_rows)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        index = check_index(index, len(self._samples))
+        index = check_index(index, len(self._current_rows))
         if self._on_error == "substitute":
-            image, label = read_or_substitute(self._load, index, len(self._samples))
+            image, label = read_or_substitute(self._load_row, index, len(self._current_rows))
         else:
-            image, label = self._load(index)
+            image, label = self._load_row(index)
         if self.transform is not None:
             image = self.transform(image)
         return image, label if self.target_transform is None else self.target_transform(label)
@@ -153,26 +156,35 @@ class ImageDataset(CachedLeaf):
         twin = super()._duplicate()
         if self.loader is self._cache:
             twin.loader = twin._cache
+        # Rows of its own, so that filtering a validation set leaves the training set alone.
+        copies = {id(rows): _copy_of(rows) for rows in (self._listed_rows, self._current_rows, self.targets)}
+        vars(twin).update(
+            {name: copies[id(value)] for name, value in vars(self).items() if id(value) in copies}
+        )
         return twin
 
-    def _load(self, index: int) -> tuple[Any, Any]:
+    def _load_row(self, index: int) -> tuple[Any, Any]:
         if self._as_listed() and self.loader is self._cache:
-            return self._cache.image(index), self._labels[index]
-        path, label = self._samples[index]
+            return self._cache.image(index), self._listed_labels[index]
+        path, label = self._current_rows[index]
         return self.loader(path), label
 
     def _as_listed(self) -> bool:
         """Tell whether sample `i` is still slot `i`."""
-        return self._samples is self._listed and not self._listed.edited
+        return self._current_rows is self._listed_rows and not self._listed_rows.edited
 
     def _slots(self, indices: Indices | None) -> Indices | None:
-        if len(self) != len(self._samples):  # A subclass numbers its samples in its own way.
+        if len(self) != len(self._current_rows):  # A subclass numbers its samples in its own way.
             indices = None
         if self._as_listed():
             return indices
-        rows = self._samples if indices is None else [self._samples[i] for i in indices.tolist()]
+        rows = self._current_rows if indices is None else [self._current_rows[i] for i in indices.tolist()]
         slots = (self._cache.files.slot_of(row[0]) for row in rows)
         return np.array([slot for slot in slots if slot is not None], np.int64)
+
+
+def _copy_of(rows: Any) -> Any:
+    return rows.duplicate() if isinstance(rows, EditableList) else copy.copy(rows)
 
 
 class _Loading:

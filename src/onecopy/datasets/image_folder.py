@@ -51,7 +51,7 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
         self.extensions = IMG_EXTENSIONS if is_valid_file is None else None
         self.classes, self.class_to_idx = self.find_classes(self.root)
         folder = os.path.expanduser(self.root)
-        listing = self._list(folder, is_valid_file, allow_empty, options.transient)
+        listing = self._list_folder(folder, is_valid_file, allow_empty, options.transient)
         self._portable_digest = listing.portable_digest
 
         # A filter picks a split. There, only the same files with other times outdate a kept cache.
@@ -64,7 +64,7 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
             "images", os.path.realpath(folder), listing.digest, len(listing.rows), lineage=lineage
         )
         files = FileTable(listing.rows.column(0), os.getcwd(), listing.stamps, options.transient)
-        self._open(listing.rows, files, identity, options)
+        self._open_cache(listing.rows, files, identity, options)
         self.imgs = self.samples
 
     def find_classes(self, directory: str | os.PathLike[str]) -> tuple[list[str], dict[str, int]]:
@@ -93,7 +93,7 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
             _refuse_empty(class_to_idx, {label for _, label in rows}, endings)
         return rows
 
-    def _list(
+    def _list_folder(
         self,
         folder: str,
         is_valid_file: Callable[[str], bool] | None,

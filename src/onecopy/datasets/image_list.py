@@ -72,7 +72,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         probes = tuple(stamp and fingerprint(stamp) for stamp in stamps)
         key = fingerprint(rows)
         identity = Identity("images", name, key, len(rows), probes, lineage=key)
-        self._open(rows, FileTable(rows.column(0), base, None, options.transient), identity, options)
+        self._open_cache(rows, FileTable(rows.column(0), base, None, options.transient), identity, options)
         self.imgs = self.samples
 
     @cached_property

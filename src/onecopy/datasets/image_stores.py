@@ -14,7 +14,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import resize
 
 from onecopy.errors import ArgumentError
-from onecopy.imaging.decode import Jpeg, check_whole, encode_jpeg, open_rgb
+from onecopy.imaging.decode import Jpeg, check_whole, encode_jpeg, open_rgb, read_info
 from onecopy.memory.libc import Buffer, Bytes
 
 STORES = ("file", "pixels", "jpeg")
@@ -73,8 +73,14 @@ class ImageForm:
             return self.resized(image) if self.store == "file" else image
         height, width = _SHAPE.unpack_from(payload)  # type: ignore[arg-type]
         image = Image.frombytes("RGB", (width, height), payload[_SHAPE.size :].data)
-        image.info = pickle.loads(payload[_SHAPE.size + 3 * height * width :].data)
+        image.info = self.to_info(payload)
         return image
+
+    def to_info(self, payload: Bytes) -> Any:
+        if self.store != "pixels":
+            return read_info(payload)
+        height, width = _SHAPE.unpack_from(payload)  # type: ignore[arg-type]
+        return pickle.loads(payload[_SHAPE.size + 3 * height * width :].data)
 
     def to_pixels(self, payload: Bytes) -> Bytes | Jpeg:
         """Return the image with as little work as can be: a view, or a JPEG that is yet to be decoded."""

@@ -41,6 +41,10 @@ class SampleCache(ABC):
     def __init__(self, store: RecordStore) -> None:
         self.store = store
 
+    @property
+    def name(self) -> str:
+        return self.store.segment.identity.name
+
     @abstractmethod
     def load(self, slot: int) -> Any:
         """The part of a miss that waits for storage. By default it gives the parts of the payload."""

@@ -60,7 +60,7 @@ def list_classes(
 
 def list_rows(root: str, rows: Iterable[Row], placement: Placement) -> Listing:
     """Make a listing of rows that the user's own code has chosen."""
-    rows = ((os.fspath(path), label) for path, label in rows)
+    rows = ((os.fspath(row[0]), *row[1:]) for row in rows)
     name = os.path.realpath(root)
     return _read(Blob.of_content("listing", name, placement, lambda writer: _write(writer, root, rows, [])))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -19,18 +21,30 @@ _SPARE_ROWS = 4
 
 
 class DecodeError(OSError):
-    """A JPEG with a sound header turned out to be broken."""
+    """A file is no image, or not a whole one."""
 
 
 def open_rgb(data: Bytes) -> Image.Image:
     """Decode with Pillow, which also enforces its limit on pixels per image."""
-    if not len(data):
-        raise OSError("the file is empty")
+    with _opened(data) as image:
+        return image.convert("RGB")
+
+
+def read_info(data: Bytes) -> dict[Any, Any]:
+    with _opened(data) as image:
+        return image.info
+
+
+@contextmanager
+def _opened(data: Bytes) -> Iterator[Image.Image]:
     try:
-        image = Image.open(io.BytesIO(data))  # type: ignore[arg-type]
+        yield Image.open(io.BytesIO(data))  # type: ignore[arg-type]
     except UnidentifiedImageError:
-        raise OSError("the file is not an image in any format that Pillow knows") from None
-    return image.convert("RGB")
+        raise DecodeError(
+            "the file is " + ("in no format that Pillow knows" if len(data) else "empty")
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise DecodeError(error) from error
 
 
 def check_whole(data: Bytes) -> None:
@@ -76,10 +90,7 @@ class Jpeg(NamedTuple):
         try:
             return simplejpeg.decode_jpeg(data, strict=False, **least)  # type: ignore[no-any-return]
         except ValueError:
-            try:
-                return np.asarray(open_rgb(self.data).reduce(shrink))
-            except Exception as error:
-                raise DecodeError(error) from error
+            return np.asarray(open_rgb(self.data).reduce(shrink))
 
 
 def _height_offset(data: Bytes) -> int | None:

@@ -35,6 +35,9 @@ class Form(NamedTuple):
         return self.kind in ("tensor", "tv_image")
 
 
+RGB = Form("pil", 3)
+
+
 def form_of(value: Any) -> Form | None:
     """Return the form of an RGB or gray 8-bit image, and None for anything else."""
     if isinstance(value, Image.Image):

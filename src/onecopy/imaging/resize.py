@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import cv2
@@ -21,8 +22,9 @@ _MOST_PLAIN_SHRINK = 1.6
 # and on noise, leaving out the antialiasing then costs about 1/255 at most.
 _MOST_ALIASING = 5.0
 _SAMPLED_ROW_STEP = 15
-# A scaled decode is a box filter, whose own aliasing a further shrink by this much has to smooth away.
-_LEAST_SHRINK_AFTER_DECODE = 2
+# A scaled decode is a box filter, which turns fine stripes into coarse ones. For each factor, the least
+# shrink in all that smooths those away again.
+_SCALED_DECODES = {8: 72, 4: 20, 2: 6}
 
 
 class Box(NamedTuple):
@@ -41,11 +43,9 @@ def crop(image: Bytes | Jpeg, box: Box) -> Bytes:
 def crop_and_resize(image: Bytes | Jpeg, box: Box, size: tuple[int, int], mode: str, *, exact: bool) -> Bytes:
     """Crop, then resize to (height, width). `exact` forgoes the shortcuts that only augmentation wants."""
     if isinstance(image, Jpeg) and mode in ("bilinear", "bicubic"):
-        room = min(box.height / size[0], box.width / size[1]) / _LEAST_SHRINK_AFTER_DECODE
-        if shrink := next((factor for factor in (8, 4, 2) if factor <= room), None):
-            small = image.decode(box.top + box.height, shrink)
-            corners = box.left, box.top, box.left + box.width, box.top + box.height
-            return _by_pillow(small, size, mode, tuple(corner / shrink for corner in corners))
+        room = min(box.height / size[0], box.width / size[1])
+        if shrink := next((factor for factor, least in _SCALED_DECODES.items() if least <= room), None):
+            return _from_scaled_decode(image, box, shrink, size, mode)
     return resize(crop(image, box), size, mode, exact=exact)
 
 
@@ -61,6 +61,14 @@ def resize(pixels: Bytes, size: tuple[int, int], mode: str, *, exact: bool) -> B
     return (
         _by_torch(pixels, size, mode) if mode in ("bilinear", "bicubic") else _by_pillow(pixels, size, mode)
     )
+
+
+def _from_scaled_decode(image: Jpeg, box: Box, shrink: int, size: tuple[int, int], mode: str) -> Bytes:
+    top, left, height, width = (side / shrink for side in box)
+    small = image.decode(box.top + box.height, shrink)
+    # The box now has fractions. Cut first all the same, or the filter would reach outside it.
+    small = small[int(top) : math.ceil(top + height), int(left) : math.ceil(left + width)]
+    return _by_pillow(small, size, mode, (left % 1, top % 1, left % 1 + width, top % 1 + height))
 
 
 def _hardly_aliases(pixels: Bytes, down: float, across: float) -> bool:

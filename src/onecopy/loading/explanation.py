@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from onecopy.loading.device import Destination
-from onecopy.loading.plan import Branch, Plan, name_of
+from onecopy.loading.plan import Branch, Plan
+from onecopy.loading.recipe import name_of
 from onecopy.text import printable
 
 

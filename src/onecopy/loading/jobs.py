@@ -9,11 +9,13 @@ from typing import Any
 
 from onecopy.datasets.threads import Pool
 from onecopy.errors import SampleError
-from onecopy.loading.batch import Batch, Room
+from onecopy.loading.batch import Batch
+from onecopy.loading.columns import Room
 from onecopy.loading.dice import Dice
 from onecopy.loading.order import Task
-from onecopy.loading.plan import NotOnThreads, Plan
+from onecopy.loading.plan import Plan
 from onecopy.loading.read_ahead import ReadAhead
+from onecopy.loading.readers import NotOnThreads
 
 # Samples that one thread takes at a time: few enough to spread a batch, enough to hide the handover.
 CHUNK = 16

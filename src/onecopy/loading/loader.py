@@ -16,7 +16,7 @@ from onecopy.datasets.tree import reaches
 from onecopy.datasets.warming import machine_indices
 from onecopy.datasets.workers import Workers
 from onecopy.errors import ArgumentError, UnsupportedError
-from onecopy.loading.batch import Room
+from onecopy.loading.columns import Room
 from onecopy.loading.buffers import Buffers
 from onecopy.loading.device import Destination
 from onecopy.loading.epochs import Epochs, InOrder, Shuffled

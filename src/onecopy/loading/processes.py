@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
-from onecopy.datasets.leaf import replace_first
+from onecopy.datasets.samples import replace_first
 from onecopy.imaging.forms import Form
-from onecopy.loading.batch import Batch, collate, with_value
+from onecopy.loading.batch import Batch, with_value
+from onecopy.loading.collating import collate
 from onecopy.loading.dice import Dice
 from onecopy.loading.jobs import Crew, Job
 from onecopy.loading.order import Task

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from onecopy.datasets.leaf import holder_of, replace_first
+from onecopy.datasets.samples import holder_of, replace_first, transform_first
 from onecopy.imaging.decode import Jpeg
 from onecopy.imaging.forms import Form, form_of, from_pixels, to_pixels
 from onecopy.loading.dice import Dice
@@ -16,18 +16,21 @@ from onecopy.memory.libc import Bytes
 class Draft:
     """An image that has been through its steps, but is still bytes: floats are made in the batch."""
 
-    __slots__ = ("form", "patches", "pixels")
+    __slots__ = ("form", "info", "patches", "pixels")
 
-    def __init__(self, pixels: Bytes, form: Form, patches: Sequence[Patch] = ()) -> None:
+    def __init__(self, pixels: Bytes, form: Form, patches: Sequence[Patch] = (), info: Any = None) -> None:
         self.pixels = pixels
         self.form = form
         self.patches = patches
+        self.info = info  # of a PIL image: an unknown step may read its EXIF data
 
     def finished(self) -> Any:
         """Return what torchvision would have."""
         image = from_pixels(self.pixels, self.form)
         if self.patches:
             write_patches(self.patches, image.numpy())
+        if self.info and self.form.kind == "pil":
+            image.info = self.info
         return image
 
 
@@ -49,6 +52,10 @@ def finished(sample: Any) -> Any:
     return draft.finished() if draft is sample else replace_first(sample, draft.finished())
 
 
+def name_of(step: Any) -> str:
+    return str(getattr(step, "__name__", type(step).__name__))
+
+
 class Recipe:
     def __init__(self, steps: list[Any]) -> None:
         self.steps = steps
@@ -59,19 +66,22 @@ class Recipe:
             self._runs[position, form] = compile_run(self.steps[position:], form)
         return self._runs[position, form]
 
-    def is_fused(self, form: Form | None) -> bool:
-        """Tell whether every step is fused for an image of this form, and the result is a tensor."""
-        if form is None:
-            return False
-        run = self.run_from(0, form)
-        return run.count == len(self.steps) and run.form.is_tensor
+    def obstacle(self, form: Form | None) -> str:
+        """Return why images of this form cannot be finished on threads, or nothing if they can."""
+        for step, reason, _ in self.explain(form):
+            if reason:
+                return f"{name_of(step)} runs as written"
+        ends_in_tensor = form is not None and self.run_from(0, form).form.is_tensor
+        return "" if ends_in_tensor else "the transform does not end in a tensor"
 
-    def on_pixels(self, image: Bytes | Jpeg, run: Run, dice: Dice, position: int = 0) -> Any:
+    def on_pixels(
+        self, image: Bytes | Jpeg, run: Run, dice: Dice, position: int = 0, info: Any = None
+    ) -> Any:
         """Apply a run that starts at `position`, then all that follows it."""
         pixels: Any = image.decode() if type(image) is Jpeg and not run.takes_jpeg else image
         for operation in run.operations:
             pixels = operation(pixels, dice)
-        draft = Draft(pixels, run.form)
+        draft = Draft(pixels, run.form, (), info)
         if run.patchings:
             patches: list[Patch] = []
             draft.patches = patches
@@ -87,9 +97,14 @@ class Recipe:
         for position in range(start, len(self.steps)):
             step = self.steps[position]
             if is_known(step) and (form := form_of(value)) and (run := self.run_from(position, form)).count:
-                return self.on_pixels(to_pixels(value, form), run, dice, position)
+                info = value.info if form.kind == "pil" else None
+                return self.on_pixels(to_pixels(value, form), run, dice, position, info)
             value = step(value)
         return value
+
+    def on_first(self, sample: Any, dice: Dice) -> Any:
+        """Apply the steps as `transform=` does."""
+        return transform_first(sample, lambda value: self.on_value(value, dice))
 
     def explain(self, form: Form | None) -> Iterator[tuple[Any, str, bool]]:
         """Yield each step, why it runs as written ("" if it is fused), and whether it acts on floats."""

@@ -41,6 +41,7 @@ class Pixels:
     """An RGB or gray PIL image, left as the (height, width, channels) bytes that it is stored as."""
 
     array: Bytes
+    info: dict[Any, Any]
 
 
 def encode(sample: object) -> list[Buffer]:
@@ -172,7 +173,7 @@ def _image(
     info: dict[Any, Any],
 ) -> Image.Image | Pixels:
     if type(payload) is _PixelPayload and offset == _FIRST_OFFSET and mode in ("RGB", "L"):
-        return Pixels(np.ndarray((size[1], size[0], len(mode)), np.uint8, payload, offset))
+        return Pixels(np.ndarray((size[1], size[0], len(mode)), np.uint8, payload, offset), info)
     from PIL import Image
 
     image = Image.frombytes(mode, size, payload[offset:].data)

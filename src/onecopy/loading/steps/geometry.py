@@ -72,7 +72,7 @@ def _resize(step: Any, form: Form) -> Fused:
 
 @fuses("CenterCrop")
 def _center_crop(step: Any, form: Form) -> Fused:
-    require_movable(form, fill=(0,))
+    require_movable(form, fills=True)
     down, across = _pair(step.size)
 
     def apply(image: Bytes | Jpeg, dice: Dice) -> Bytes:
@@ -128,7 +128,7 @@ def _flip(step: Any, form: Form) -> Fused:
 @fuses("RandomRotation")
 def _rotation(step: Any, form: Form) -> Fused:
     mode, fill, degrees = mode_of(step), fill_of(step, form), tuple(step.degrees)
-    require_movable(form, fill=fill)
+    require_movable(form, fills=True)
     require(mode in geometry.WARP_MODES, f"it interpolates by {mode}")
     require(not step.expand and step.center is None, "it has expand or center")
 
@@ -153,7 +153,7 @@ def _resize_mode(step: Any, form: Form) -> str:
 
 def _padding_style(step: Any, form: Form, *, pads: bool) -> tuple[geometry.Fill, str]:
     fill = fill_of(step, form)
-    require_movable(form, fill=fill if pads and step.padding_mode == "constant" else None)
+    require_movable(form, fills=pads and step.padding_mode == "constant")
     require(step.padding_mode in geometry.PAD_MODES, f"it pads by {step.padding_mode}")
     return fill, step.padding_mode
 

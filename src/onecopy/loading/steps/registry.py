@@ -87,12 +87,12 @@ def require_bytes(form: Form) -> None:
     require(form.floats is None, "it comes after the step to floats")
 
 
-def require_movable(form: Form, *, fill: Fill | None = None) -> None:
+def require_movable(form: Form, *, fills: bool = False) -> None:
     """Moving pixels commutes with the step to floats, so it can be done first, on bytes."""
     require(form.kind != "array", "its input is a NumPy array")
     require(not form.patched, "it comes after RandomErasing on floats")
-    if fill is not None and form.floats is not None:
-        require(not any(fill) and not any(form.floats.bias), "it fills floats with a constant")
+    if fills and form.floats is not None:
+        require(not any(form.floats.bias), "it fills floats with a constant")
 
 
 def mode_of(step: Any) -> str:
@@ -104,6 +104,7 @@ def fill_of(step: Any, form: Form) -> Fill:
     values = tuple(fill) if isinstance(fill, list | tuple) else (fill,)
     plain = len(values) in (1, form.channels) and all(isinstance(value, int | float) for value in values)
     require(plain, "its fill is not a number for each channel")
+    require(form.floats is None or not any(values), "it fills floats with a constant")
     return tuple(map(int, values)) * (form.channels // len(values))
 
 

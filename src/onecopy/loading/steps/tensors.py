@@ -20,6 +20,7 @@ _ATTEMPTS = 10  # torchvision's, before it erases nothing
 @fuses("ToTensor")
 def _to_tensor(step: Any, form: Form) -> Fused:
     require(not form.is_tensor, "its input is a tensor already")
+    require(torch.get_default_dtype() == torch.float32, "torch's default dtype is not float32")
     return Fused(Form("tensor", form.channels, _floats(1 / 255, form)))
 
 

@@ -1,0 +1,25 @@
+"""The first element of a sample, which is what a transform acts on."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def holder_of(sample: Any) -> type | None:
+    """Return `tuple` or `list` for a sample that has a first element."""
+    if isinstance(sample, tuple | list) and sample:
+        return tuple if isinstance(sample, tuple) else list
+    return None
+
+
+def replace_first(sample: Any, first: Any) -> Any:
+    """Return a tuple, named tuple or list with another first element."""
+    if type(sample) is tuple:
+        return (first, *sample[1:])
+    items = [first, *sample[1:]]
+    return sample._make(items) if hasattr(sample, "_make") else type(sample)(items)
+
+
+def transform_first(sample: Any, transform: Callable[[Any], Any]) -> Any:
+    if isinstance(sample, tuple) and sample:
+        return replace_first(sample, transform(sample[0]))
+    return transform(sample)
