@@ -16,28 +16,18 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+from common import check, kernel_bytes
+
 import onecopy
 from onecopy.memory.sizes import format_size
 
 ROWS = 1_000_000
 
 
-def check(what, figure, met, target):
-    print(f"{'ok    ' if met else 'MISSED'} {what}: {figure} (target: {target})", flush=True)
-    return met
-
-
 def top(pid, *flags):
     command = [sys.executable, *flags, "-m", "onecopy", "top", str(pid), "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     return json.loads(done.stdout), done.stderr
-
-
-def kernel_bytes():
-    time.sleep(2)  # Each CPU holds back its part of these counters for up to a second.
-    with open("/proc/meminfo") as lines:
-        fields = {line.split(":")[0]: int(line.split()[1]) * 1024 for line in lines}
-    return fields["AnonPages"] + fields["Shmem"]
 
 
 class Samples:

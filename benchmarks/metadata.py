@@ -14,9 +14,9 @@ import random
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from common import check, in_own_process, status_bytes
 
 import onecopy
 from onecopy.diagnostics.processes import measure
@@ -74,21 +74,6 @@ class PicklesInATensor:
 
     def __getitem__(self, index):
         return pickle.loads(self.data[self.bounds[index].item() : self.bounds[index + 1].item()].numpy())
-
-
-def in_own_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def status_bytes(field):
-    with open("/proc/self/status") as lines:
-        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
-
-
-def check(what, figure, met, target):
-    print(f"{'ok    ' if met else 'MISSED'} {what}: {figure} (target: {target})", flush=True)
-    return met
 
 
 def size_and_lookup(kind, count, shuffled, clock):

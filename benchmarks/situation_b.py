@@ -15,7 +15,8 @@ import tempfile
 import time
 from contextlib import ExitStack
 
-from metadata import imagenet_rows, in_own_process, size_and_lookup, status_bytes, write_npy
+from common import in_own_process, status_bytes
+from metadata import imagenet_rows, size_and_lookup, write_npy
 
 import onecopy
 from onecopy.diagnostics.processes import total_bytes

@@ -1,0 +1,235 @@
+"""Loader beside stock DataLoader and, where they are installed, FFCV, TurboLoader and DALI.
+
+    python benchmarks/loader.py PHOTOS [CASE ...] [--rounds 5] [--plot FILE]
+
+Each contender has a process of its own. They take turns, and each figure is the median of its rounds.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+
+import peers
+from common import check, copy_photos, finish, own_process, read_all
+
+IMAGES, BATCH = 3200, 64
+LEAST_SECONDS = 1.5
+
+# A case: the recipe, onecopy's options, the target over stock, and each peer with the target over it.
+PIXELS = {"size": 256}
+CASES = {
+    "pixels": ("bytes", PIXELS, 25, {("ffcv", "raw"): 3}),
+    "pixels-float": ("floats", PIXELS, 14, {("turboloader", "raw"): 2}),
+    "jpeg": ("bytes", {"size": 256, "store": "jpeg"}, 5, {("ffcv", "jpg"): 1}),
+    "file": ("bytes", {}, 2, {("dali", "files"): 1}),
+    "file-float": ("floats", {}, 2, {("turboloader", "tar"): 1}),
+    "jitter": ("jitter", PIXELS, 5, {}),
+    "trivial": ("trivial", PIXELS, 5, {}),
+    "one-unknown": ("one-unknown", PIXELS, 1, {}),
+    "all-unknown": ("all-unknown", {}, 1, {}),
+}
+MODULES = {"ffcv": "ffcv", "turboloader": "turboloader", "dali": "nvidia.dali"}
+
+_epoch = None
+
+
+def recipe(name):
+    from torchvision import transforms as t
+
+    crop = [t.RandomResizedCrop(224), t.RandomHorizontalFlip()]
+    floats = [t.ToTensor(), t.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
+    plain = t.Compose([*crop, t.PILToTensor()])
+    return t.Compose(
+        {
+            "bytes": [plain],
+            "floats": [*crop, *floats],
+            "jitter": [*crop, t.ColorJitter(0.4, 0.4, 0.4, 0.1), t.PILToTensor()],
+            "trivial": [*crop, t.TrivialAugmentWide(), *floats, t.RandomErasing()],
+            "one-unknown": [*crop, lambda image: image, *floats],
+            "all-unknown": [lambda image: plain(image)],
+        }[name]
+    )
+
+
+def stock(folder, name):
+    from torch.utils.data import DataLoader
+    from torchvision.datasets import ImageFolder
+
+    loader = DataLoader(
+        ImageFolder(folder, recipe(name)), BATCH, True, num_workers=2, persistent_workers=True
+    )
+    return lambda: sum(len(images) for images, _ in loader)
+
+
+def ours(folder, name, options, threads=2):
+    import onecopy
+
+    dataset = onecopy.ImageFolder(folder, recipe(name), **options)
+    loader = onecopy.Loader(dataset, BATCH, True, num_workers=threads, persistent_workers=threads > 0)
+    return lambda: sum(len(images) for images, _ in loader)
+
+
+class Arrays:
+    def __len__(self):
+        return IMAGES
+
+    def __getitem__(self, index):
+        import numpy as np
+
+        return np.full((700, 250), index, np.float16), index, index % 10
+
+
+def gathered():
+    import onecopy
+
+    loader = onecopy.Loader(onecopy.cache(Arrays(), "benchmark-arrays"), BATCH, True, num_workers=2)
+    return lambda: sum(len(arrays) for arrays, _, _ in loader)
+
+
+def memcpy():
+    """One thread copies the same rows, in random order, from private memory into one reused batch."""
+    import numpy as np
+
+    rows, batch = np.ones((IMAGES, 350_000), np.uint8), np.ones((BATCH, 350_000), np.uint8)
+
+    def epoch():
+        for position, row in enumerate(np.random.permutation(IMAGES).tolist()):
+            batch[position % BATCH] = rows[row]
+        return IMAGES
+
+    return epoch
+
+
+def prepare(make, *arguments):
+    global _epoch
+    multiprocessing.set_start_method("fork", force=True)  # Linux's default, which a spawned process loses.
+    _epoch = make(*arguments)
+    _epoch()
+
+
+def measure():
+    count, started = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - started) < LEAST_SECONDS:
+        count += _epoch()
+    return count / seconds
+
+
+def release():
+    global _epoch
+    _epoch = None
+
+
+def race(contenders, rounds, folder):
+    with ExitStack() as stack:
+        pools = {name: stack.enter_context(own_process()) for name in contenders}
+        for name, pool in pools.items():
+            pool.submit(prepare, *contenders[name]).result(timeout=900)
+            stack.callback(pool.submit, release)
+        read_all(folder)
+        rates = [{name: pool.submit(measure).result() for name, pool in pools.items()} for _ in range(rounds)]
+    return {name: statistics.median(rate[name] for rate in rates) for name in contenders}
+
+
+def installed(peer):
+    try:
+        return importlib.util.find_spec(MODULES[peer]) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def run_case(case, folder, scratch, rounds):
+    name, options, target, rivals = CASES[case]
+    contenders = {"stock": (stock, folder, name), "onecopy": (ours, folder, name, options)}
+    contenders |= {
+        peer: (getattr(peers, peer), folder, scratch, mode) for peer, mode in rivals if installed(peer)
+    }
+    rates = race(contenders, rounds, folder)
+    print(f"       {case}: " + ", ".join(f"{who} {rate:,.0f}" for who, rate in rates.items()) + " images/s")
+    for who, least in {"stock": target, **{peer: times for (peer, _), times in rivals.items()}}.items():
+        if who in rates:
+            ratio = rates["onecopy"] / rates[who]
+            check(f"{case} over {who}", f"{ratio:.2f} times", ratio >= least, least)
+    return rates
+
+
+def gil_share(folder):
+    """Time an epoch whose pixel kernels have almost nothing to do: what is left holds the GIL."""
+    from torchvision import transforms as t
+
+    import onecopy
+
+    tiny = t.Compose([t.RandomResizedCrop(7), t.RandomHorizontalFlip(), t.PILToTensor()])
+    loader = onecopy.Loader(onecopy.ImageFolder(folder, tiny, size=8), BATCH, True, num_workers=1)
+    return lambda: sum(len(images) for images, _ in loader)
+
+
+def run_threads(folder, rounds):
+    contenders = {threads: (ours, folder, "bytes", PIXELS, threads) for threads in (1, 2)}
+    rates = race({**contenders, "python": (gil_share, folder)}, rounds, folder)
+    check("two threads over one", f"{rates[2] / rates[1]:.2f} times", rates[2] / rates[1] >= 1.8, 1.8)
+    print(
+        f"       the GIL is held for at most {1e6 / rates['python']:.1f} of {1e6 / rates[1]:.0f} µs an image"
+    )
+
+
+def run_arrays(folder, rounds):
+    rates = race({"onecopy": (gathered,), "memcpy": (memcpy,)}, rounds, folder)
+    ratio = rates["onecopy"] / rates["memcpy"]
+    check(
+        "350 kB arrays over memcpy",
+        f"{ratio:.2f} times, {rates['onecopy'] * 350e-6:.1f} GB/s",
+        ratio >= 0.6,
+        0.6,
+    )
+
+
+def plot(results, path):
+    import matplotlib.pyplot as plt
+
+    titles = {"ffcv": "FFCV", "turboloader": "TurboLoader", "dali": "DALI (CPU)", "onecopy": "onecopy"}
+    cases = {
+        "pixels": 'store="pixels", uint8',
+        "pixels-float": 'store="pixels", float32',
+        "jpeg": 'store="jpeg", uint8',
+        "file": 'store="file", uint8',
+        "file-float": 'store="file", float32',
+    }
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    shown = [case for case in cases if case in results]
+    for row, case in enumerate(shown):
+        for offset, who in enumerate(name for name in results[case] if name != "stock"):
+            times, place = results[case][who] / results[case]["stock"], row + 0.38 * offset - 0.19
+            axes.barh(place, times, 0.36, color="#b0b7c0" if offset else "#1f6fb2")
+            axes.text(times + 0.2, place, f"{times:.1f}  {titles[who]}", va="center", fontsize=9)
+    axes.set_yticks(range(len(shown)), [cases[case] for case in shown])
+    axes.set_xlabel("Images/s, as a multiple of stock ImageFolder + DataLoader")
+    axes.invert_yaxis()
+    axes.margins(x=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos")
+    parser.add_argument("cases", nargs="*", default=[*CASES, "threads", "arrays"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot")
+    args = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Some peers use every core that they see.
+    with tempfile.TemporaryDirectory() as scratch:
+        images, results = copy_photos(args.photos, f"{scratch}/images", IMAGES), {}
+        os.sync()
+        for case in args.cases:
+            if case in CASES:
+                results[case] = run_case(case, images, scratch, args.rounds)
+            else:
+                {"threads": run_threads, "arrays": run_arrays}[case](images, args.rounds)
+    if args.plot:
+        plot(results, args.plot)
+    finish()
