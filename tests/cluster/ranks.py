@@ -9,6 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+import onecopy
 from onecopy import OnecopyError
 
 DIED = "died"
@@ -16,6 +17,8 @@ DIED = "died"
 
 def launch(count, function, *, group_timeout_seconds=60, init=True, **variables):
     """Return what `function(rank)` gave on each rank: its result, its OnecopyError, or DIED."""
+    for name in onecopy.__all__:  # They load on first use, which every rank would pay for.
+        getattr(onecopy, name)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

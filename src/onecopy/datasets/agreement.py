@@ -112,7 +112,7 @@ def _tables(leaf: Any) -> bytes:
     if hasattr(leaf, "_portable_digest"):
         return _digest(leaf._portable_digest)
     found = (
-        tables(cache.source) if isinstance(cache, SourceCache) else {0: cache.files.paths, 1: leaf._labels}
+        tables(cache.source) if isinstance(cache, SourceCache) else {0: cache.files.paths, 1: leaf.targets}
     )
     return _digest({name: _portable_digest(table) for name, table in found.items()})
 
