@@ -90,6 +90,7 @@ def warm(dataset, workers, started):
 
 def test_warm_finishes_the_part_of_a_killed_rank(name):
     dice = random.Random(0)
+    warm(onecopy.cache(Numbered(), name), 1, Bell())  # Imports, or the victims would die in those.
     for number in range(count(quick=6, full=300)):
         source, started = Numbered(300, seed=number), Bell()
         dataset = onecopy.cache(source, name, thread_safe=number % 3 == 0)
