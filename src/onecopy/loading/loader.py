@@ -16,8 +16,8 @@ from onecopy.datasets.tree import reaches
 from onecopy.datasets.warming import machine_indices
 from onecopy.datasets.workers import Workers
 from onecopy.errors import ArgumentError, UnsupportedError
-from onecopy.loading.columns import Room
 from onecopy.loading.buffers import Buffers
+from onecopy.loading.columns import Room
 from onecopy.loading.device import Destination
 from onecopy.loading.epochs import Epochs, InOrder, Shuffled
 from onecopy.loading.explanation import explanation
