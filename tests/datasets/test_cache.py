@@ -12,7 +12,15 @@ import pandas as pd
 import pytest
 import torch
 from support import Logged, Photos, Values, photo, run
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    random_split,
+)
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -179,6 +187,29 @@ class TestKeys:
         second.base.targets[2] = 9
         assert not self.shares(name, first, second)
 
+    @pytest.mark.parametrize(
+        "hold",
+        [
+            lambda labels: TensorDataset(torch.zeros(50), labels),
+            lambda labels: StackDataset(x=Values(range(50)), y=labels.tolist()),
+            lambda labels: StackDataset(
+                ConcatDataset([TensorDataset(labels[:20]), TensorDataset(labels[20:])])
+            ),
+        ],
+    )
+    def test_tables_inside_containers_count(self, hold, name):
+        edited = torch.zeros(50).index_fill(0, torch.tensor(5), 1)
+        assert self.shares(name, hold(torch.zeros(50)), hold(torch.zeros(50)))
+        assert not self.shares(name, hold(torch.zeros(50)), hold(edited))
+
+    def test_shapes_tell_random_sources_apart(self, name):
+        class Noise(Values):
+            def __getitem__(self, index):
+                return torch.rand(super().__getitem__(index))
+
+        small = cache(Noise([4] * 9), name, allow_random=True)
+        assert (len(small[0]), len(cache(Noise([9] * 9), name, allow_random=True)[0])) == (4, 9)
+
     def test_a_probe_that_fails_on_one_rank_leads_to_the_same_cache(self, source, name):
         source.fail(0)
         troubled = cache(source, name)
@@ -208,14 +239,44 @@ class TestSplitting:
         dataset = cache(Photos(lambda image: np.asarray(image)[rng.integers(60)]), name)
         assert len({dataset[0][0].tobytes() for _ in range(20)}) > 1
 
-    def test_a_source_that_works_on_the_result_is_refused(self, name):
+    @pytest.mark.parametrize("work", [lambda image: image.mul_(2), lambda image: image.float()])
+    def test_a_source_that_works_on_the_result_is_refused(self, work, name):
         class Doubles(Photos):
             def __getitem__(self, index):
                 image, label = super().__getitem__(index)
-                return image.mul_(2), label
+                return work(image), label
 
         with pytest.raises(RandomSourceError, match="transform="):
             cache(Doubles(v1.Compose([v1.RandomCrop(8), v1.ToTensor()])), name)
+
+    def test_a_transform_that_no_probe_meets_is_not_frozen(self, name):
+        class Minority(Photos):
+            def __getitem__(self, index):
+                return super().__getitem__(index) if index == 1 else (photo(0), 0)
+
+        dataset = cache(Minority(v1.RandomRotation(9), 40), name)
+        assert dataset[2][1] == 0
+        with pytest.raises(RandomSourceError, match="some samples only"):
+            dataset[1]
+
+    def test_a_transform_assigned_later_never_reaches_the_cache(self, name):
+        source = Photos(v1.Compose([]))
+        fold = cache(Subset(source, [0, 1, 2]), name)
+        with pytest.raises(OnecopyError, match="with_transform"):
+            fold.dataset.transform = v1.RandomCrop(8)
+        original, source.transform = source.transform, v1.RandomCrop(8)
+        with pytest.warns(OnecopyWarning, match="does not follow"):
+            assert fold[0][0].size == (80, 60)
+        original.transforms.append(v1.RandomCrop(8))
+        with pytest.raises(OnecopyError, match="edited in place"):
+            fold[1]
+
+    def test_a_wrapper_that_delegates_its_attributes(self, name):
+        class Wrapper(Values):
+            def __getattr__(self, attribute):
+                return getattr(self._box["values"], attribute)
+
+        assert cache(Wrapper([5, 6]), name).index(6) == 1
 
     def test_every_miss_checks_the_split(self, name):
         class Skips(Photos):

@@ -246,11 +246,66 @@ def test_ranks_and_positions_get_their_own_randomness(folder):
 def test_each_pass_is_a_new_epoch_and_set_epoch_still_counts(kind):
     sampler = kind(range(40), 2, 0)
     loader = Loader(range(40), 20, sampler=sampler, num_workers=0)
-    passes = [next(iter(loader)).tolist() for _ in range(3)]
+    passes = [list(loader)[0].tolist() for _ in range(3)]  # noqa: RUF015
     assert len(set(map(tuple, passes))) == 3
     for epoch in (2, 2, 0):
         sampler.set_epoch(epoch)
         assert next(iter(loader)).tolist() == passes[epoch]
+
+
+def test_a_peek_without_set_epoch_warns_where_ranks_could_part():
+    sampler = DistributedSampler(range(40), 2, 0)
+    loader = Loader(range(40), 4, sampler=sampler, num_workers=0)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="samples now overlap"):
+        list(loader)
+    assert type(sampler.epoch) is int and sampler.epoch == 1
+
+
+def test_samplers_of_any_make(folder):
+    class Balanced(data.Sampler):
+        def __init__(self):
+            self.indices, self.epoch = {"cats": [3, 1]}, None
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def state_dict(self):
+            return {"epoch": self.epoch}
+
+        def __iter__(self):
+            return iter(self.indices["cats"])
+
+        def __len__(self):
+            return 2
+
+    dataset = ImageFolder(folder, v1.ToTensor(), size=(8, 8))
+    for sampler in (torch.randperm(12), Balanced()):
+        assert_like_stock(dataset, sampler=sampler)
+    loader = Loader(dataset, sampler=sampler)
+    sampler.set_epoch(2)
+    next(iter(loader))
+    torch.save(loader.state_dict(), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True)["epoch"] == 2
+
+
+@pytest.mark.parametrize("transform", [v1.ToTensor(), v1.Compose([v1.RandomCrop(8), v1.ToTensor()])])
+def test_a_source_that_worker_init_fn_opens_loads_in_workers_only(transform, name):
+    class Opened(Photos):
+        is_open = True
+
+        def open(self):
+            self.is_open = True
+
+        def __getitem__(self, index):
+            assert self.is_open
+            return super().__getitem__(index)
+
+    dataset = cache(source := Opened(transform, 101), name)
+    source.is_open = False
+    options = {"num_workers": 1, "worker_init_fn": lambda _: data.get_worker_info().dataset.open()}
+    loader = Loader(dataset, 50, True, drop_last=True, seed=0, **options)
+    assert len(list(loader) + list(loader)) == 4 and stats(dataset).cached == 101
 
 
 ORDERS = {
@@ -359,7 +414,8 @@ def test_an_error_reaches_the_loop_once_in_its_place(folder, transform):
     assert len(list(islice(batches, 2))) == 2
     with pytest.raises(SampleError, match="004.jpg"):
         next(batches)
-    assert list(batches) == []
+    assert not [thread for thread in threading.enumerate() if thread.name == "onecopy"]
+    assert torch.cat([labels for _, labels in batches]).tolist() == dataset.targets[6:]
     os.rename(folder / "away", path)
     assert len(list(loader)) == 6
 

@@ -14,7 +14,8 @@ from onecopy.datasets.image_cache import CustomLoaderCache, ImageCache
 from onecopy.datasets.leaf import CachedLeaf
 from onecopy.datasets.meeting import Meeting, name_ranks
 from onecopy.datasets.probing import probe_indices
-from onecopy.datasets.source import SourceCache, tables
+from onecopy.datasets.source import SourceCache
+from onecopy.datasets.tables import tables
 from onecopy.datasets.tree import reaches, walk
 from onecopy.errors import ClusterError
 from onecopy.sharing.keys import fingerprint, qualified_name

@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from onecopy.datasets import tree
 from onecopy.datasets.leaf import (
@@ -16,10 +16,11 @@ from onecopy.datasets.leaf import (
     check_index,
     check_on_error,
     read_or_substitute,
-    transform_first,
 )
 from onecopy.datasets.probing import probe, refuse_random
-from onecopy.datasets.source import CachedSource, SourceCache, tables_digest
+from onecopy.datasets.samples import transform_first
+from onecopy.datasets.source import CachedSource, SourceCache
+from onecopy.datasets.tables import tables_digest
 from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
@@ -93,6 +94,9 @@ class CachedDataset(tree.Wrapper):
         if name in ("transform", "sample_transform"):
             own = getattr(self, f"_{name}")
             return getattr(self._source, name, None) if own is None else own
+        if name == "dataset" and tree.is_plain(self._source, Subset):
+            # People assign to `fold.dataset.transform`, which must not reach the source unnoticed.
+            return CachedDataset(self._source.dataset, self._inner.dataset, None, None, self._on_error)
         return getattr(self._source, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -147,12 +151,14 @@ def cache(
         recipe = [qualified_name(type(source))]
         rows = tables_digest(source)
         findings = probe(source, length)
+        if allow_random:
+            findings.tripwire = None
         probes = tuple(findings.digests)
         if findings.randomness:
             if not allow_random:
                 raise refuse_random(type(source).__name__, findings.randomness)
-            # Probes would differ between ranks. The transform is the next best witness.
-            probes = ()
+            # Values would differ between ranks. Shapes and the transform are the next best witnesses.
+            probes = tuple(findings.outlines)
             recipe.append(
                 fingerprint(findings.split.before if findings.split else getattr(source, "transform", None))
             )
@@ -162,7 +168,7 @@ def cache(
         seen[(*content, probes)] += 1
         identity = Identity("samples", name, fingerprint([*content, twins]), length, probes, edition)
         store = RecordStore.open(identity, placement)
-        samples = SourceCache(store, source, findings.split, fingerprint(recipe), thread_safe=thread_safe)
+        samples = SourceCache(store, source, findings, fingerprint(recipe), thread_safe=thread_safe)
         return CachedSource(samples, findings)
 
     return CachedDataset(dataset, tree.map_leaves(dataset, cached), transform, sample_transform, on_error)

@@ -103,7 +103,7 @@ class CachedLeaf(Dataset[Any], ABC):
 
     def _title(self) -> str:
         """Name the data in a way that holds on any machine, so that a checkpoint can be matched to it."""
-        return self._cache.store.segment.identity.name
+        return self._cache.name
 
     def _duplicate(self: LeafT) -> LeafT:
         twin = copy.copy(self)
@@ -123,6 +123,8 @@ _WAY_OUT = " Pass on_error='substitute' to go on without it."
 
 
 def load_error(what: str, cause: BaseException) -> SampleError:
+    if isinstance(cause, UnsupportedError):  # It names its own way out, and is likely to hit every sample.
+        return SampleError(f"cannot store {what}: {cause}")
     return SampleError(f"cannot load {what}: {type(cause).__name__}: {str(cause).rstrip('.')}.{_WAY_OUT}")
 
 
@@ -164,24 +166,3 @@ def read_or_substitute(read: Callable[..., T], index: int, length: int, *argumen
             f"{attempts} samples in a row have failed from index {index} on, so the source itself seems "
             f"broken. Check its storage. The last error: {str(error).removesuffix(_WAY_OUT)}"
         ) from error
-
-
-def holder_of(sample: Any) -> type | None:
-    """Return `tuple` or `list` for a sample that has a first element."""
-    if isinstance(sample, tuple | list) and sample:
-        return tuple if isinstance(sample, tuple) else list
-    return None
-
-
-def replace_first(sample: Any, first: Any) -> Any:
-    """Return a tuple, named tuple or list with another first element."""
-    if type(sample) is tuple:
-        return (first, *sample[1:])
-    items = [first, *sample[1:]]
-    return sample._make(items) if hasattr(sample, "_make") else type(sample)(items)
-
-
-def transform_first(sample: Any, transform: Transform) -> Any:
-    if isinstance(sample, tuple) and sample:
-        return replace_first(sample, transform(sample[0]))
-    return transform(sample)

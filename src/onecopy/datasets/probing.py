@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from onecopy.datasets.leaf import holder_of
-from onecopy.datasets.splitting import Observer, Split, place_of, shallow_copy
+from torch.utils._pytree import tree_leaves
+
+from onecopy.datasets.leaf import Transform
+from onecopy.datasets.samples import holder_of
+from onecopy.datasets.splitting import Observer, Split, place_of, shallow_copy, tripwire
 from onecopy.errors import RandomSourceError
 from onecopy.imaging.forms import Form, form_of
 from onecopy.sharing import codec
@@ -21,7 +24,9 @@ PROBES = 8
 @dataclass
 class Findings:
     digests: list[str | None] = field(default_factory=list)  # None where a load failed
+    outlines: list[str | None] = field(default_factory=list)  # of types and shapes, where two loads agree
     split: Split | None = None
+    tripwire: Transform | None = None
     randomness: str | None = None  # the evidence, if what would be cached is random
     # Of the samples: what holds the image, if anything (tuple or list), and its form, if it is one.
     shapes: set[tuple[type | None, Form | None]] = field(default_factory=set)
@@ -49,10 +54,18 @@ def probe(source: Any, length: int) -> Findings:
     elif observer and observer.random and not first.places:
         # No probe has loaded. The usual form is assumed, which each miss then checks.
         findings.split = Split([], observer.steps, "first")
+    elif observer and observer.random and not observer.used:
+        findings.tripwire = tripwire
 
     second = _Pass(shallow_copy(source), None, findings.split)
     findings.digests = [second.load(index) for index in indices]
     findings.shapes = second.shapes
+    if (
+        first.wholes and not second.wholes
+    ):  # It needs more of the transform's result than the first part gives.
+        findings.split = None
+    outlines = ((first.outlines.get(index), second.outlines.get(index)) for index in indices)
+    findings.outlines = [after if findings.split or before == after else None for before, after in outlines]
     ours, theirs = (first.parts, second.parts) if findings.split else (first.wholes, second.wholes)
     if moved := first.moved or second.moved:
         findings.randomness = f"loading a sample moved {' and '.join(moved)}"
@@ -88,6 +101,7 @@ class _Pass:
             self._load = lambda index: noting.load(twin, index)
         self.moved: list[str] = []
         self.wholes: dict[int, str] = {}
+        self.outlines: dict[int, str] = {}
         self.parts: dict[int, str] = {}  # digests of the transform's argument and the sample's rest
         self.places: set[str | None] = set()
         self.called = False
@@ -113,9 +127,16 @@ class _Pass:
         self.places.add(place)
         rest = stored[1:] if (self._place or place) == "first" else None
         self.parts[index] = fingerprint((self._arguments or [call.argument for call in calls], rest))
+        self.outlines[index] = fingerprint([_outline(leaf) for leaf in tree_leaves(stored)])
         holder = holder_of(stored)
         self.shapes.add((holder, form_of(stored[0] if holder else stored)))
         return self.wholes[index]
+
+
+def _outline(value: Any) -> object:
+    if codec.is_image(value):
+        return value.mode, value.size
+    return type(value), str(getattr(value, "dtype", None)), str(getattr(value, "shape", None))
 
 
 def _note(digests: list[str], value: Any) -> Any:

@@ -2,40 +2,97 @@
 
 from __future__ import annotations
 
+import os
+import threading
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
-
-from torch.utils.data import Dataset
 
 from onecopy.datasets.leaf import CachedLeaf, SampleCache, check_index
 from onecopy.datasets.probing import Findings
-from onecopy.datasets.splitting import Split, shallow_copy
-from onecopy.errors import UnsupportedError
+from onecopy.datasets.splitting import shallow_copy, steps_of
+from onecopy.errors import RandomSourceError, UnsupportedError, warn
 from onecopy.memory.libc import Buffer
 from onecopy.memory.records import RecordStore
 from onecopy.sharing import codec
-from onecopy.sharing.keys import UnstableValueError, fingerprint, qualified_name
+
+_TRANSFORMS = ("transform", "target_transform", "transforms")
+_ABSENT = object()
 
 
 class SourceCache(SampleCache):
+    """Loads with the transforms that the source had when it was probed, since the key stands for those."""
+
     def __init__(
-        self, store: RecordStore, source: Any, split: Split | None, recipe: str, *, thread_safe: bool
+        self, store: RecordStore, source: Any, findings: Findings, recipe: str, *, thread_safe: bool
     ) -> None:
         super().__init__(store)
+        self.source = source
         self.recipe = recipe  # a digest of the part of the key that is the same on any machine
-        self.source = source if split is None else shallow_copy(source, split)
         self.thread_safe = thread_safe
-        self._split = split
+        self._split = findings.split
+        self._stand_in = findings.split or findings.tripwire
+        self._probed = {name: value for name in _TRANSFORMS if (value := _own(source, name)) is not _ABSENT}
+        self._probed_steps = self._steps()
+        self._local: _Local | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_local": None}
 
     def load(self, slot: int) -> list[Buffer]:
-        sample = self.source[slot] if self._split is None else self._split.load(self.source, slot)
-        return encode_sample(sample)
+        local = self._local
+        if local is None or local.pid != os.getpid():
+            local = self._local = _Local(os.getpid(), threading.RLock())
+        with nullcontext() if self.thread_safe else local.lock:
+            source = self._as_probed(local)
+            return encode_sample(source[slot] if self._split is None else self._split.load(source, slot))
 
     def describe(self, slot: int) -> str:
-        return f"sample {slot} of {self.store.segment.identity.name!r}"
+        return f"sample {slot} of {self.name!r}"
+
+    def warn_of_edits(self) -> None:
+        if self._is_reassigned() or self._steps() != self._probed_steps:
+            warn(
+                f"a transform of the source of {self.name!r} has changed since cache() was called, which "
+                "the cached dataset does not follow. Use its with_transform(...), or call cache() again."
+            )
+
+    def _as_probed(self, local: _Local) -> Any:
+        if self._split is None and self._steps() != self._probed_steps:
+            raise RandomSourceError(
+                f"the transform of the source of {self.name!r} has been edited in place since cache() was "
+                "called, so new samples would not match the cached ones. Use with_transform(...) instead."
+            )
+        if self._stand_in is None and not self._is_reassigned():
+            return self.source
+        if local.twin is None:  # Copied this late, it has what a worker_init_fn has opened.
+            local.twin = shallow_copy(self.source, self._stand_in, self._probed)
+        return local.twin
+
+    def _is_reassigned(self) -> bool:
+        return any(_own(self.source, name) is not value for name, value in self._probed.items())
+
+    def _steps(self) -> list[list[type]]:
+        return [[type(step) for step in steps_of(value)] for value in self._probed.values()]
+
+
+@dataclass
+class _Local:
+    """What each process has of its own."""
+
+    pid: int
+    lock: threading.RLock
+    twin: Any = None
+
+
+def _own(source: Any, name: str) -> Any:
+    return getattr(source, "__dict__", {}).get(name, _ABSENT)
 
 
 class CachedSource(CachedLeaf):
     """A source's cached samples, followed by the steps that were split off its transform."""
+
+    _cache: SourceCache
 
     def __init__(self, cache: SourceCache, findings: Findings) -> None:
         self._cache = cache
@@ -49,6 +106,8 @@ class CachedSource(CachedLeaf):
     def __getitem__(self, index: int) -> Any:
         if type(index) is not int or not 0 <= index < self._length:
             index = check_index(index, self._length)
+        if not index:  # Once an epoch is enough, and costs the other hits nothing.
+            self._cache.warn_of_edits()
         sample = codec.decode(self._cache.read(index))
         return sample if self.split is None else self.split.finish(sample)
 
@@ -64,46 +123,5 @@ def encode_sample(sample: object) -> list[Buffer]:
     except Exception as error:
         raise UnsupportedError(
             f"the sample cannot be pickled ({error}). Return arrays, tensors, images or plain values, and "
-            "make the rest in transform="
+            "make the rest in transform=."
         ) from error
-
-
-def tables(source: Any, seen: frozenset[int] = frozenset()) -> dict[str, Any]:
-    """Return a source's per-sample tables: its attributes that are as long as it is.
-
-    A dataset that it wraps adds its own tables, and not the rest of its state.
-    """
-    found: dict[str, Any] = {}
-    length = _length(source)
-    for name, value in sorted(_attributes(source).items()):
-        if id(value) in seen or value is source or isinstance(value, str | bytes | type):
-            continue
-        if isinstance(value, Dataset):
-            found[name] = qualified_name(type(value)), _length(value), tables(value, seen | {id(source)})
-        elif length is not None and _length(value) == length and not callable(value):
-            found[name] = value
-    if isinstance(source, list | tuple | dict) or hasattr(source, "__array__"):
-        found["itself"] = source
-    return found
-
-
-def tables_digest(source: Any) -> str:
-    digests = {}
-    for name, table in tables(source).items():
-        try:
-            digests[name] = fingerprint(table)
-        except UnstableValueError:  # Rows that hold themselves. The probes still stand for them.
-            digests[name] = qualified_name(type(table))
-    return fingerprint(digests)
-
-
-def _attributes(source: Any) -> dict[str, Any]:
-    slots = (name for kind in type(source).__mro__ for name in getattr(kind, "__slots__", ()))
-    return {name: getattr(source, name, None) for name in slots} | dict(getattr(source, "__dict__", {}))
-
-
-def _length(value: Any) -> int | None:
-    try:
-        return len(value)
-    except Exception:
-        return None

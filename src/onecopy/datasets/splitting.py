@@ -15,7 +15,8 @@ from torchvision import transforms
 from torchvision.datasets.vision import StandardTransform
 from torchvision.transforms import v2
 
-from onecopy.datasets.leaf import Transform, replace_first
+from onecopy.datasets.leaf import Transform
+from onecopy.datasets.samples import replace_first
 from onecopy.errors import RandomSourceError
 from onecopy.sharing.keys import fingerprint
 from onecopy.sharing.randomness import GeneratorWatch
@@ -41,16 +42,24 @@ def run_steps(steps: Sequence[Transform], value: Any) -> Any:
     return value
 
 
-def shallow_copy(source: Any, transform: Transform | None = None) -> Any:
+def shallow_copy(
+    source: Any, transform: Transform | None = None, restored: dict[str, Any] | None = None
+) -> Any:
     """Copy a source, so that neither a new transform nor a lazily opened file is left on the user's."""
-    twin = copy.copy(source)
-    if hasattr(source, "__del__"):
+    try:
+        twin = copy.copy(source)
+    except Exception:  # It refuses to be pickled, or its __getattr__ recurses on an empty instance.
+        twin = object.__new__(type(source))
+        vars(twin).update(vars(source))
+    if hasattr(type(source), "__del__"):
         _immortal.append(twin)  # Its destructor would close what it shares with the original.
+    if restored:
+        vars(twin).update(restored)
     if transform is not None:
-        twin.transform = transform
-        joint: Any = getattr(source, "transforms", None)  # Where torchvision's detection datasets look.
-        if isinstance(joint, StandardTransform) and joint.transform is source.transform:
+        joint: Any = getattr(twin, "transforms", None)  # Where torchvision's detection datasets look.
+        if isinstance(joint, StandardTransform) and joint.transform is twin.transform:
             twin.transforms = StandardTransform(transform, joint.target_transform)
+        twin.transform = transform
     return twin
 
 
@@ -75,8 +84,10 @@ class Observer:
         self.random = {position for position, step in enumerate(self.steps) if _looks_random(step)}
         self.floats: set[int] = set()
         self.calls: list[Call] = []
+        self.used = False  # in any way at all
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
+        self.used = True
         if len(arguments) != 1 or named:
             return self._transform(*arguments, **named)
         (value,) = arguments
@@ -95,6 +106,7 @@ class Observer:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        self.used = True
         return getattr(self._transform, name)
 
 
@@ -143,6 +155,14 @@ class Split:
         if self.place == "whole":
             return run_steps(self.after, sample)
         return replace_first(sample, run_steps(self.after, sample[0]))
+
+
+def tripwire(*_: Any, **__: Any) -> Any:
+    """Stands in for a random transform that no probe has called."""
+    raise RandomSourceError(
+        "the source applies its random transform to some samples only, so it cannot be moved behind the "
+        "cache. Take it out of the source, and apply it in sample_transform=, which sees the label too."
+    )
 
 
 def _looks_random(step: Any) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import BatchSampler, ConcatDataset, Dataset, Subset, SubsetRandomSampler
 
 from onecopy.datasets.leaf import CachedLeaf, Indices, SampleCache
 from onecopy.errors import UnsupportedError
@@ -98,6 +98,17 @@ def reaches(dataset: Any, indices: Indices | None = None) -> list[Reach]:
             "ImageList returned, or a Subset or ConcatDataset of those."
         )
     return [_merge(same) for same in found.values()]
+
+
+def machine_indices(sampler: Any) -> Indices | None:
+    """Return every index that a sampler may give this machine in any epoch, or None for all."""
+    if isinstance(sampler, BatchSampler):
+        return machine_indices(sampler.sampler)
+    if hasattr(sampler, "machine_indices"):
+        return sampler.machine_indices()  # type: ignore[no-any-return]
+    if type(sampler) is SubsetRandomSampler:
+        return np.asarray(sampler.indices, np.int64)
+    return np.fromiter(sampler, np.int64) if isinstance(sampler, list | tuple | range | np.ndarray) else None
 
 
 def _merge(same: list[Reach]) -> Reach:

@@ -7,18 +7,14 @@ import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
-from torch.utils.data import BatchSampler
-
 from onecopy.datasets.agreement import agree
 from onecopy.datasets.exchange import Exchange
 from onecopy.datasets.filling import Filler, Signals
-from onecopy.datasets.leaf import Indices
 from onecopy.datasets.machines import machine_id, number_machines
 from onecopy.datasets.meeting import meet
 from onecopy.datasets.progress import showing_progress
 from onecopy.datasets.statistics import Stats, stats_of
-from onecopy.datasets.tree import Reach, reaches
+from onecopy.datasets.tree import Reach, machine_indices, reaches
 from onecopy.errors import ArgumentError, warn
 from onecopy.sharing.keys import fingerprint
 
@@ -88,17 +84,6 @@ def _parts(dataset: Any, sampler: Any) -> list[Reach]:
             "Pass the dataset that the sampler was made for."
         )
     return reaches(dataset, machine_indices(sampler))
-
-
-def machine_indices(sampler: Any) -> Indices | None:
-    """Return every index that a sampler may give this machine in any epoch, or None for all."""
-    if isinstance(sampler, BatchSampler):
-        return machine_indices(sampler.sampler)
-    if hasattr(sampler, "machine_indices"):
-        return sampler.machine_indices()  # type: ignore[no-any-return]
-    if hasattr(sampler, "indices"):  # SubsetRandomSampler
-        return np.asarray(sampler.indices, np.int64)
-    return np.fromiter(sampler, np.int64) if isinstance(sampler, list | tuple | range | np.ndarray) else None
 
 
 def fill(

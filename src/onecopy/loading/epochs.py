@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils import data
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from onecopy.datasets.tree import walk
@@ -19,7 +20,13 @@ from onecopy.loading.samplers import DistributedSampler, check_state
 
 
 class _Used(int):
-    """An epoch that a pass has had. A plain int in its place shows that `set_epoch` was called."""
+    """An epoch that a pass has had. A plain int in its place shows that `set_epoch` was called.
+
+    Only others' samplers get one, for want of another way to notice a call with the same number.
+    """
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
 
 
 class _Counting:
@@ -27,10 +34,10 @@ class _Counting:
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.epoch = 0
+        self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = int(epoch)
+        self.epoch, self._used_epoch = int(epoch), None
 
 
 class Shuffled(_Counting, data.RandomSampler):
@@ -73,6 +80,12 @@ class Epochs:
             )
         self._saved = None
         sampler = self._own_sampler(loader)
+        shuffles_across_ranks = sampler is not None and sampler.shuffle and sampler.num_replicas > 1
+        if shuffles_across_ranks and self._order is not None and self._told(loader) is None:
+            warn(
+                f"the last pass was left unfinished, and this one starts epoch {epoch} by itself. Unless "
+                "every rank has done the same, their samples now overlap. Call set_epoch before each pass."
+            )
         self._mark(loader, epoch)
         if sampler is None:
             batches = (
@@ -89,8 +102,11 @@ class Epochs:
         else:
             if saved:
                 sampler.load_state_dict(saved["sampler"])
-            sampler.epoch = _Used(epoch)
-            self._order = ComputedOrder(sampler, loader.batch_size or 1, loader.drop_last)
+            sampler.epoch = sampler._used_epoch = epoch
+            grouping: Any = loader.batch_sampler
+            self._order = ComputedOrder(
+                sampler, getattr(grouping, "batch_size", 1), getattr(grouping, "drop_last", False)
+            )
         return self._order, pass_key(self._drawn_seed(loader), epoch, _rank(loader))
 
     def end(self, order: Order) -> None:
@@ -103,7 +119,7 @@ class Epochs:
         if saved:
             return {**saved, **state}
         if self._order is not None and self._told(loader) is None:
-            return {**state, "epoch": int(self._epoch), **self._order.state()}
+            return {**state, "epoch": int(self._epoch), **tree_map_only(_Used, int, self._order.state())}
         return {**state, "epoch": epoch}
 
     def load_state_dict(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
@@ -135,15 +151,19 @@ class Epochs:
         return epoch, self._saved if self._saved and self._saved["epoch"] == epoch else None
 
     def _told(self, loader: DataLoader[Any]) -> int | None:
-        epochs = [sampler.epoch for sampler in _counting(loader)] or [self._epoch]
-        return next((int(epoch) for epoch in epochs if type(epoch) is not _Used), None)
+        if samplers := _counting(loader):
+            return next((int(sampler.epoch) for sampler in samplers if not _is_used(sampler)), None)
+        return None if type(self._epoch) is _Used else self._epoch
 
     def _mark(self, loader: DataLoader[Any], epoch: int) -> None:
         self._epoch = _Used(epoch)
         for sampler in _counting(loader):
-            if type(sampler.epoch) is _Used:
+            if _is_used(sampler):
                 sampler.set_epoch(epoch)
-            sampler.epoch = _Used(epoch)
+            if hasattr(sampler, "_used_epoch"):
+                sampler._used_epoch = epoch
+            else:
+                sampler.epoch = _Used(epoch)
 
     def _own_sampler(self, loader: Any) -> DistributedSampler | None:
         if self._shuffle is not None:
@@ -172,7 +192,12 @@ def _samplers(loader: DataLoader[Any]) -> list[Any]:
 
 def _counting(loader: DataLoader[Any]) -> list[Any]:
     """Return the samplers that keep an epoch where we can see it."""
-    return [s for s in _samplers(loader) if hasattr(s, "set_epoch") and "epoch" in getattr(s, "__dict__", ())]
+    settable = (sampler for sampler in _samplers(loader) if hasattr(sampler, "set_epoch"))
+    return [sampler for sampler in settable if isinstance(getattr(sampler, "__dict__", {}).get("epoch"), int)]
+
+
+def _is_used(sampler: Any) -> bool:
+    return type(sampler.epoch) is _Used or getattr(sampler, "_used_epoch", None) == sampler.epoch
 
 
 def _rank(loader: DataLoader[Any]) -> int:

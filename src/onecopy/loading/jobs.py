@@ -56,9 +56,7 @@ class Crew:
             self._pool.close()
 
 
-def thread_jobs(
-    dataset: Any, tasks: Iterator[Task], crew: Crew, ahead: ReadAhead
-) -> Iterator[tuple[Task, Job]]:
+def thread_jobs(dataset: Any, tasks: Iterator[Task], crew: Crew, ahead: ReadAhead) -> Iterator[Job]:
     """Read each sample on a thread, straight into its batch."""
     read = Plan(dataset, on_threads=True, ahead=ahead).read
     read_here = Plan(dataset, on_threads=False).read
@@ -92,4 +90,4 @@ def thread_jobs(
 
         return result
 
-    return ((task, start(task)) for task in tasks)
+    return map(start, tasks)

@@ -12,18 +12,17 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from onecopy.datasets.cpus import cpus_for_rank
 from onecopy.datasets.source import SourceCache
 from onecopy.datasets.threads import READS_IN_FLIGHT
-from onecopy.datasets.tree import reaches
-from onecopy.datasets.warming import machine_indices
+from onecopy.datasets.tree import machine_indices, reaches
 from onecopy.datasets.workers import Workers
-from onecopy.errors import ArgumentError, UnsupportedError
+from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError
 from onecopy.loading.buffers import Buffers
 from onecopy.loading.columns import Room
 from onecopy.loading.device import Destination
 from onecopy.loading.epochs import Epochs, InOrder, Shuffled
 from onecopy.loading.explanation import explanation
 from onecopy.loading.jobs import CHUNK, Crew, Job, thread_jobs
-from onecopy.loading.order import Task
-from onecopy.loading.pipeline import deliver
+from onecopy.loading.order import Order, Task
+from onecopy.loading.pipeline import Backlog, Failure, Pass, deliver
 from onecopy.loading.plan import Plan
 from onecopy.loading.processes import BatchMaker, Feed, finishing, inline_jobs
 from onecopy.loading.read_ahead import ReadAhead
@@ -129,6 +128,11 @@ class Loader(DataLoader[Any]):
                 )
             return object.__getattribute__(self, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("device", "memory_format", "seed") and name in vars(self):
+            raise ReadOnlyError(f"{name} cannot be changed on a Loader. Make another: they cost nothing.")
+        super().__setattr__(name, value)
+
     def check_worker_number_rationality(self) -> None:
         """Workers are mostly threads here, and a few too many cost nothing."""
 
@@ -161,31 +165,43 @@ class Loader(DataLoader[Any]):
             cache = reach.cache
             if isinstance(cache, SourceCache) and not cache.thread_safe:
                 # A few misses, such as those that drop_last left, are not worth starting processes for.
-                missing = reach.total - sum(cache.store.count(reach.slots))
-                if missing > reach.total // 100:
+                # But a source that `worker_init_fn` opens can load nowhere else.
+                cached, failed = cache.store.count(reach.slots)
+                missing = reach.total - cached - (0 if self.worker_init_fn else failed)
+                if missing > (0 if self.worker_init_fn else reach.total // 100):
                     return (
-                        f"{missing:,} samples of {cache.store.segment.identity.name!r} are not cached, and "
+                        f"{missing:,} samples of {cache.name!r} are not cached, and "
                         "their source is not marked thread_safe; threads take over once they are"
                     )
         return ""
 
     def _batches(self) -> Generator[Any, None, None]:
         order, key = self._epochs.begin(self)
-        try:
-            with ExitStack() as stack:
-                jobs, depth = self._jobs(order.tasks(key), key, stack)
-                for task, batch in deliver(jobs, depth, self._destination):
-                    order.advance(task)
-                    yield batch
-                    del batch
-        except BaseException:
-            self._buffers = Buffers()
-            raise
+        backlog = Backlog(order.tasks(key))
+        while failure := (yield from self._until_failure(order, backlog, key)):
+            yield failure
+            order.advance(backlog.done())  # The caller has asked for more: DataLoader, too, goes on.
         self._epochs.end(order)
 
-    def _jobs(
-        self, tasks: Iterator[Task], key: bytes, stack: ExitStack
-    ) -> tuple[Iterator[tuple[Task, Job]], int]:
+    def _until_failure(
+        self, order: Order, backlog: Backlog, key: bytes
+    ) -> Generator[Any, None, Failure | None]:
+        """Yield batches. If one fails, end all threads and workers before the caller hears of it."""
+        try:
+            with ExitStack() as stack:
+                jobs, depth = self._jobs(iter(backlog), key, stack)
+                for batch in deliver(jobs, depth, self._destination):
+                    order.advance(backlog.done())
+                    yield batch
+                    del batch
+        except BaseException as error:
+            self._buffers = Buffers()
+            if isinstance(error, Exception) and backlog:
+                return Failure([error])
+            raise
+        return None
+
+    def _jobs(self, tasks: Iterator[Task], key: bytes, stack: ExitStack) -> tuple[Iterator[Job], int]:
         """Start what a pass needs. Returns its jobs, and how many to keep under way."""
 
         def crew(threads: int) -> Crew:
@@ -204,10 +220,10 @@ class Loader(DataLoader[Any]):
             return inline_jobs(stack.enter_context(closing(maker)), tasks, crew(0)), 0
         workers = self._new_workers(maker, key) if self._workers is None else self._workers
         self._workers = workers if self.persistent_workers else None
-        sent = workers.sampler.load(tasks)  # type: ignore[attr-defined]
+        workers.sampler.tasks = tasks  # type: ignore[attr-defined]
         results = stack.enter_context(workers.started())
         finishers = crew(min(self.num_workers, _MOST_FINISHING_THREADS))
-        return ((sent.popleft(), finishing(made, finishers)) for made in results), 1
+        return (finishing(made, finishers) for made in results), 1
 
     def _new_workers(self, maker: BatchMaker, key: bytes) -> Workers:
         return Workers(
@@ -221,20 +237,3 @@ class Loader(DataLoader[Any]):
             prefetch_factor=self.prefetch_factor,
             persistent_workers=self.persistent_workers,
         )
-
-
-class Pass(Iterator[Any]):
-    """One pass of a loader. It starts with its first batch, and ends its threads when it is dropped."""
-
-    def __init__(self, loader: Loader, batches: Generator[Any, None, None]) -> None:
-        self._loader = loader
-        self._batches = batches
-
-    def __next__(self) -> Any:
-        return next(self._batches)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def close(self) -> None:
-        self._batches.close()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from onecopy.loading.device import Destination
@@ -13,14 +14,55 @@ from onecopy.loading.order import Task
 T = TypeVar("T")
 
 
-def deliver(
-    jobs: Iterator[tuple[Task, Job]], depth: int, destination: Destination
-) -> Iterator[tuple[Task, Any]]:
+class Backlog:
+    """A pass's tasks. Those that were taken but are not done come again when it is iterated anew."""
+
+    def __init__(self, tasks: Iterator[Task]) -> None:
+        self._tasks = tasks
+        self._taken: deque[Task] = deque()
+
+    def __iter__(self) -> Iterator[Task]:
+        yield from list(self._taken)
+        for task in self._tasks:
+            self._taken.append(task)
+            yield task
+
+    def __bool__(self) -> bool:
+        return bool(self._taken)
+
+    def done(self) -> Task:
+        return self._taken.popleft()
+
+
+@dataclass
+class Failure:
+    """Stands in a failed batch's place. The error is taken out, or its traceback would close a cycle."""
+
+    errors: list[Exception]
+
+
+class Pass(Iterator[Any]):
+    """One pass of a loader. It starts with its first batch, and ends its threads when it is dropped."""
+
+    def __init__(self, loader: Sized, batches: Generator[Any, None, None]) -> None:
+        self._loader = loader
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
+        if type(batch) is Failure:
+            raise batch.errors.pop()
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def deliver(jobs: Iterator[Job], depth: int, destination: Destination) -> Iterator[Any]:
     """Yield finished batches, with `depth` more started and, for a device, the next one on its way there."""
-    sent: Iterator[tuple[Task, Callable[[], Any]]]
-    sent = ((task, destination.send(job())) for task, job in _ahead(jobs, depth))
-    for task, hand_over in sent if destination.is_host else _ahead(sent, 1):
-        yield task, hand_over()
+    sent = (destination.send(job()) for job in _ahead(jobs, depth))
+    for hand_over in sent if destination.is_host else _ahead(sent, 1):
+        yield hand_over()
 
 
 def _ahead(items: Iterator[T], depth: int) -> Iterator[T]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,25 +86,15 @@ class BatchMaker(Dataset[Made]):
 
 
 class Feed:
-    """The tasks for `DataLoader`'s workers, which may outlive a pass."""
+    """The sampler of `DataLoader`'s workers, which may outlive a pass: each pass sets `tasks`."""
 
-    def __init__(self) -> None:
-        self._tasks: Iterator[Task] = iter(())
-        self._sent: deque[Task] = deque()
-
-    def load(self, tasks: Iterator[Task]) -> deque[Task]:
-        """Take the next pass's tasks. Returns the queue that each joins as it goes to a worker."""
-        self._tasks, self._sent = tasks, deque()
-        return self._sent
+    tasks: Iterator[Task]
 
     def __iter__(self) -> Iterator[Task]:
-        tasks, sent = self._tasks, self._sent
-        for task in tasks:
-            sent.append(task)
-            yield task
+        return self.tasks
 
 
-def inline_jobs(maker: BatchMaker, tasks: Iterator[Task], crew: Crew) -> Iterator[tuple[Task, Job]]:
+def inline_jobs(maker: BatchMaker, tasks: Iterator[Task], crew: Crew) -> Iterator[Job]:
     def start(task: Task) -> Job:
         def result() -> Callable[[], Any]:
             with GeneratorWatch():  # The training loop's own sequence of random numbers goes on.
@@ -114,7 +103,7 @@ def inline_jobs(maker: BatchMaker, tasks: Iterator[Task], crew: Crew) -> Iterato
 
         return result
 
-    return ((task, start(task)) for task in tasks)
+    return map(start, tasks)
 
 
 def finishing(made: Made, crew: Crew) -> Job:

@@ -108,6 +108,7 @@ class SourceReader(LeafReader):
         self, dataset: CachedSource, outer: list[Any], on_threads: bool, ahead: ReadAhead | None
     ) -> None:
         super().__init__(dataset._cache, on_threads, ahead)
+        dataset._cache.warn_of_edits()
         self._length, self._split = len(dataset), dataset.split
         self._may_load = dataset._cache.thread_safe or not on_threads
         self._outer = Recipe(outer)

@@ -69,12 +69,13 @@ class DistributedSampler(data.DistributedSampler[int]):
         self._progress = Progress()
         self._resuming = False
         self._told_epoch = False
+        self._used_epoch: int | None = None  # set by a Loader that has started a pass with it
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's shuffle. A loaded position stays if it lies in that epoch."""
         if not (self._resuming and epoch == self.epoch):
             self._base, self._progress, self._resuming = 0, Progress(), False
-        self.epoch, self._told_epoch = epoch, True
+        self.epoch, self._told_epoch, self._used_epoch = epoch, True, None
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self._lists(self._begin()))
@@ -92,7 +93,7 @@ class DistributedSampler(data.DistributedSampler[int]):
         base, steps = state["base"], state["steps"]
         if state["num_replicas"] != self.num_replicas:
             base, steps = min(base + steps * state["num_replicas"], self._length), 0
-        self.seed = state["seed"]
+        self.seed, self._used_epoch = state["seed"], None
         # StatefulDataLoader loads late, after the loop has already named the epoch that follows.
         if not (self._told_epoch and self.epoch > state["epoch"] and steps >= self._steps_from(base)):
             self.epoch, self._base, self._progress, self._resuming = (
