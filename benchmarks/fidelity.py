@@ -11,6 +11,7 @@ from torchvision import transforms as t
 from torchvision.transforms import autoaugment
 
 import onecopy
+from onecopy.imaging.deferred import realized
 from onecopy.imaging.forms import RGB
 from onecopy.loading.dice import Dice
 from onecopy.loading.recipe import Recipe
@@ -26,7 +27,7 @@ def report(what, pairs):
 
 def fused(step, image, position=0):
     recipe = Recipe([step])
-    return recipe.on_pixels(image, recipe.run_from(0, RGB), Dice(b"", position)).pixels
+    return realized(recipe.on_pixels(image, recipe.run_from(0, RGB), Dice(b"", position)).pixels)
 
 
 def crops(dataset, side):

@@ -163,7 +163,7 @@ def gil_share(folder):
 
     import onecopy
 
-    tiny = t.Compose([t.RandomResizedCrop(7), t.RandomHorizontalFlip(), t.PILToTensor()])
+    tiny = t.Compose([t.RandomResizedCrop(16), t.RandomHorizontalFlip(), t.PILToTensor()])
     loader = onecopy.Loader(onecopy.ImageFolder(folder, tiny, size=8), BATCH, True, num_workers=1)
     return lambda: sum(len(images) for images, _ in loader)
 

@@ -40,9 +40,9 @@ def hue(pixels: Bytes, turn: float, *, like_pillow: bool) -> Bytes:
     if pixels.shape[2] == 1:
         return pixels
     hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV_FULL)
-    plane = cv2.extractChannel(hsv, 0)
-    plane += np.uint8((int(turn * 255) if like_pillow else round(turn * 256)) % 256)
-    return with_channels(cv2.cvtColor(cv2.insertChannel(plane, hsv, 0), cv2.COLOR_HSV2RGB_FULL))
+    shift = (int(turn * 255) if like_pillow else round(turn * 256)) % 256
+    hsv += np.frombuffer(bytes([shift, 0, 0]) * pixels.shape[1], np.uint8).reshape(-1, 3)  # It wraps around.
+    return with_channels(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL))
 
 
 def gray(pixels: Bytes, channels: int) -> Bytes:

@@ -77,7 +77,7 @@ def from_pixels(pixels: Bytes, form: Form) -> Any:
 def write_planes(pixels: Bytes, floats: Floats | None, out: Any) -> None:
     """Write an image into a (channels, height, width) array."""
     if floats is None:
-        cv2.split(pixels, list(out))
+        cv2.split(pixels, (out[0], out[1], out[2]) if len(out) == 3 else (out[0],))
         return
     for plane, scale, bias, target in zip(cv2.split(pixels), *floats, out):
         cv2.addWeighted(plane, scale, plane, 0, bias, target, cv2.CV_32F)

@@ -73,7 +73,7 @@ def _from_scaled_decode(image: Jpeg, box: Box, shrink: int, size: tuple[int, int
 
 def _hardly_aliases(pixels: Bytes, down: float, across: float) -> bool:
     """Judge from a few rows whether an image is smooth enough to shrink without antialiasing."""
-    if max(down, across) > _MOST_PLAIN_SHRINK or min(pixels.shape[:2]) < 2:
+    if down > _MOST_PLAIN_SHRINK or across > _MOST_PLAIN_SHRINK or 1 in pixels.shape[:2]:
         return False
     rows = pixels[:-1:_SAMPLED_ROW_STEP]
     aliasing = 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 from torch.utils.data import default_collate
 
 from onecopy.datasets.samples import replace_first
+from onecopy.imaging.deferred import Deferred
 from onecopy.loading.collating import collate
 from onecopy.loading.columns import ArrayColumn, ImageColumn, Room, is_gathered
 from onecopy.loading.readers import Later
 from onecopy.loading.recipe import Draft
 
+Write = tuple[ImageColumn | ArrayColumn, int, Any]
 _PLACED = 0  # Stands for a value in a column while the rest of the sample is collated.
 _WHOLE = object()  # The key of a sample that is no container.
 
@@ -27,34 +30,46 @@ class Batch:
         self._placed: list[list[Any]] = [[] for _ in range(count)]  # the keys, for each sample
         self._lock = threading.Lock()
 
-    def put(self, position: int, sample: Any) -> None:
-        """Write a sample's images and large arrays into their columns, and keep the rest."""
-        kind, placed = type(sample), self._placed[position]
+    def put_all(self, samples: Iterable[tuple[int, Any]]) -> None:
+        """Take samples with their positions. The kernels that they have put off run together, at the end."""
+        writes: list[Write] = []
+        for position, sample in samples:
+            self._rests[position] = self._take(position, sample, writes)
+        for column, position, value in writes:
+            column.write(position, value)
+
+    def _take(self, position: int, sample: Any, writes: list[Write]) -> Any:
+        """Give a sample's images and large arrays to their columns, and return the rest."""
+        kind = type(sample)
         if kind is tuple or kind is list or kind is dict:
             rest: Any = dict(sample) if kind is dict else list(sample)
             for key, value in sample.items() if kind is dict else enumerate(sample):
-                if (type(value) is Draft or is_gathered(value)) and self._write(key, position, value):
+                if type(value) is not int and self._place(key, position, value, writes):
                     rest[key] = _PLACED
-                    placed.append(key)
-        elif isinstance(sample, tuple | list) and sample and type(sample[0]) is Draft:
-            rest = sample
-            if self._write(0, position, sample[0]):
-                rest = replace_first(sample, _PLACED)
-                placed.append(0)
-        elif (kind is Draft or is_gathered(sample)) and self._write(_WHOLE, position, sample):
-            rest = _PLACED
-            placed.append(_WHOLE)
-        else:
-            rest = sample
-        self._rests[position] = rest
+            return rest
+        if isinstance(sample, tuple | list) and sample and type(sample[0]) is Draft:
+            return replace_first(sample, _PLACED) if self._place(0, position, sample[0], writes) else sample
+        return _PLACED if self._place(_WHOLE, position, sample, writes) else sample
 
-    def _write(self, key: Any, position: int, value: Any) -> bool:
+    def _place(self, key: Any, position: int, value: Any, writes: list[Write]) -> bool:
+        is_draft = type(value) is Draft
         if key not in self._columns:
+            if not (is_draft or is_gathered(value)):
+                return False
             with self._lock:
                 if key not in self._columns:
-                    kind = ImageColumn if type(value) is Draft else ArrayColumn
-                    self._columns[key] = kind(value, len(self._rests), self._room)
-        return self._columns[key].write(position, value)
+                    self._columns[key] = (ImageColumn if is_draft else ArrayColumn)(
+                        value, len(self._rests), self._room
+                    )
+        column = self._columns[key]
+        if not column.accepts(value):
+            return False
+        if is_draft and (type(value.pixels) is not Deferred or value.pixels.source.flags.owndata):
+            column.write(position, value)  # At once, while its pixels are in the core's cache.
+        else:
+            writes.append((column, position, value))
+        self._placed[position].append(key)
+        return True
 
     def unlabelled(self) -> list[list[Any]]:
         """Return the samples that end in a `Later`, for the caller to replace."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onecopy.imaging.deferred import realized
 from onecopy.imaging.forms import Floats, write_interleaved, write_planes
 from onecopy.loading.buffers import Buffers
 from onecopy.loading.device import Destination
@@ -45,23 +46,22 @@ class ImageColumn:
         self._floats: list[Floats | None] = [first.form.floats] * count
         self._patches: dict[int, Sequence[Patch]] = {}
 
-    def write(self, position: int, draft: Any) -> bool:
-        if type(draft) is not Draft or draft.pixels.shape != self._shape:
-            return False
-        floats, out = draft.form.floats, self._array[position]
-        if (floats is not None) != self._is_float:
-            return False
+    def accepts(self, value: Any) -> bool:
+        alike = type(value) is Draft and value.pixels.shape == self._shape
+        return alike and (value.form.floats is not None) == self._is_float
+
+    def write(self, position: int, draft: Draft) -> None:
+        pixels, floats, out = realized(draft.pixels), draft.form.floats, self._array[position]
         if self._planar:
-            write_planes(draft.pixels, floats, out)
+            write_planes(pixels, floats, out)
         elif self._destination.is_host:
-            write_interleaved(draft.pixels, floats, out)
+            write_interleaved(pixels, floats, out)
         else:
-            np.copyto(out, draft.pixels)
+            np.copyto(out, pixels)
             self._floats[position], self._patches[position] = floats, draft.patches
-            return True
+            return
         if draft.patches:
             write_patches(draft.patches, out if self._planar else out.transpose(2, 0, 1))
-        return True
 
     def finish(self) -> torch.Tensor:
         destination = self._destination
@@ -89,11 +89,11 @@ class ArrayColumn:
         array = _as_array(first)
         self._array, self._tensor = room.buffers.take((count, *array.shape), array.dtype, room.pin_for)
 
-    def write(self, position: int, value: Any) -> bool:
-        if not is_gathered(value) or (type(value), value.dtype, value.shape) != self._like:
-            return False
-        np.copyto(self._array[position], _as_array(value))
-        return True
+    def accepts(self, value: Any) -> bool:
+        return is_gathered(value) and (type(value), value.dtype, value.shape) == self._like
+
+    def write(self, position: int, value: Any) -> None:
+        self._array[position] = _as_array(value)
 
     def finish(self) -> torch.Tensor:
         return self._tensor.view(torch.bfloat16) if self._like[1] is torch.bfloat16 else self._tensor

@@ -38,9 +38,9 @@ class Crew:
 
     def spread(self, count: int, work: Callable[[range], None]) -> Callable[[], None]:
         """Start `work` on the chunks of range(count), and return the function that waits for it."""
-        if self._pool is None:
-            return partial(work, range(count))
         chunks = (range(start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))
+        if self._pool is None:
+            return partial(_one_by_one, work, chunks)
         return partial(self._wait, [self._pool.submit(work, chunk) for chunk in chunks])
 
     def _wait(self, futures: list[Future[None]]) -> None:
@@ -56,6 +56,11 @@ class Crew:
             self._pool.close()
 
 
+def _one_by_one(work: Callable[[range], None], chunks: Iterator[range]) -> None:
+    for chunk in chunks:
+        work(chunk)
+
+
 def thread_jobs(dataset: Any, tasks: Iterator[Task], crew: Crew, ahead: ReadAhead) -> Iterator[Job]:
     """Read each sample on a thread, straight into its batch."""
     read = Plan(dataset, on_threads=True, ahead=ahead).read
@@ -66,24 +71,25 @@ def thread_jobs(dataset: Any, tasks: Iterator[Task], crew: Crew, ahead: ReadAhea
         batch, put_off = Batch(len(indices), crew.room), []
         reads = ahead.start(dataset, indices)
 
-        def work(chunk: range) -> None:
+        def samples(chunk: range) -> Iterator[tuple[int, Any]]:
             for position in chunk:
                 if crew.closed:
                     return
                 try:
-                    batch.put(position, read(indices[position], Dice(key, first + position)))
+                    yield position, read(indices[position], Dice(key, first + position))
                 except NotOnThreads:
                     put_off.append(position)
 
-        wait_for_threads = crew.spread(len(indices), work)
+        wait_for_threads = crew.spread(len(indices), lambda chunk: batch.put_all(samples(chunk)))
 
         def result() -> Callable[[], Any]:
             wait_for_threads()
             ahead.forget(reads)
             if (unlabelled := batch.unlabelled()) or put_off:
                 with Dice(key, first).lending_globals():
-                    for position in sorted(put_off):
-                        batch.put(position, read_here(indices[position], Dice(key, first + position)))
+                    batch.put_all(
+                        (at, read_here(indices[at], Dice(key, first + at))) for at in sorted(put_off)
+                    )
                     for sample in unlabelled:
                         sample[-1] = sample[-1].transform(sample[-1].label)
             return batch.finish

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from onecopy.datasets.samples import replace_first
+from onecopy.imaging.deferred import realized
 from onecopy.imaging.forms import Form
 from onecopy.loading.batch import Batch, with_value
 from onecopy.loading.collating import collate
@@ -61,7 +62,9 @@ class BatchMaker(Dataset[Made]):
         bare = drafts[0] is samples[0]
         rest = None if bare else collate(default_collate, [replace_first(sample, 0) for sample in samples])
         # In a worker, this stacks them straight into shared memory.
-        pixels = default_collate([torch.from_numpy(np.require(d.pixels, requirements="W")) for d in drafts])
+        pixels = default_collate(
+            [torch.from_numpy(np.require(realized(d.pixels), requirements="W")) for d in drafts]
+        )
         return Made(rest, pixels, [(draft.form, draft.patches) for draft in drafts], bare)
 
     def _samples(self, task: Task) -> list[Any]:
@@ -113,8 +116,7 @@ def finishing(made: Made, crew: Crew) -> Job:
     pixels, batch = made.pixels.numpy(), Batch(len(made.finishes), crew.room)
 
     def work(chunk: range) -> None:
-        for position in chunk:
-            batch.put(position, Draft(pixels[position], *made.finishes[position]))
+        batch.put_all((position, Draft(pixels[position], *made.finishes[position])) for position in chunk)
 
     wait_for_threads = crew.spread(len(pixels), work)
 

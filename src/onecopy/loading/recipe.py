@@ -7,9 +7,10 @@ from typing import Any
 
 from onecopy.datasets.samples import holder_of, replace_first, transform_first
 from onecopy.imaging.decode import Jpeg
+from onecopy.imaging.deferred import Deferred, realized
 from onecopy.imaging.forms import Form, form_of, from_pixels, to_pixels
 from onecopy.loading.dice import Dice
-from onecopy.loading.steps.registry import Patch, Run, compile_run, is_known
+from onecopy.loading.steps.registry import Patch, Run, compile_run, fuse, is_known
 from onecopy.memory.libc import Bytes
 
 
@@ -18,7 +19,9 @@ class Draft:
 
     __slots__ = ("form", "info", "patches", "pixels")
 
-    def __init__(self, pixels: Bytes, form: Form, patches: Sequence[Patch] = (), info: Any = None) -> None:
+    def __init__(
+        self, pixels: Bytes | Deferred, form: Form, patches: Sequence[Patch] = (), info: Any = None
+    ) -> None:
         self.pixels = pixels
         self.form = form
         self.patches = patches
@@ -26,7 +29,7 @@ class Draft:
 
     def finished(self) -> Any:
         """Return what torchvision would have."""
-        image = from_pixels(self.pixels, self.form)
+        image = from_pixels(realized(self.pixels), self.form)
         if self.patches:
             write_patches(self.patches, image.numpy())
         if self.info and self.form.kind == "pil":
@@ -78,7 +81,7 @@ class Recipe:
         self, image: Bytes | Jpeg, run: Run, dice: Dice, position: int = 0, info: Any = None
     ) -> Any:
         """Apply a run that starts at `position`, then all that follows it."""
-        pixels: Any = image.decode() if type(image) is Jpeg and not run.takes_jpeg else image
+        pixels: Any = image
         for operation in run.operations:
             pixels = operation(pixels, dice)
         draft = Draft(pixels, run.form, (), info)
@@ -120,9 +123,10 @@ class Recipe:
                 position += 1
                 continue
             run = self.run_from(position, form)
-            for offset, step in enumerate(self.steps[position : position + run.count], 1):
-                after = compile_run(self.steps[position : position + offset], form).form
-                yield step, "", after.floats is not None and not compile_run([step], after).operations
+            for step in self.steps[position : position + run.count]:
+                fused = fuse(step, form)
+                form = fused.form
+                yield step, "", form.floats is not None and fused.operation is None
             position += run.count
             if run.obstacle:
                 yield self.steps[position], run.obstacle, False

@@ -8,6 +8,7 @@ from typing import Any
 from onecopy.errors import ArgumentError
 from onecopy.imaging import geometry
 from onecopy.imaging.decode import Jpeg
+from onecopy.imaging.deferred import Deferred, realized
 from onecopy.imaging.forms import Form
 from onecopy.imaging.resize import MODES, Box, crop, crop_and_resize
 from onecopy.loading.dice import Dice
@@ -29,18 +30,21 @@ _ATTEMPTS = 10  # torchvision's, before it falls back on a central crop
 @fuses("RandomResizedCrop")
 def _random_resized_crop(step: Any, form: Form) -> Fused:
     mode, size = _resize_mode(step, form), _pair(step.size)
-    scale, ratio = tuple(step.scale), tuple(step.ratio)
+    scale, ratio, shape = tuple(step.scale), tuple(step.ratio), (*size, form.channels)
 
-    def apply(image: Bytes | Jpeg, dice: Dice) -> Bytes:
-        return crop_and_resize(image, draw_crop(image.shape, scale, ratio, dice), size, mode, exact=False)
+    def apply(image: Bytes | Jpeg, dice: Dice) -> Bytes | Deferred:
+        box = draw_crop(image.shape, scale, ratio, dice)
+        if isinstance(image, Jpeg):  # Now, while a broken one can still be put down to its sample.
+            return crop_and_resize(image, box, size, mode, exact=False)
+        return Deferred(crop(image, box), shape, mode)
 
-    return Fused(form, apply, takes_jpeg=True)
+    return Fused(form, apply, takes=Jpeg, defers=True)
 
 
 def draw_crop(shape: tuple[int, ...], scale: tuple[float, ...], ratio: tuple[float, ...], dice: Dice) -> Box:
     height, width, _ = shape
     for _ in range(_ATTEMPTS):
-        area = height * width * dice.uniform(*scale)
+        area = height * width * (scale[0] + (scale[1] - scale[0]) * dice.random())
         aspect = ratio[0] * (ratio[1] / ratio[0]) ** dice.random()
         across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < across <= width and 0 < down <= height:
@@ -67,7 +71,7 @@ def _resize(step: Any, form: Form) -> Fused:
             size = (long, short) if width <= height else (short, long)
         return crop_and_resize(image, Box(0, 0, height, width), size, mode, exact=True)
 
-    return Fused(form, apply, takes_jpeg=True)
+    return Fused(form, apply, takes=Jpeg)
 
 
 @fuses("CenterCrop")
@@ -79,11 +83,11 @@ def _center_crop(step: Any, form: Form) -> Fused:
         rows, columns = max(down - image.shape[0], 0), max(across - image.shape[1], 0)
         if rows or columns:
             sides = columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2
-            image = geometry.pad(_decoded(image), sides, (0, 0, 0), "constant")
+            image = geometry.pad(realized(image), sides, (0, 0, 0), "constant")
         height, width, _ = image.shape
         return crop(image, Box(round((height - down) / 2), round((width - across) / 2), down, across))
 
-    return Fused(form, apply, takes_jpeg=True)
+    return Fused(form, apply, takes=Jpeg)
 
 
 @fuses("RandomCrop")
@@ -97,7 +101,7 @@ def _random_crop(step: Any, form: Form) -> Fused:
 
     def apply(image: Bytes | Jpeg, dice: Dice) -> Bytes:
         if any(sides):
-            image = geometry.pad(_decoded(image), sides, fill, mode)
+            image = geometry.pad(realized(image), sides, fill, mode)
         rows, columns = max(down - image.shape[0], 0), max(across - image.shape[1], 0)
         if rows or columns:
             if not grows:
@@ -105,11 +109,11 @@ def _random_crop(step: Any, form: Form) -> Fused:
                     f"RandomCrop needs {down}x{across} pixels, and an image has {image.shape[0]}x"
                     f"{image.shape[1]}. Resize it first, or pass pad_if_needed=True."
                 )
-            image = geometry.pad(_decoded(image), (columns, rows, columns, rows), fill, mode)
+            image = geometry.pad(realized(image), (columns, rows, columns, rows), fill, mode)
         height, width, _ = image.shape
         return crop(image, Box(dice.below(height - down + 1), dice.below(width - across + 1), down, across))
 
-    return Fused(form, apply, takes_jpeg=True)
+    return Fused(form, apply, takes=Jpeg)
 
 
 @fuses("Pad")
@@ -118,11 +122,23 @@ def _pad(step: Any, form: Form) -> Fused:
     return Fused(form, lambda pixels, dice: geometry.pad(pixels, sides, fill, mode))
 
 
-@fuses("RandomHorizontalFlip", "RandomVerticalFlip")
-def _flip(step: Any, form: Form) -> Fused:
+@fuses("RandomHorizontalFlip")
+def _horizontal_flip(step: Any, form: Form) -> Fused:
     require_movable(form)
-    horizontal = "Horizontal" in type(step).__name__
-    return Fused(form, by_chance(step.p, lambda pixels, dice: geometry.flip(pixels, horizontal=horizontal)))
+    chance = step.p
+
+    def apply(image: Any, dice: Dice) -> Deferred:
+        deferred = image if type(image) is Deferred else Deferred(image, image.shape)
+        deferred.mirrored ^= dice.random() < chance
+        return deferred
+
+    return Fused(form, apply, takes=Deferred, defers=True)
+
+
+@fuses("RandomVerticalFlip")
+def _vertical_flip(step: Any, form: Form) -> Fused:
+    require_movable(form)
+    return Fused(form, by_chance(step.p, lambda pixels, dice: geometry.flip(pixels, horizontal=False)))
 
 
 @fuses("RandomRotation")
@@ -167,7 +183,3 @@ def _sides(padding: Any) -> tuple[int, int, int, int]:
 
 def _pair(size: Any) -> tuple[int, int]:
     return int(size[0]), int(size[-1])
-
-
-def _decoded(image: Bytes | Jpeg) -> Bytes:
-    return image.decode() if isinstance(image, Jpeg) else image

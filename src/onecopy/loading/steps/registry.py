@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torchvision import transforms
 from torchvision.transforms import v2
 
+from onecopy.imaging.decode import Jpeg
+from onecopy.imaging.deferred import Deferred, realized
 from onecopy.imaging.forms import Form
 from onecopy.imaging.geometry import Fill
 from onecopy.imaging.resize import Box
@@ -26,7 +28,7 @@ class Patch(NamedTuple):
 
 
 # An operation never writes to its input, which may be the cache itself.
-Operation = Callable[[Any, Dice], Bytes]
+Operation = Callable[[Any, Dice], Any]
 PatchOperation = Callable[[list[Patch], tuple[int, ...], Dice], None]
 
 
@@ -36,7 +38,8 @@ class Fused:
 
     form: Form
     operation: Operation | None = None
-    takes_jpeg: bool = False  # The operation decodes a `Jpeg` itself, and only as far as it needs.
+    takes: type | None = None  # Besides pixels: a `Jpeg`, of which it decodes what it needs, or a `Deferred`.
+    defers: bool = False  # It may return a `Deferred`.
     patching: PatchOperation | None = None
 
 
@@ -116,12 +119,13 @@ class Run:
     count: int = 0
     operations: list[Operation] = field(default_factory=list)
     patchings: list[PatchOperation] = field(default_factory=list)
-    takes_jpeg: bool = False
     obstacle: str = ""  # why the next step is not part of it
 
 
 def compile_run(steps: Sequence[Any], form: Form) -> Run:
+    """The run's operations take pixels or a `Jpeg`, and give pixels or a `Deferred`."""
     run = Run(form)
+    lazy: type | None = Jpeg  # what the next operation may be given in place of pixels
     for step in steps:
         try:
             fused = fuse(step, run.form)
@@ -129,11 +133,13 @@ def compile_run(steps: Sequence[Any], form: Form) -> Run:
             run.obstacle = str(reason)
             break
         if fused.operation is not None:
-            run.takes_jpeg = run.takes_jpeg if run.operations else fused.takes_jpeg
-            run.operations.append(fused.operation)
+            run.operations += [realized] * (lazy not in (None, fused.takes)) + [fused.operation]
+            lazy = Deferred if fused.defers else None
         if fused.patching is not None:
             run.patchings.append(fused.patching)
         run.form, run.count = fused.form, run.count + 1
+    if lazy is Jpeg:
+        run.operations.append(realized)
     return run
 
 
@@ -151,7 +157,7 @@ def _random_apply(step: Any, form: Form) -> Fused:
     def apply(pixels: Bytes, dice: Dice) -> Bytes:
         for operation in run.operations:
             pixels = operation(pixels, dice)
-        return pixels
+        return realized(pixels)
 
     return Fused(form, by_chance(step.p, apply))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from tokenize import TokenError
 from typing import Any, BinaryIO
@@ -80,7 +81,9 @@ def _to_arrow(file: str, cells: NDArray[Any]) -> Any:
     cells = np.ascontiguousarray(cells.astype(str) if cells.dtype.kind == "u" else cells)
     cells = cells.astype(cells.dtype.newbyteorder("="), copy=False)
     units = cells.view(np.uint8 if cells.dtype.kind == "S" else np.uint32).reshape(len(cells), -1)
-    if units.max() >= 0x80:
+    if (highest := int(units.max())) > sys.maxunicode:
+        raise ArgumentError(f"{file!r} is damaged: a cell holds what is no text. Save it again.")
+    if highest >= 0x80:
         # Bytes are a file system's names, which need not be UTF-8.
         data, _, ends = Texts.of(list(map(os.fsdecode, cells.tolist())))
         return text_array(data, ends)
