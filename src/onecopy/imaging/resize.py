@@ -20,8 +20,8 @@ MODES = ("bilinear", "bicubic", "nearest", "nearest-exact", "box", "hamming", "l
 _MOST_PLAIN_SHRINK = 1.6
 # The most that (shrink - 1) * mean step between neighbours may be, summed over both axes. On photos
 # and on noise, leaving out the antialiasing then costs about 1/255 at most.
-_MOST_ALIASING = 5.0
-_SAMPLED_ROW_STEP = 15
+_MOST_ALIASING = 6.0
+_SAMPLED_ROW_STEP = 23
 # A scaled decode is a box filter, which turns fine stripes into coarse ones. For each factor, the least
 # shrink in all that smooths those away again.
 _SCALED_DECODES = {8: 72, 4: 20, 2: 6}
@@ -86,7 +86,8 @@ def _hardly_aliases(pixels: Bytes, down: float, across: float) -> bool:
 
 def _by_torch(pixels: Bytes, size: tuple[int, int], mode: str) -> Bytes:
     # A copy of our own: torch would make one on its thread pool, and warns of read-only arrays.
-    batch = torch.from_numpy(np.array(pixels, order="C")[None]).permute(0, 3, 1, 2)
+    # With `[None]` for the reshape, the stride of 0 would make torch answer in planes, a slow copy from here.
+    batch = torch.from_numpy(np.array(pixels, order="C").reshape(1, *pixels.shape)).permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(batch, size, mode=mode, antialias=True)
     return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
 

@@ -18,7 +18,7 @@ from onecopy.loading.read_ahead import ReadAhead
 from onecopy.loading.readers import NotOnThreads
 
 # Samples that one thread takes at a time: few enough to spread a batch, enough to hide the handover.
-CHUNK = 16
+CHUNK = 32
 
 # Waits for a batch's samples, and returns the function that puts it together.
 Job = Callable[[], Callable[[], Any]]

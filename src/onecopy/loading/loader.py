@@ -212,7 +212,7 @@ class Loader(DataLoader[Any]):
         if not self._obstacle(Plan(self.dataset, on_threads=False)):
             self._workers = None
             threads, ahead = crew(self.num_workers), stack.enter_context(closing(ReadAhead()))
-            samples = max(2 * CHUNK * self.num_workers, 4 * READS_IN_FLIGHT)
+            samples = max(CHUNK * (self.num_workers + 2), 4 * READS_IN_FLIGHT)
             depth = max(self.prefetch_factor or 1, -(-samples // (self.batch_size or samples)))
             return thread_jobs(self.dataset, tasks, threads, ahead), depth
         maker = BatchMaker(self.dataset, self.collate_fn, self.batch_sampler is not None, self.worker_init_fn)
