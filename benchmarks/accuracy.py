@@ -1,6 +1,6 @@
 """A small CNN trained with DataLoader and with Loader, from several seeds each.
 
-    python benchmarks/accuracy.py PHOTOS [--seeds 4]
+    python benchmarks/accuracy.py PHOTOS [--seeds 5]
 
 Each of 20 photos is a class. The net learns from augmented crops, and is tested on fixed crops that
 torchvision makes, so a difference in the loaders' pixels or draws would show as one in accuracy.

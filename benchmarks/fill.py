@@ -106,7 +106,7 @@ def cold(wrapper, folder, *job):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def measure(kind, wrapper, files, whole, nbytes, decode_seconds):
+def measure(kind, wrapper, files, whole, nbytes):
     limit, stock_seconds = (
         cold(wrapper, whole, "sequential")["seconds"],
         cold(wrapper, files, "stock")["seconds"],
@@ -119,16 +119,17 @@ def measure(kind, wrapper, files, whole, nbytes, decode_seconds):
         figure = f"{share:.0%} of the bandwidth, {stock_seconds / result['seconds']:.1f} times stock"
         check(f"{kind}: warm by {ranks} ranks", figure, share >= 0.8, "80%")
         check(f"{kind}: listing by {ranks} ranks", f"{listing:.0%} of the fill", listing < 0.5, "under 50%")
+    read_all(files)
+    decode_seconds = decoding(files)["seconds"]
+    print(f"       the cores decode and resize {IMAGES / decode_seconds:.0f} images/s")
     share = max(limit, decode_seconds) / cold(wrapper, files, "warm", 1, 256)["seconds"]
     slower = "storage" if limit > decode_seconds else "cores"
     check(f"{kind}: warm with size=256", f"{share:.0%} of the {slower}' rate", share >= 0.85, "85%")
     times = stock_seconds / cold(wrapper, files, "first_epoch")["seconds"]
-    check(
-        f"{kind}: first epoch with no warm",
-        f"{times:.1f} times stock",
-        times >= 3 or kind != "network",
-        "3 on a network",
-    )
+    if kind == "network":
+        check("network: first epoch with no warm", f"{times:.1f} times stock", times >= 3, 3)
+    else:
+        print(f"       {kind}: first epoch with no warm: {times:.1f} times stock")
 
 
 def main():
@@ -143,12 +144,9 @@ def main():
         whole.mkdir()
         nbytes = (whole / "all.bin").write_bytes(b"".join(path.read_bytes() for path in files.rglob("*.jpg")))
         os.sync()
-        read_all(files)
-        decode_seconds = decoding(files)["seconds"]
-        print(f"       the cores decode and resize {IMAGES / decode_seconds:.0f} images/s")
         wrappers = {kind: wrapper for kind in ("disk", "network") if (wrapper := getattr(args, kind))}
         for kind, wrapper in (wrappers or {"local": ""}).items():
-            measure(kind, wrapper, files, whole, nbytes, decode_seconds)
+            measure(kind, wrapper, files, whole, nbytes)
     finish()
 
 

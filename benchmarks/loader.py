@@ -1,6 +1,6 @@
 """Loader beside stock DataLoader and, where they are installed, FFCV, TurboLoader and DALI.
 
-    python benchmarks/loader.py PHOTOS [CASE ...] [--rounds 5] [--plot FILE]
+    python benchmarks/loader.py PHOTOS [CASE ...] [--rounds 3] [--plot FILE]
 
 Each contender has a process of its own. They take turns, and each figure is the median of its rounds.
 """
@@ -218,7 +218,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos")
     parser.add_argument("cases", nargs="*", default=[*CASES, "threads", "arrays"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot")
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Some peers use every core that they see.

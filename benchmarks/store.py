@@ -14,6 +14,7 @@ import time
 import tracemalloc
 from collections import deque
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import torch
@@ -100,11 +101,13 @@ def hits():
                 for index in range(len(source)):
                     os.write(fd, np.asarray(dataset[index][0]))
                     writer.put(b"%d" % index, pickle.dumps(source[index], 5))
+                    writer.put(b"usual %d" % index, pickle.dumps(source[index]))
             with database.begin(buffers=True) as reader:
                 times = best_times(
                     np.random.permutation(len(source)).tolist(),
                     onecopy=dataset.__getitem__,
                     pread=lambda index, fd=fd, nbytes=nbytes: os.pread(fd, nbytes, index * nbytes),
+                    lmdb_usual=partial(usual_lmdb_read, database),
                     lmdb=lambda index, reader=reader: pickle.loads(reader.get(b"%d" % index)),
                 )
         os.close(fd)
@@ -112,11 +115,17 @@ def hits():
         figures = ", ".join(f"{name} {micros:.1f}" for name, micros in times.items()) + " µs"
         check(what, figures, times["onecopy"] <= 1.5 * times["pread"] + 10, "1.5 times pread + 10 µs")
         check(
-            f"{what}, LMDB's time over ours",
+            f"{what}, tuned LMDB's time over ours",
             f"{times['lmdb'] / times['onecopy']:.2f}",
             times["lmdb"] > times["onecopy"],
             1,
         )
+
+
+def usual_lmdb_read(database, index):
+    """As datasets are commonly written. The other LMDB read is tuned: one transaction, and no extra copy."""
+    with database.begin() as reader:
+        return pickle.loads(reader.get(b"usual %d" % index))
 
 
 def best_times(indices, **reads):

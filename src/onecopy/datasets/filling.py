@@ -88,7 +88,8 @@ class Filler:
 
     def _on_threads(self, take: Take, count: int) -> None:
         threads = max(READS_IN_FLIGHT, cpus_for_process() + 8) if self._workers is None else self._workers
-        cores = threading.Semaphore(cpus_for_process())
+        # Twice the cores, so that none idles while a thread waits for the GIL or the write lock.
+        cores = threading.Semaphore(2 * cpus_for_process())
 
         def fill(slot: int) -> None:
             fetched = self._cache.fetch(slot)

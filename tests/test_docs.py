@@ -1,0 +1,39 @@
+"""The manual's examples run, and its links and signatures are true."""
+
+import inspect
+import re
+
+import pytest
+from support import ROOT, make_folder, run
+
+import onecopy
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/loader.md", "docs/sharing.md"])
+def test_a_pages_examples_run_in_order(page, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    make_folder(tmp_path / "data" / "train")
+    (tmp_path / "page.py").write_text("\n".join([*blocks, f"print({len(blocks)}, 'blocks ran')"]))
+    assert re.search(r"[1-9]\d* blocks ran\n$", run("page.py", cwd=tmp_path))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
+
+
+def test_the_reference_has_every_public_name_and_only_real_arguments():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in onecopy.__all__ if name not in text] == []
+    signatures = re.findall(r"^(\w+)\((.*?)\)(?: ->| +#|$)", text, re.DOTALL | re.MULTILINE)
+    assert len(signatures) == 10
+    for name, arguments in signatures:
+        real = inspect.signature(getattr(onecopy, name)).parameters
+        assert set(re.findall(r"(\w+)=", arguments)) <= set(real), name
