@@ -25,6 +25,7 @@ bench: .venv/.installed-dev
 	-$(BIN)/onecopy compare "$(DATA)"
 	-$(BIN)/python benchmarks/store.py
 	-$(if $(wildcard .venv-peers/.installed),$(PEERS),$(BIN))/python benchmarks/loader.py "$(DATA)" --plot docs/loader.png
+	-$(if $(wildcard .venv-peers/.installed),$(PEERS),$(BIN))/python benchmarks/kernels.py "$(DATA)"
 	-$(BIN)/python benchmarks/fidelity.py "$(DATA)"
 	-$(BIN)/python benchmarks/accuracy.py "$(DATA)"
 	-$(BIN)/python benchmarks/fill.py "$(DATA)" --disk "$(DISK)" --network "$(NETWORK)"
@@ -36,7 +37,7 @@ bench: .venv/.installed-dev
 # FFCV compiles against libopencv-dev and libturbojpeg0-dev, and brings a second OpenCV wheel.
 peers:
 	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install --quiet --editable ".[plot]" numba ffcv turboloader nvidia-dali-cuda130
+	$(PEERS)/pip install --quiet --editable ".[plot]" numba ffcv turboloader nvidia-dali-cuda130 kornia-rs
 	$(PEERS)/pip uninstall --quiet --yes opencv-python opencv-python-headless
 	$(PEERS)/pip install --quiet opencv-python-headless
 	touch .venv-peers/.installed

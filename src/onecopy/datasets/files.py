@@ -52,7 +52,7 @@ class FileTable:
     def index(self) -> Any:
         """Return sorted hashes of the paths, and their slots. One process on the machine builds them."""
         if self._index is None:
-            identity = Identity("listing", self.base, fingerprint(["paths", self.paths]))
+            identity = Identity("listing", "(index of paths)", fingerprint(["paths", self.paths]))
             data = Blob.obtain(identity, self._placement, self._write_index).data
             self._index = data[: 16 * len(self.paths)].view(np.uint64).reshape(2, -1)
         return self._index

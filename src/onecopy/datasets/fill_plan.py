@@ -38,7 +38,11 @@ class FillPlan:
                 writer.append(slots.astype(np.uint32).view(np.uint8), align=4)
             return b"%d" % writer.size
 
-        identity = Identity("plan", segment.identity.name, fingerprint([segment.inode(), reach.slots]))
+        identity = Identity(
+            "plan",
+            f"{segment.identity.name} (order of the fill)",
+            fingerprint([segment.inode(), reach.slots]),
+        )
         blob = Blob.obtain(identity, Placement(directory=segment.placement.directory), build)
         self._segment = blob.segment
         self._slots = blob.data[: int(blob.root)].view(np.uint32)

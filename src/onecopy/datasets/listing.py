@@ -51,7 +51,7 @@ def list_classes(
         skipped: list[str] = []
         return _write(writer, root, walk_classes(root, class_to_idx, extensions, skipped), skipped)
 
-    name = os.path.realpath(root)
+    name = f"{os.path.realpath(root)} (listing)"
     key = fingerprint([name, root, sorted(class_to_idx.items()), extensions])
     shared_pass = Blob.obtain_fresh(Identity("listing", name, key), placement, build)
     # Under a key of its content, so that an equal listing from another time is the same memory.
@@ -61,7 +61,7 @@ def list_classes(
 def list_rows(root: str, rows: Iterable[Row], placement: Placement) -> Listing:
     """Make a listing of rows that the user's own code has chosen."""
     rows = ((os.fspath(row[0]), *row[1:]) for row in rows)
-    name = os.path.realpath(root)
+    name = f"{os.path.realpath(root)} (listing)"
     return _read(Blob.of_content("listing", name, placement, lambda writer: _write(writer, root, rows, [])))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from onecopy.errors import SampleError
 
@@ -57,10 +58,14 @@ class Workers(DataLoader[Any]):
     def _end(self, results: Any) -> None:
         """End the workers now. Left to itself, DataLoader gives each busy one five seconds."""
         self._iterator = None
-        if results is not None:
-            for worker in results._workers:
-                worker.terminate()
-            results._shutdown_workers()
+        if results is None:
+            return
+        if results._worker_pids_set:  # Or torch would report one that has barely started as killed.
+            results._worker_pids_set = False
+            signal_handling._remove_worker_pids(id(results))
+        for worker in results._workers:
+            worker.terminate()
+        results._shutdown_workers()
 
 
 @contextmanager

@@ -98,7 +98,7 @@ def _attributes(place: _Place) -> Iterator[_Place]:
         elif is_a(place.value, library_type("onecopy.datasets.editable", "EditableList")):
             yield member
         elif is_a(place.value, library_type("onecopy.datasets.image_dataset", "ImageDataset")):
-            name = "samples" if name == "_samples" else name
+            name = "samples" if name == "_current_rows" else name
             line = f"dataset.{name} = onecopy.share(rows)  # assign the new rows, with no edit in place"
             yield member._replace(path=_join(place.path, name), line=None, outer_line=line)
         else:
