@@ -62,7 +62,7 @@ class Workers(DataLoader[Any]):
             return
         if results._worker_pids_set:  # Or torch would report one that has barely started as killed.
             results._worker_pids_set = False
-            signal_handling._remove_worker_pids(id(results))
+            signal_handling._remove_worker_pids(id(results))  # type: ignore[attr-defined]
         for worker in results._workers:
             worker.terminate()
         results._shutdown_workers()
