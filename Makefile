@@ -33,6 +33,7 @@ bench: .venv/.installed-dev
 	-$(BIN)/python benchmarks/situation_b.py
 	-$(BIN)/python benchmarks/cluster.py
 	-$(BIN)/python benchmarks/diagnostics.py
+	-$(BIN)/python benchmarks/memory_chart.py
 
 # FFCV compiles against libopencv-dev and libturbojpeg0-dev, and brings a second OpenCV wheel.
 peers:
