@@ -1,82 +1,82 @@
-"""How far Loader's pixels lie from torchvision's on real photos, given the same parameters.
+"""How far fused steps lie from their library's on real photos, under one seed.
 
 python benchmarks/fidelity.py PHOTOS
 """
 
+import random
 import sys
+from pathlib import Path
 
 import numpy as np
+import torch
 from common import check, finish
+from PIL import Image
+from recipes import simclr_view
+from timm.data import create_transform
 from torchvision import transforms as t
-from torchvision.transforms import autoaugment
+from torchvision.transforms import v2
 
 import onecopy
-from onecopy.imaging.deferred import realized
-from onecopy.imaging.forms import RGB
-from onecopy.loading.dice import Dice
-from onecopy.loading.recipe import Recipe
-from onecopy.loading.steps import augment
-from onecopy.loading.steps.geometry import draw_crop
+from onecopy.imaging import extension
+
+BILINEAR, BICUBIC = t.InterpolationMode.BILINEAR, t.InterpolationMode.BICUBIC
+TIMM = {"is_training": True, "interpolation": "bicubic", "normalize": False}
+
+RESIZES = {
+    "random crop to 224": t.RandomResizedCrop(224),
+    "random crop to 64": t.RandomResizedCrop(64),
+    "random crop to 224, bicubic": t.RandomResizedCrop(224, interpolation=BICUBIC),
+    "Resize(256)": t.Resize(256),
+    "Resize(256) of a tensor": v2.Compose([v2.ToImage(), v2.Resize(256)]),
+}
+AFTER_A_CROP = {
+    "ColorJitter": t.ColorJitter(0.4, 0.4, 0.4, 0.1),
+    "ColorJitter, strong": t.ColorJitter(0.8, 0.8, 0.8, 0.5),
+    "ColorJitter of a tensor": v2.Compose([v2.ToImage(), v2.ColorJitter(0.4, 0.4, 0.4, 0.1)]),
+    "RandomPhotometricDistort": v2.RandomPhotometricDistort(),
+    "GaussianBlur": t.GaussianBlur(23),
+    "RandomAffine, bilinear": t.RandomAffine(30, (0.1, 0.1), (0.8, 1.2), 10, BILINEAR),
+    "TrivialAugmentWide": t.TrivialAugmentWide(),
+    "TrivialAugmentWide, bilinear": t.TrivialAugmentWide(interpolation=BILINEAR),
+    "RandAugment": t.RandAugment(),
+    "RandAugment of a tensor": v2.Compose([v2.ToImage(), v2.RandAugment(interpolation=BILINEAR)]),
+    "AutoAugment": t.AutoAugment(),
+    "jitter, blur and solarize": t.Compose(
+        [t.ColorJitter(0.4, 0.4, 0.2, 0.1), t.GaussianBlur(9), t.RandomSolarize(128, 1.0)]
+    ),
+}
+RECIPES = {
+    "SimCLR": t.Compose(simclr_view()),
+    "timm, rand-m9-mstd0.5-inc1": create_transform(224, auto_augment="rand-m9-mstd0.5-inc1", **TIMM),
+    "timm, original": create_transform(224, auto_augment="original", **TIMM),
+    "timm, 3a": create_transform(224, auto_augment="3a", **TIMM),
+}
 
 
-def report(what, pairs):
-    errors = [np.abs(np.asarray(ours, np.int16) - np.asarray(theirs)).mean() for ours, theirs in pairs]
+def seeded(transform, seed, image):
+    random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+    return np.asarray(transform(image)).astype(np.int16)
+
+
+def report(what, transform, images, worst_allowed):
+    fast = onecopy.fuse(transform)
+    errors = [np.abs(seeded(fast, *each) - seeded(transform, *each)).mean() for each in enumerate(images)]
     mean, worst = np.mean(errors), max(errors)
-    check(what, f"mean {mean:.2f}, worst image {worst:.2f}", mean <= 1 and worst <= 4, "1 and 4, of 255")
-
-
-def fused(step, image, position=0):
-    recipe = Recipe([step])
-    return realized(recipe.on_pixels(image, recipe.run_from(0, RGB), Dice(b"", position)).pixels)
-
-
-def crops(dataset, side):
-    step, cache = t.RandomResizedCrop(side), dataset._machine_cache
-    for position in range(5 * len(dataset)):
-        slot = position % len(dataset)
-        stored = cache.form.to_pixels(cache.read(slot))
-        box = draw_crop(stored.shape, step.scale, step.ratio, Dice(b"", position))
-        yield fused(step, stored, position), t.functional.resized_crop(dataset[slot][0], *box, step.size)
-
-
-def policy(images, mode):
-    choices, rng = augment._choices(t.TrivialAugmentWide(), 0, 0), np.random.default_rng(0)
-    for image in images:
-        for name, amounts, signed in choices:
-            amount = rng.choice(amounts) * (rng.choice([-1, 1]) if signed else 1)
-            theirs = autoaugment._apply_op(image, name, amount, t.InterpolationMode(mode), None)
-            yield augment.operate(np.asarray(image), name, amount, mode, (0, 0, 0), RGB), theirs
-
-
-def jitter(images):
-    step = t.ColorJitter(0.4, 0.4, 0.4, 0.1)
-    for position, image in enumerate(images):
-        dice, expected = Dice(b"", position), image
-        left = [
-            (getattr(t.functional, f"adjust_{n}"), getattr(step, n))
-            for n in ("brightness", "contrast", "saturation", "hue")
-        ]
-        while left:
-            adjust, bounds = left.pop(dice.below(len(left)))
-            expected = adjust(expected, dice.uniform(*bounds))
-        yield fused(step, np.asarray(image), position), expected
+    met = mean <= 1 and worst <= worst_allowed and "as written" not in fast.explain()
+    check(what, f"mean {mean:.2f}, worst image {worst:.2f}", met, f"1 and {worst_allowed}, of 255")
 
 
 if __name__ == "__main__":
-    for options in ({"size": 256}, {"size": 256, "store": "jpeg"}, {}):
-        report(
-            f"random crop to 224 from {options or 'the files'}",
-            crops(onecopy.ImageFolder(sys.argv[1], **options), 224),
-        )
-    files = onecopy.ImageFolder(sys.argv[1])
-    report("random crop to 64 from the files", crops(files, 64))
-    report(
-        "Resize(256)", ((fused(t.Resize(256), np.asarray(image)), t.Resize(256)(image)) for image, _ in files)
-    )
-    small = [image for image, _ in onecopy.ImageFolder(sys.argv[1], size=(224, 224))]
-    report("ColorJitter", jitter(small))
-    blur = t.GaussianBlur(23, (1.3, 1.3))
-    report("GaussianBlur", ((fused(blur, np.asarray(image)), blur(image)) for image in small))
-    for mode in ("nearest", "bilinear"):
-        report(f"TrivialAugmentWide's operations, {mode}", policy(small, mode))
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    torch.set_num_threads(1)
+    paths = sorted(path for path in Path(sys.argv[1]).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    photos = [Image.open(path).convert("RGB") for path in paths[:200]]
+    print(f"       {len(photos)} photos, {extension.describe()}")
+    for name, step in RESIZES.items():
+        report(name, step, photos, 0.5)
+    for name, step in AFTER_A_CROP.items():
+        report(name, t.Compose([t.RandomResizedCrop(224), step]), photos, 4)
+    for name, recipe in RECIPES.items():
+        report(name, recipe, photos, 4)
     finish()

@@ -94,12 +94,12 @@ def warm(root, ranks, size):
     return slowest
 
 
-def cold(wrapper, folder, *job):
+def cold(wrapper, folder, *job, script=__file__):
     for path in () if wrapper else filter(Path.is_file, folder.rglob("*")):
         with open(path) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     prefix = [word.replace("{}", str(folder)) for word in shlex.split(wrapper)]
-    command = [*prefix, sys.executable, __file__, "--job", *map(str, job)]
+    command = [*prefix, sys.executable, script, "--job", *map(str, job)]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, check=True, env={**os.environ, "SLOWFS": str(folder)}
     )

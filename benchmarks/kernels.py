@@ -1,11 +1,10 @@
-"""The libraries that could do the pixel work, on one core.
+"""The compiled kernels beside the libraries that could do the same pixel work, on one core.
 
 python benchmarks/kernels.py PHOTOS
 """
 
 import importlib.util
 import io
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -14,57 +13,150 @@ import cv2
 import numpy as np
 import simplejpeg
 import torch
+from common import check, finish
 from PIL import Image
 from torchvision import transforms as t
 
-from onecopy.imaging.resize import _by_torch
+from onecopy.datasets.image_stores import encode_jpeg
+from onecopy.imaging import extension, jpeg, library_kernels
+from onecopy.imaging.decode import Jpeg
+from onecopy.imaging.render import BICUBIC, BILINEAR, ROW, render
+from onecopy.imaging.resize import resize_exactly
 
-SIZE = (224, 224)
+SIZE, BATCH, ROUNDS = (224, 224), 64, 7
+RESAMPLING = {BILINEAR: Image.Resampling.BILINEAR, BICUBIC: Image.Resampling.BICUBIC}
 
 
-def race(what, inputs, ways):
-    """The first way is the reference. They take turns, and each figure is the median of its rounds."""
-    times = {name: [] for name in ways}
-    for _ in range(5):
-        for name, way in ways.items():
-            started = time.perf_counter()
-            for value in inputs:
-                way(value)
-            times[name].append((time.perf_counter() - started) / len(inputs) * 1e6)
-    expected = [np.asarray(next(iter(ways.values()))(value), int) for value in inputs]
+def race(what, count, ways):
+    """Each way makes `count` images, and the first is Pillow's. The best of their turns counts."""
+    times, errors = dict.fromkeys(ways, np.inf), {}
+    expected = [np.asarray(image, np.int16) for image in next(iter(ways.values()))()]
     for name, way in ways.items():
-        error = np.mean(
-            [np.abs(np.asarray(way(value)) - right).mean() for value, right in zip(inputs, expected)]
+        errors[name] = max(np.abs(np.asarray(image) - right).mean() for image, right in zip(way(), expected))
+    for _ in range(ROUNDS):
+        for name, way in ways.items():
+            started = time.process_time()
+            for _ in way():
+                pass
+            times[name] = min(times[name], (time.process_time() - started) / count * 1e6)
+    print(f"       {what}")
+    for name in ways:
+        print(f"         {name:<26}{times[name]:7.0f} µs   worst image {errors[name]:.2f} of 255 from Pillow")
+    return times, errors
+
+
+def table(sources, shapes, filter=BILINEAR):
+    """A random crop of each source, which is an array of pixels or a stored JPEG."""
+    torch.manual_seed(0)
+    rows = np.zeros(len(sources), ROW)
+    for position, (row, source, shape) in enumerate(zip(rows, sources, shapes)):
+        box = t.RandomResizedCrop.get_params(torch.empty(1, *shape[:2]), (0.08, 1), (3 / 4, 4 / 3))
+        row["top"], row["left"], row["box_height"], row["box_width"] = box
+        row["source"], row["slot"], row["nbytes"] = (
+            position,
+            position % BATCH,
+            len(source) * (source.ndim == 1),
         )
-        print(f"{what}, {name}: {statistics.median(times[name]):.0f} µs, {error:.2f} of 255 from Pillow")
+        row["height"], row["width"], row["stride"] = shape[0], shape[1], 3 * shape[1]
+    rows["resized_height"], rows["resized_width"], rows["filter"] = *SIZE, filter
+    return rows
 
 
-def crop(data):
-    image = t.Resize(256)(Image.open(io.BytesIO(data)).convert("RGB"))
-    top, left, height, width = t.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3))
-    return t.functional.crop(image, top, left, height, width), np.array(image)[top:, left:][:height, :width]
+def rendering(rows, sources, function=render, floats=False):
+    """Render into a planar batch, as `Loader` does."""
+    batch = torch.zeros(BATCH, 3, *SIZE, dtype=torch.float32 if floats else torch.uint8).numpy()
+
+    def way():
+        for start in range(0, len(rows), BATCH):
+            part = rows[start : start + BATCH]
+            function(part, sources, batch, channels_last=False, scale=None, bias=None)
+            yield from batch[: len(part)].transpose(0, 2, 3, 1)
+
+    return way
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1), cv2.setNumThreads(1), torch.manual_seed(0)
-    files = [
-        path.read_bytes() for path in Path(sys.argv[1]).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg")
-    ]
-    files = [data for data in files[:200] if Image.open(io.BytesIO(data)).mode == "RGB"]
-    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-    decoders = {
-        "Pillow": lambda data: Image.open(io.BytesIO(data)).convert("RGB"),
-        "OpenCV": lambda data: cv2.imdecode(np.frombuffer(data, np.uint8), flags),
-        "simplejpeg": simplejpeg.decode_jpeg,
-    }
-    race("decode", files, decoders)
-    resizers = {
-        "Pillow": lambda both: both[0].resize(SIZE, Image.Resampling.BILINEAR),
-        "torch": lambda both: _by_torch(both[1], SIZE, "bilinear"),
-        "OpenCV": lambda both: cv2.resize(both[1], SIZE),
+def cut(pixels, row):
+    return pixels[row["top"] :, row["left"] :][: row["box_height"], : row["box_width"]]
+
+
+def pillow_crop(image, row):
+    right, bottom = row["left"] + row["box_width"], row["top"] + row["box_height"]
+    return image.crop((row["left"], row["top"], right, bottom)).resize(SIZE, RESAMPLING[row["filter"]])
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data)).convert("RGB")
+
+
+def stored(data):
+    return np.concatenate([np.frombuffer(part, np.uint8) for part in jpeg.indexed(data)])
+
+
+def crops_of_pixels(images, name, filter):
+    arrays = list(map(np.asarray, images))
+    rows = table(arrays, [array.shape for array in arrays], filter)
+    boxes, flag = list(map(cut, arrays, rows)), cv2.INTER_CUBIC if filter == BICUBIC else cv2.INTER_LINEAR
+    ways = {
+        "Pillow": lambda: map(pillow_crop, images, rows),
+        "OpenCV, not antialiased": lambda: (cv2.resize(box, SIZE, interpolation=flag) for box in boxes),
+        "onecopy, library kernels": rendering(rows, arrays, library_kernels.render),
+        "onecopy": rendering(rows, arrays),
+        "onecopy, to float32": rendering(rows, arrays, floats=True),
     }
     if importlib.util.find_spec("kornia_rs"):
         from kornia_rs import imgproc
 
-        resizers["kornia-rs"] = lambda both: imgproc.resize(np.ascontiguousarray(both[1]), SIZE, "bilinear")
-    race("random crop to 224 from 256", list(map(crop, files)), resizers)
+        ways["kornia-rs"] = lambda: (imgproc.resize(np.ascontiguousarray(box), SIZE, name) for box in boxes)
+    times, errors = race(f"a random crop from 256 to 224, {name}", len(images), ways)
+    check(f"{name}, from Pillow", f"{errors['onecopy']:.2f}", errors["onecopy"] <= 0.5, 0.5)
+    return times["onecopy"]
+
+
+def crops_of_jpegs(what, files):
+    payloads = list(map(stored, files))
+    shapes = [Jpeg.parse(payload).shape for payload in payloads]
+    rows, bare = table(payloads, shapes), [np.frombuffer(data, np.uint8) for data in files]
+    ways = {
+        "Pillow": lambda: map(pillow_crop, map(opened, files), rows),
+        "simplejpeg and OpenCV": lambda: (
+            cv2.resize(cut(simplejpeg.decode_jpeg(data), row), SIZE) for data, row in zip(files, rows)
+        ),
+        "onecopy, with no index": rendering(table(bare, shapes), bare),
+        "onecopy": rendering(rows, payloads),
+    }
+    race(f"a random crop to 224 from {what}", len(files), ways)
+    extra = sum(map(len, payloads)) / sum(map(len, files)) - 1
+    check(f"the index of {what}", f"{extra:.1%} more RAM", extra <= 0.1, "10%")
+
+
+def whole_decodes(files, images):
+    jpegs = [Jpeg.parse(np.frombuffer(data, np.uint8)) for data in files]
+    ways = {
+        "Pillow": lambda: map(opened, files),
+        "simplejpeg": lambda: map(simplejpeg.decode_jpeg, files),
+        "onecopy": lambda: map(Jpeg.decode, jpegs),
+    }
+    race("a whole decode", len(files), ways)
+    sizes = [image.size[::-1] for image in images]
+    ways = {
+        "Pillow": lambda: map(t.Resize(256), map(opened, files)),
+        "onecopy": lambda: (resize_exactly(jpeg, size, "bilinear") for jpeg, size in zip(jpegs, sizes)),
+    }
+    race("a decode and a resize to 256", len(files), ways)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    torch.set_num_threads(1), cv2.setNumThreads(1)
+    paths = sorted(path for path in Path(sys.argv[1]).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    files = [data for data in map(Path.read_bytes, paths[:200]) if Jpeg.parse(np.frombuffer(data, np.uint8))]
+    images = [t.Resize(256)(opened(data)) for data in files]
+    print(f"       {len(files)} photos, {extension.describe()}")
+    micros = crops_of_pixels(images, "bilinear", BILINEAR)
+    check("a bilinear crop into a batch", f"{micros:.0f} µs", micros <= 62, "62 µs")
+    crops_of_pixels(images, "bicubic", BICUBIC)
+    crops_of_jpegs('store="jpeg"', list(map(encode_jpeg, images)))
+    crops_of_jpegs("the files", files)
+    whole_decodes(files, images)
+    finish()

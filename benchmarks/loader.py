@@ -13,9 +13,10 @@ import statistics
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import product
 
 import peers
-from common import check, copy_photos, finish, own_process, read_all
+from common import check, copy_photos, finish, in_own_process, own_process, read_all
 
 IMAGES, BATCH = 3200, 64
 LEAST_SECONDS = 1.5
@@ -23,14 +24,13 @@ LEAST_SECONDS = 1.5
 # A case: the recipe, onecopy's options, the target over stock, and each peer with the target over it.
 PIXELS = {"size": 256}
 CASES = {
-    "pixels": ("bytes", PIXELS, 25, {("ffcv", "raw"): 3}),
-    "pixels-float": ("floats", PIXELS, 14, {("turboloader", "raw"): 2}),
-    "jpeg": ("bytes", {"size": 256, "store": "jpeg"}, 5, {("ffcv", "jpg"): 1}),
-    "file": ("bytes", {}, 2, {("dali", "files"): 1}),
-    "file-float": ("floats", {}, 2, {("turboloader", "tar"): 1}),
+    "pixels": ("bytes", PIXELS, 40, {("ffcv", "raw"): 3}),
+    "pixels-float": ("floats", PIXELS, 40, {("turboloader", "raw"): 2}),
+    "jpeg": ("bytes", {"size": 256, "store": "jpeg"}, 10, {("ffcv", "jpg"): 1}),
+    "file": ("bytes", {}, 3.5, {("dali", "files"): 1}),
+    "file-float": ("floats", {}, 3.5, {("turboloader", "tar"): 1}),
     "jitter": ("jitter", PIXELS, 5, {}),
     "trivial": ("trivial", PIXELS, 5, {}),
-    "one-unknown": ("one-unknown", PIXELS, 1, {}),
     "all-unknown": ("all-unknown", {}, 1, {}),
 }
 MODULES = {"ffcv": "ffcv", "turboloader": "turboloader", "dali": "nvidia.dali"}
@@ -50,7 +50,6 @@ def recipe(name):
             "floats": [*crop, *floats],
             "jitter": [*crop, t.ColorJitter(0.4, 0.4, 0.4, 0.1), t.PILToTensor()],
             "trivial": [*crop, t.TrivialAugmentWide(), *floats, t.RandomErasing()],
-            "one-unknown": [*crop, lambda image: image, *floats],
             "all-unknown": [lambda image: plain(image)],
         }[name]
     )
@@ -71,6 +70,59 @@ def ours(folder, name, options, threads=2):
 
     dataset = onecopy.ImageFolder(folder, recipe(name), **options)
     loader = onecopy.Loader(dataset, BATCH, True, num_workers=threads, persistent_workers=threads > 0)
+    return lambda: sum(len(images) for images, _ in loader)
+
+
+def first_epoch(folder, is_ours):
+    """Return the seconds of building the dataset and one epoch, in which an empty cache fills."""
+    import torchvision  # noqa: F401
+
+    import onecopy.loading.loader  # noqa: F401
+
+    multiprocessing.set_start_method("fork", force=True)
+    started = time.perf_counter()
+    (ours(folder, "floats", PIXELS) if is_ours else stock(folder, "floats"))()
+    return time.perf_counter() - started
+
+
+class Small:
+    """Small images in one array, as torchvision's CIFAR10 holds them."""
+
+    def __init__(self, side, recolor):
+        import numpy as np
+        from torchvision import transforms as t
+
+        self.data = np.random.default_rng(0).integers(0, 256, (IMAGES * 128 // side, side, side, 3), np.uint8)
+        self.targets = [index % 10 for index in range(len(self.data))]
+        steps = [
+            t.RandomCrop(side, padding=4),
+            t.RandomHorizontalFlip(),
+            *[t.ColorJitter(0.4, 0.4)] * recolor,
+        ]
+        self.transform = t.Compose([*steps, t.ToTensor(), t.Normalize([0.5] * 3, [0.25] * 3)])
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        from PIL import Image
+
+        return self.transform(Image.fromarray(self.data[index])), self.targets[index]
+
+
+def small(side, threads, recolor=False):
+    """`threads` is None for the stock loader."""
+    from torch.utils.data import DataLoader
+
+    import onecopy
+
+    dataset = Small(side, recolor)
+    if threads is None:
+        loader = DataLoader(dataset, BATCH, True, num_workers=2, persistent_workers=True)
+    else:
+        dataset = onecopy.cache(dataset, "benchmark-small")
+        onecopy.warm(dataset, workers=0, progress=False)
+        loader = onecopy.Loader(dataset, BATCH, True, num_workers=threads)
     return lambda: sum(len(images) for images, _ in loader)
 
 
@@ -168,13 +220,38 @@ def gil_share(folder):
     return lambda: sum(len(images) for images, _ in loader)
 
 
+def run_first_epoch(folder, rounds):
+    seconds = {True: [], False: []}
+    for _ in range(rounds):
+        for is_ours, times in seconds.items():
+            read_all(folder)
+            times.append(in_own_process(first_epoch, folder, is_ours))
+    rate, stock_rate = (IMAGES / statistics.median(times) for times in seconds.values())
+    print(f"       first epoch: stock {stock_rate:,.0f}, onecopy {rate:,.0f} images/s")
+    check("first epoch over stock", f"{rate / stock_rate:.2f} times", rate / stock_rate >= 1.5, 1.5)
+
+
+def run_small(folder, rounds):
+    rates = race({"stock": (small, 32, None), "onecopy": (small, 32, 2)}, rounds, folder)
+    print(f"       32 pixels: stock {rates['stock']:,.0f}, onecopy {rates['onecopy']:,.0f} images/s")
+    ratio = rates["onecopy"] / rates["stock"]
+    check("32 pixels over stock", f"{ratio:.1f} times", ratio >= 15, 15)
+
+
 def run_threads(folder, rounds):
+    for side, recolor in product((32, 128), (False, True)):
+        rates = race({threads: (small, side, threads, recolor) for threads in (0, 2, 24)}, rounds, folder)
+        for threads in (2, 24):
+            what = f"{threads} threads over none, at {side} pixels" + " with ColorJitter" * recolor
+            check(what, f"{rates[threads] / rates[0]:.2f} times", rates[threads] >= rates[0], 1)
+
+
+def run_gil(folder, rounds):
     contenders = {threads: (ours, folder, "bytes", PIXELS, threads) for threads in (1, 2)}
     rates = race({**contenders, "python": (gil_share, folder)}, rounds, folder)
     check("two threads over one", f"{rates[2] / rates[1]:.2f} times", rates[2] / rates[1] >= 1.8, 1.8)
-    print(
-        f"       the GIL is held for at most {1e6 / rates['python']:.1f} of {1e6 / rates[1]:.0f} µs an image"
-    )
+    held, whole = 1e6 / rates["python"], 1e6 / rates[1]
+    check("an image holds the GIL", f"at most {held:.1f} of {whole:.0f} µs", held <= 3, 3)
 
 
 def run_arrays(folder, rounds):
@@ -214,10 +291,18 @@ def plot(results, path):
     figure.savefig(path, dpi=110)
 
 
+OTHERS = {
+    "first": run_first_epoch,
+    "small": run_small,
+    "threads": run_threads,
+    "gil": run_gil,
+    "arrays": run_arrays,
+}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos")
-    parser.add_argument("cases", nargs="*", default=[*CASES, "threads", "arrays"])
+    parser.add_argument("cases", nargs="*", default=[*CASES, *OTHERS])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot")
     args = parser.parse_args()
@@ -229,7 +314,7 @@ if __name__ == "__main__":
             if case in CASES:
                 results[case] = run_case(case, images, scratch, args.rounds)
             else:
-                {"threads": run_threads, "arrays": run_arrays}[case](images, args.rounds)
+                OTHERS[case](images, args.rounds)
     if args.plot:
         plot(results, args.plot)
     finish()

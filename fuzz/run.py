@@ -20,7 +20,7 @@ import pyarrow.parquet
 from xxhash import xxh3_64_intdigest
 
 with atheris.instrument_imports(include=["onecopy"]):
-    import onecopy.sharing.lists.writing  # noqa: F401 (read_file_list imports it too late to be instrumented)
+    import onecopy.file_lists.writing  # noqa: F401 (read_file_list imports it too late to be instrumented)
     from onecopy import OnecopyError, read_file_list
     from onecopy.memory import header
     from onecopy.memory.placement import Placement

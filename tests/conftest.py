@@ -1,13 +1,16 @@
 import multiprocessing
+import os
 import uuid
 
 import pytest
 import support
 from hypothesis import HealthCheck, settings
+from support import release
 
 # Python 3.14's forkserver would import torch for every worker. Tests of other methods name them, and the
 # scripts that tests start keep the default.
 multiprocessing.set_start_method("fork", force=True)
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Importing it would look for a newer release.
 
 settings.register_profile(
     "quick",
@@ -18,6 +21,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and runs only under `pytest -m cuda`")
+    # Most tests fork ranks that run on the CPU, which a process cannot do once it has started CUDA.
+    if config.option.markexpr != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU, and `pytest -m cuda`")
 
 
 @pytest.fixture(autouse=True)
@@ -38,5 +53,26 @@ def folder(tmp_path):
 
 
 @pytest.fixture
+def s3():
+    """An S3 server on loopback, at which every client points."""
+    from support.servers import s3_environment, s3_server
+
+    with s3_server() as server, s3_environment(server.url):
+        yield server
+
+
+@pytest.fixture
 def source(tmp_path):
     return support.Logged(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def run_release(tmp_path_factory):
+    """Runs a program with the latest release of onecopy."""
+    return release.runner(release.unpack(tmp_path_factory.mktemp("release")))
+
+
+@pytest.fixture(scope="session")
+def run_today():
+    """Runs a program in the same way, with the code under test."""
+    return release.runner(support.ROOT / "src")

@@ -11,7 +11,16 @@ import onecopy
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/loader.md", "docs/sharing.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(
+            f"docs/{page}.md"
+            for page in ("guide", "loader", "fuse", "lists", "images", "storage", "memoize", "sharing")
+        ),
+    ],
+)
 def test_a_pages_examples_run_in_order(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     make_folder(tmp_path / "data" / "train")
@@ -33,7 +42,7 @@ def test_the_reference_has_every_public_name_and_only_real_arguments():
     text = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in onecopy.__all__ if name not in text] == []
     signatures = re.findall(r"^(\w+)\((.*?)\)(?: ->| +#|$)", text, re.DOTALL | re.MULTILINE)
-    assert len(signatures) == 10
+    assert len(signatures) == 12
     for name, arguments in signatures:
         real = inspect.signature(getattr(onecopy, name)).parameters
         assert set(re.findall(r"(\w+)=", arguments)) <= set(real), name

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from onecopy import stored_names  # noqa: F401 (it lets stored data find our classes)
 from onecopy.errors import OnecopyError, OnecopyWarning, RandomSourceError, SampleError, require_linux
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "SharedList",
     "audit",
     "cache",
+    "fuse",
+    "memoize",
     "once",
     "read_file_list",
     "share",
@@ -29,38 +32,42 @@ __all__ = [
 
 # Names load on first use, so that the command line and `share` do not pay for importing torch.
 _HOMES = {
-    "CachedDataset": "datasets.cached",
-    "DistributedSampler": "loading.samplers",
-    "ImageFolder": "datasets.image_folder",
-    "ImageList": "datasets.image_list",
+    "CachedDataset": "datasets.generic.cached",
+    "DistributedSampler": "samplers.distributed",
+    "ImageFolder": "datasets.images.image_folder",
+    "ImageList": "datasets.images.image_list",
     "Loader": "loading.loader",
-    "MachineSampler": "loading.machine_sampler",
-    "SharedDict": "sharing.shared_dict",
-    "SharedList": "sharing.shared_list",
-    "audit": "diagnostics.audit",
-    "cache": "datasets.cached",
+    "MachineSampler": "samplers.machine",
+    "SharedDict": "containers.shared_dict",
+    "SharedList": "containers.shared_list",
+    "audit": "diagnostics.audit.findings",
+    "cache": "datasets.generic.cached",
+    "fuse": "transforms.fused",
+    "memoize": "memoization.memoize",
     "once": "sharing.once",
-    "read_file_list": "sharing.file_lists",
+    "read_file_list": "file_lists.reading",
     "share": "sharing.share",
     "stats": "datasets.statistics",
-    "warm": "datasets.warming",
+    "warm": "fill.warming",
 }
 
 if TYPE_CHECKING:
-    from onecopy.datasets.cached import CachedDataset, cache
-    from onecopy.datasets.image_folder import ImageFolder
-    from onecopy.datasets.image_list import ImageList
+    from onecopy.containers.shared_dict import SharedDict
+    from onecopy.containers.shared_list import SharedList
+    from onecopy.datasets.generic.cached import CachedDataset, cache
+    from onecopy.datasets.images.image_folder import ImageFolder
+    from onecopy.datasets.images.image_list import ImageList
     from onecopy.datasets.statistics import stats
-    from onecopy.datasets.warming import warm
-    from onecopy.diagnostics.audit import audit
+    from onecopy.diagnostics.audit.findings import audit
+    from onecopy.file_lists.reading import read_file_list
+    from onecopy.fill.warming import warm
     from onecopy.loading.loader import Loader
-    from onecopy.loading.machine_sampler import MachineSampler
-    from onecopy.loading.samplers import DistributedSampler
-    from onecopy.sharing.file_lists import read_file_list
+    from onecopy.memoization.memoize import memoize
+    from onecopy.samplers.distributed import DistributedSampler
+    from onecopy.samplers.machine import MachineSampler
     from onecopy.sharing.once import once
     from onecopy.sharing.share import share
-    from onecopy.sharing.shared_dict import SharedDict
-    from onecopy.sharing.shared_list import SharedList
+    from onecopy.transforms.fused import fuse
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,15 +1,50 @@
 """Every error derives from `OnecopyError`, and from the built-in that callers would catch anyway.
 
-Each takes one message and nothing else, because `DataLoader` rebuilds a worker's error from its text.
+Each can be built from one string, because that is how `DataLoader` rebuilds a worker's error.
 """
 
 import sys
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 
+@dataclass(frozen=True)
+class PassOption:
+    """A remedy that is one argument, which Python and the command line spell differently."""
+
+    name: str
+    value: object
+    purpose: str
+
+    def __str__(self) -> str:
+        return f"Pass {self.name}={self.value!r} {self.purpose}."
+
+    def as_flag(self) -> str:
+        flag = f"--{self.name.replace('_', '-')}"
+        return f"Pass {flag if self.value is True else f'{flag} {self.value}'} {self.purpose}."
+
+
 class OnecopyError(Exception):
-    """The base of every error that onecopy raises."""
+    """The base of every error that onecopy raises. Its message is `problem`, followed by `remedy`.
+
+    Args:
+        args: What went wrong, in whole sentences.
+        remedy: The way out, where it is given apart from the problem.
+
+    Example:
+        >>> try:
+        ...     dataset[7]
+        ... except onecopy.OnecopyError as error:
+        ...     log.warning(error.problem)
+    """
+
+    def __init__(self, *args: object, remedy: str | PassOption | None = None) -> None:
+        super().__init__(*args)
+        self.problem = super().__str__()
+        self.remedy = remedy
+        if remedy is not None:
+            self.args = (f"{self.problem} {remedy}",)
 
 
 class SampleError(OnecopyError, RuntimeError):

@@ -1,18 +1,22 @@
 import json
 import os
+import shutil
 import subprocess
 
 import psutil
 import pytest
-from diagnostics import running
-from diagnostics.running import command_line, job
-from faults.harness import wait_until
-from support import run
+from support import run, running
+from support.faults import wait_until
+from support.running import command_line, job
+from support.servers import web_server
 from typer.testing import CliRunner
 
 import onecopy
 from onecopy.cli import app
+from onecopy.cli.compare import _stage
 from onecopy.cli.compare_rank import ram_bytes
+from onecopy.cli.files import list_images
+from onecopy.cli.output import make_progress
 
 
 def invoke(*arguments):
@@ -119,3 +123,38 @@ def test_warms_errors_name_its_own_options(folder, tmp_path):
 def test_warm_says_that_a_folder_takes_no_root(folder, tmp_path):
     with pytest.warns(onecopy.OnecopyWarning, match="--root"):
         invoke("warm", folder, "--root", tmp_path, "--directory", tmp_path / "kept")
+
+
+@pytest.mark.parametrize("packing", ["zip", "gztar"])
+def test_plan_and_warm_read_an_archive(folder, tmp_path, packing):
+    root = shutil.make_archive(str(tmp_path / "data"), packing, tmp_path, "photos") + "/photos"
+    assert json.loads(invoke("plan", root, "--json"))["samples"] == 12
+    assert ("can only be warmed" in invoke("plan", root)) == (packing == "gztar")
+    output = invoke("warm", root, "--directory", tmp_path / "kept")
+    exec(output.splitlines()[-1], names := {"onecopy": onecopy, "transform": None})
+    assert list(names["dataset"]) == list(onecopy.ImageFolder(folder))
+
+
+def test_the_commands_read_a_url_and_print_no_credentials(folder, tmp_path):
+    with web_server(folder) as server:
+        url = server.url.replace("//", "//me:hunter2@")
+        outputs = invoke("plan", url), invoke("warm", url, "--directory", tmp_path / "kept")
+        storage, files = list_images(url)
+        with make_progress() as progress:
+            staged = _stage(storage, files, 24, tmp_path / "staged", progress)
+    assert all(server.url in output and "hunter2" not in output for output in outputs)
+    assert {path.read_bytes() for path in staged.glob("*/*")} == {p.read_bytes() for p in folder.glob("*/*")}
+
+
+def test_warm_takes_a_lists_columns_and_suffix(folder, tmp_path):
+    rows = "".join(f"7,{path.relative_to(folder).with_suffix('')},1,0\n" for path in folder.rglob("*.jpg"))
+    (tmp_path / "list.csv").write_text("id,name,cat,dog\n" + rows)
+    command = ["warm", tmp_path / "list.csv", "--root", folder, "--directory", tmp_path / "kept"]
+    command += ["--path-column=-3", "--label-column", "dog", "--label-column", "cat"]
+    with pytest.raises(onecopy.OnecopyError, match="Pass --suffix .jpg"):
+        invoke(*command)
+    exec(
+        invoke(*command, "--suffix", ".jpg").splitlines()[-1],
+        names := {"onecopy": onecopy, "transform": None},
+    )
+    assert onecopy.stats(names["dataset"]).cached == 12 and names["dataset"][0][1].tolist() == [0, 1]

@@ -1,12 +1,15 @@
 import json
 import os
+import re
 from contextlib import closing
 
 import pytest
-from diagnostics.running import job, onecopy
+from support.running import job, onecopy
+from support.stores import Rows, fill, new_identity
 
 from onecopy.memory.header import Identity
 from onecopy.memory.inventory import inventory
+from onecopy.memory.keyed import KeyedStore, ListedStore
 from onecopy.memory.placement import Placement
 from onecopy.memory.records import RecordStore
 
@@ -60,6 +63,12 @@ def test_rm_takes_a_relative_path_to_an_image_root(tmp_path):
     assert kept_files(tmp_path) == [] and root.is_dir()
 
 
+def test_rm_takes_a_url_as_warm_took_it_and_shows_no_credentials(name, tmp_path):
+    keep(f"s3://{name}/train", tmp_path)
+    command = "rm", f"s3://me:hunter2@{name}/train/", "--directory", tmp_path
+    assert "hunter2" not in onecopy(*command) + onecopy(*command, status=1) and kept_files(tmp_path) == []
+
+
 def test_rm_refuses_a_cache_in_use_unless_forced(name, tmp_path):
     code = "cache = store(sys.argv[1], keep=True, directory=sys.argv[2]); pause(); cache.read(0)[0]; pause()"
     with job(code, name, tmp_path) as user:
@@ -100,3 +109,37 @@ def test_the_fill_of_a_huge_index_is_estimated(name, tmp_path):
         store._words()[:5_000_000] = 2
         (entry,) = [entry for entry in inventory(str(tmp_path)) if entry.name == name]
     assert entry.cached == pytest.approx(5_000_000, rel=0.01)
+
+
+def test_ls_top_and_rm_take_a_keyed_store_and_its_listing_as_one(name, tmp_path):
+    keyed = KeyedStore.open(new_identity(name, form="pixels"), Placement.of(keep=True, directory=tmp_path))
+    fill(keyed, range(30), size=1000 - 40)
+    line = next(line for line in onecopy("ls").splitlines() if name in line)
+    assert line.split()[1:5] == ["30", "pixels", "1.0", "kB"]
+    assert re.search(f"Cache {name}: .*samples 30\n", onecopy("top", os.getpid(), "--duration", 0))
+    with closing(ListedStore.over(keyed, new_identity(name, 40), Rows(range(40)))):
+        (entry,) = listed(name, "--directory", tmp_path)
+        assert (entry["cached"], entry["total"], entry["form"], entry["sample_bytes"]) == (
+            30,
+            40,
+            "pixels",
+            1024,
+        )
+        assert "in use" in onecopy("rm", name, "--directory", tmp_path, status=1)
+    assert "Removed" in onecopy("rm", name, "--directory", tmp_path)
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_a_memoized_function_is_one_entry_and_rm_removes_it(tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    code = """
+        import onecopy
+        read = onecopy.memoize(os.path.getsize, keep=True, directory=sys.argv[1])
+        read(sys.argv[2])
+        pause()
+    """
+    with job(code, tmp_path / "caches", tmp_path / "a.txt") as running:
+        (entry,) = [entry for entry in inventory() if running.pid in entry.pids]
+    assert (entry.cached, entry.total, entry.kept) == (1, None, True)
+    assert "Removed" in onecopy("rm", entry.name, "--directory", tmp_path / "caches")
+    assert not list(tmp_path.glob("caches/*/*"))

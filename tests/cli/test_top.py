@@ -7,10 +7,10 @@ import sys
 import termios
 
 import pytest
-from diagnostics.running import command_line, job, onecopy
 from PIL import Image
+from support.running import command_line, job, onecopy
 
-from onecopy.diagnostics.readings import Watch
+from onecopy.diagnostics.top.readings import Watch
 from onecopy.errors import OnecopyError
 
 HOSTILE = "[red]x[/blue] \x1b[31m:smile:"

@@ -11,11 +11,11 @@ import pandas as pd
 import pytest
 import support
 import torch.distributed as dist
-from cluster.ranks import DIED, error_of, launch, succeed
+from support.ranks import DIED, error_of, launch, succeed
 from torch.utils.data import ConcatDataset, Subset
 
 import onecopy
-from onecopy.datasets import exchange, transfer
+from onecopy.cluster import exchange, transfer
 
 
 def warm(dataset, **options):

@@ -3,10 +3,10 @@ import subprocess
 
 import psutil
 import pytest
-from diagnostics.running import job
+from support.running import job
 
-from onecopy.diagnostics import processes
-from onecopy.diagnostics.processes import measure, total_bytes
+from onecopy.diagnostics.top import processes
+from onecopy.diagnostics.top.processes import measure, total_bytes
 
 MB = 10**6
 

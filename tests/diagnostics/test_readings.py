@@ -3,10 +3,10 @@ import signal
 import subprocess
 import sys
 
-from diagnostics.running import Job, job
+from support.running import Job, job
 
-from onecopy.diagnostics.advice import advise
-from onecopy.diagnostics.readings import Watch, common_limit_bytes
+from onecopy.diagnostics.top.advice import advise
+from onecopy.diagnostics.top.readings import Watch, common_limit_bytes
 
 
 def follow(step):

@@ -12,12 +12,12 @@ import numpy as np
 import psutil
 import pytest
 import support
+from support.faults import Bell, Numbered, count, forked, held, in_new_interpreter, wait_until
 
 import onecopy
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
 from onecopy.memory.records import RecordStore
-from tests.faults.harness import Bell, Numbered, count, forked, held, in_new_interpreter, wait_until
 
 
 class Slow(Numbered):
@@ -50,7 +50,7 @@ def interrupt_jobs(name, folder, rounds):
         "Loader on threads": train(),
         "Loader in processes": train(unknown_step),
     }
-    dice = random.Random(0)
+    rng = random.Random(0)
     gc.freeze()  # Or each child's exit spends a second on copying this process's heap.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for what, job in list(jobs.items()) * rounds:
@@ -62,7 +62,7 @@ def interrupt_jobs(name, folder, rounds):
             sys.exit(0)
         try:
             started.wait()
-            time.sleep(dice.uniform(0, 0.4))
+            time.sleep(rng.uniform(0, 0.4))
             os.killpg(pid, signal.SIGINT)
             seconds = seconds_to_exit(pid)
             assert seconds < 2, f"{what} took {seconds:.1f} s to exit"
@@ -92,11 +92,11 @@ def test_ctrl_c_ends_warm_and_loader_within_two_seconds(name, folder):
 
 def interrupt_writes(name, interrupts):
     store = RecordStore.open(Identity("samples", name, name, 2), Placement())
-    other, dice = store.duplicate(), random.Random(0)
+    other, rng = store.duplicate(), random.Random(0)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for _ in range(interrupts):
         try:
-            signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-5, 2e-4))
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-4))
             while True:
                 store.put(0, [b"sample"])
         except KeyboardInterrupt:
@@ -105,7 +105,8 @@ def interrupt_writes(name, interrupts):
 
 
 def test_an_interrupted_write_never_keeps_the_lock(name):
-    forked(interrupt_writes, name, count(quick=2000, full=20_000))
+    # Not forked: an interrupt is lost if it strikes in the finalizer of some garbage from an earlier test.
+    in_new_interpreter(interrupt_writes, name, count(quick=2000, full=20_000))
 
 
 def test_dropping_a_batch_runs_no_python_code_that_could_swallow_ctrl_c(name):

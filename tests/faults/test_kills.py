@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 from support import start
+from support.faults import Bell, Child, Numbered, count, forked, held, in_new_interpreter, wait_until
 
 import onecopy
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
 from onecopy.memory.records import RecordStore
-from tests.faults.harness import Bell, Child, Numbered, count, forked, held, in_new_interpreter, wait_until
 
 
 def write_all(open_store, source, seed, started):
@@ -25,19 +25,19 @@ def write_all(open_store, source, seed, started):
 
 
 def kill_writers(name, directory, kills):
-    dice, source, interrupted = random.Random(0), Numbered(200, nbytes=60_000), 0
+    rng, source, interrupted = random.Random(0), Numbered(200, nbytes=60_000), 0
     while kills > 0:
         identity = Identity("samples", name, os.urandom(16).hex(), len(source))
-        placement = Placement(directory=dice.choice([None, directory]))
+        placement = Placement(directory=rng.choice([None, directory]))
         store = RecordStore.open(identity, placement)
         openers = [store.duplicate, lambda s=store: s, lambda i=identity, p=placement: RecordStore.open(i, p)]
         while kills > 0 and store.count()[0] < 150:
             started = Bell()
-            writers = [Child(write_all, dice.choice(openers), source, kills + n, started) for n in range(2)]
+            writers = [Child(write_all, rng.choice(openers), source, kills + n, started) for n in range(2)]
             for _ in writers:
                 started.wait()
             for writer in writers:
-                time.sleep(dice.uniform(0, 0.002))
+                time.sleep(rng.uniform(0, 0.002))
                 writer.kill()
             kills -= len(writers)
             interrupted += 0 < store.count()[0] < len(source)
@@ -64,18 +64,18 @@ def build(directory, name, number, started):
 
 
 def kill_builders(name, directory, kills):
-    dice = random.Random(0)
+    rng = random.Random(0)
     assert build(None, name, -1, Bell())
     begun = time.monotonic()
     assert forked(build, None, name, -2, Bell())
     seconds = time.monotonic() - begun
     for number in range(0, kills, 2):
         started = Bell()
-        arguments = dice.choice([None, directory]), name, number, started
+        arguments = rng.choice([None, directory]), name, number, started
         *victims, survivor = [Child(build, *arguments) for _ in range(3)]
         started.wait()
         for victim in victims:
-            time.sleep(dice.uniform(0, seconds / 2))
+            time.sleep(rng.uniform(0, seconds / 2))
             victim.kill()
         assert survivor.result()
 
@@ -90,14 +90,14 @@ def warm(dataset, workers, started):
 
 
 def test_warm_finishes_the_part_of_a_killed_rank(name):
-    dice = random.Random(0)
+    rng = random.Random(0)
     warm(onecopy.cache(Numbered(), name), 1, Bell())  # Imports, or the victims would die in those.
     for number in range(count(quick=6, full=300)):
         source, started = Numbered(300, seed=number), Bell()
         dataset = onecopy.cache(source, name, thread_safe=number % 3 == 0)
         victim, survivor = [Child(warm, dataset, number % 3 or 2, started) for _ in range(2)]
         started.wait()
-        time.sleep(dice.uniform(0, 0.1))
+        time.sleep(rng.uniform(0, 0.1))
         victim.kill()
         assert survivor.result() == len(source)
         source.loads = 0

@@ -7,17 +7,24 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
+from PIL import Image
+from support.faults import Numbered, count, forked, private_tmpfs, wait_until
 from torch.utils.data import ConcatDataset, DataLoader
 from torchvision import transforms as T
 
 import onecopy
-from onecopy.memory.cgroups import group_folders
-from tests.faults.harness import Numbered, count, forked, private_tmpfs, wait_until
+from onecopy.system.cgroups import group_folders
 
 LIMIT_BYTES = 256 << 20
+
+
+def shared_bytes(group):
+    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return int(counts.get("total_shmem", counts["shmem"]))
 
 
 @pytest.fixture
@@ -33,8 +40,7 @@ def limited_group(name):
             pytest.skip("needs the privilege to make a control group with a memory limit")
         yield outer / "job"
         wait_until(lambda: not (outer / "job" / "cgroup.procs").read_text())
-        counts = dict(line.split() for line in (outer / "memory.stat").read_text().splitlines())
-        assert int(counts.get("total_shmem", counts["shmem"])) < LIMIT_BYTES / 20, "memory is left behind"
+        wait_until(lambda: shared_bytes(outer) < LIMIT_BYTES / 20)  # The kernel's count lags by seconds.
     finally:
         for folder in (outer / "job", outer):
             with suppress(FileNotFoundError):
@@ -71,6 +77,48 @@ def test_twice_the_memory_limit_trains_and_hits_its_cached_share(limited_group, 
     forked(train_beyond_the_limit, limited_group, name, leaves, filler)
 
 
+def load_large_samples(group, name, thread_safe):
+    (group / "cgroup.procs").write_text(str(os.getpid()))
+    gc.freeze()
+    source = Numbered(32, nbytes=10**7)
+    source.expected = lambda index: np.full(source.nbytes, index, np.uint8)
+    loader = onecopy.Loader(onecopy.cache(source, name, thread_safe=thread_safe), 2, num_workers=4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", onecopy.OnecopyWarning)
+        for _ in range(2):
+            assert sum(volumes[:, -1].equal(labels.byte()) for volumes, labels in loader) == 16
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+def test_large_samples_in_flight_stay_within_the_limit(limited_group, name, thread_safe):
+    assert onecopy.Loader and onecopy.cache  # Imported outside the group.
+    forked(load_large_samples, limited_group, name, thread_safe)
+
+
+def warm_large_samples(group, name, how, folder):
+    (group / "cgroup.procs").write_text(str(os.getpid()))
+    gc.freeze()
+    source = Numbered(32, nbytes=10**7)
+    source.expected = lambda index: np.full(source.nbytes, index, np.uint8)
+    is_files = how == "files"
+    dataset = (
+        onecopy.ImageFolder(folder, size=8) if is_files else onecopy.cache(source, name, thread_safe=how)
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", onecopy.OnecopyWarning)
+        assert onecopy.warm(dataset, progress=False).cached >= (80 if is_files else 4)
+
+
+@pytest.mark.parametrize("how", [False, True, "files"])
+def test_warm_keeps_large_samples_within_the_limit(limited_group, name, how, tmp_path):
+    (tmp_path / "a").mkdir()
+    Image.new("RGB", (1200, 1100)).save(tmp_path / "a/0.bmp")
+    for number in range(1, 80):
+        os.link(tmp_path / "a/0.bmp", tmp_path / f"a/{number}.bmp")
+    assert onecopy.warm and onecopy.cache and onecopy.ImageFolder  # Imported outside the group.
+    forked(warm_large_samples, limited_group, name, how, tmp_path)
+
+
 def cache_in_small_shm(name, keep):
     private_tmpfs("/dev/shm", "64m")
     source = Numbered(400, nbytes=250_000)
@@ -92,6 +140,18 @@ def test_a_kept_cache_leaves_room_for_batches_in_a_64_mb_shm(name):
     assert 100 < cached < 250 and "directory=" in warning
 
 
+def load_in_small_shm():
+    private_tmpfs("/dev/shm", "1m")
+    source = Numbered(40)
+    source.expected = lambda index: np.full(10**6, index, np.uint8)
+    batches = list(onecopy.Loader(source, 4, num_workers=2))
+    return all((volumes == labels[:, None]).all() for volumes, labels in batches), len(batches)
+
+
+def test_a_small_shm_does_not_limit_the_batches_of_our_workers():
+    assert forked(load_in_small_shm) == (True, 10)
+
+
 def fill_directory(name, directory):
     private_tmpfs(directory, "8m")
     source = Numbered(200)
@@ -107,6 +167,8 @@ def fill_directory(name, directory):
     with pytest.raises(onecopy.OnecopyError, match=r"No space left.*ONECOPY_DIR"):
         onecopy.cache(source, "another", directory=directory)
     assert len(list(directory.glob("*/*"))) == 1
+    dataset.close()
+    assert onecopy.stats(onecopy.cache(source, name, directory=directory, keep=True)).cached == 20
 
 
 def test_a_directory_that_fills_up_stops_the_cache_and_not_the_job(name, tmp_path):

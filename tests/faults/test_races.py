@@ -8,11 +8,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from support.faults import Bell, Child, Numbered, count, forked, held, in_new_interpreter, wait_until
+
 import onecopy
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
 from onecopy.memory.records import RecordStore
-from tests.faults.harness import Bell, Child, Numbered, count, forked, held, in_new_interpreter, wait_until
 
 
 def job(name, directory, seed, go, opened, leave):
@@ -28,7 +29,7 @@ def job(name, directory, seed, go, opened, leave):
 
 
 def test_jobs_that_start_while_the_last_holder_exits_share_exactly_what_is_equal(name, tmp_path):
-    dice = random.Random(0)
+    rng = random.Random(0)
     onecopy.cache(Numbered(), name).close()  # Imports, once for all the forks.
     for number in range(count(quick=6, full=200)):
         directory = tmp_path if number % 2 else None
@@ -38,8 +39,8 @@ def test_jobs_that_start_while_the_last_holder_exits_share_exactly_what_is_equal
         opened.wait()
         jobs = [Child(job, name, directory, seed, go, opened, leave) for seed in (0, 0, 0, 1, 1)]
         go.ring(len(jobs))
-        time.sleep(dice.uniform(0, 0.04))
-        if dice.random() < 0.5:
+        time.sleep(rng.uniform(0, 0.04))
+        if rng.random() < 0.5:
             holder.kill()
         else:
             end.ring()

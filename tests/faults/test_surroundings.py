@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.faults import Bell, Child, Numbered, forked, mount, private_tmpfs, unshare
 from torch.utils.data import DataLoader
 
 import onecopy
 from onecopy.memory.folder import folder_path
-from tests.faults.harness import Bell, Child, Numbered, forked, mount, private_tmpfs, unshare
 
 STRANGER = 54321
 

@@ -1,11 +1,12 @@
 import importlib
 import re
+from pathlib import Path
 
 import pytest
 import support
 import torch
-from cluster.ranks import error_of, succeed
-from frameworks.recipes import FRAMEWORKS, RECIPES, SOURCES
+from support.ranks import error_of, succeed
+from support.recipes import FRAMEWORKS, RECIPES, TRAINING
 from torch.utils import data
 
 import onecopy
@@ -63,7 +64,9 @@ def assert_fresh_whole_epochs(per_rank, steps=STEPS):
 
 
 def test_every_block_of_the_page_is_run():
-    assert set(RECIPES) == {"Common part", *FRAMEWORKS, *SOURCES}
+    sources = (Path(__file__).parent / "test_sources.py").read_text()
+    others = {name for name in RECIPES if f'follow("{name}"' not in sources}
+    assert others == {"Common part", *TRAINING, *FRAMEWORKS}
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -1,6 +1,8 @@
+"""Each recipe of docs/datasets.md runs with the real library."""
+
 import json
+import multiprocessing
 import shutil
-import wave
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +11,18 @@ import pytest
 import support
 import torch
 import torch.distributed as dist
-from cluster.ranks import succeed
-from frameworks.recipes import RECIPES
+from PIL import Image
+from support.ranks import succeed
+from support.recipes import RECIPES
+from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 
 import onecopy
+from onecopy.serialization.keys import fingerprint
 
 COUNT = 12
+
+pytestmark = pytest.mark.filterwarnings("error::onecopy.OnecopyWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -26,13 +33,87 @@ def _project(tmp_path, monkeypatch):
     monkeypatch.setenv("ONECOPY_DIR", str(tmp_path / "caches"))
 
 
-def follow(recipe):
-    """Run a recipe, fill its cache in workers, and take its files away: every later read must be a hit."""
-    names = {"__name__": "recipe"}
-    exec(RECIPES[recipe], names)
-    assert onecopy.warm(names["train"], workers=2, progress=False).cached == COUNT
+def follow(recipe, *, is_random=True):
+    """Run a recipe and one epoch, and take its files away: the second epoch must do without them."""
+    code, names = RECIPES[recipe], {"__name__": "recipe"}
+    assert [line.endswith("# added") for line in code.splitlines() if "onecopy." in line] == [True]
+    exec(code, names)
+    first = list(DataLoader(names["train"], None, num_workers=1, collate_fn=fingerprint))
     shutil.rmtree("data")
+    loader = onecopy.Loader(names["train"], 1, num_workers=1, collate_fn=lambda one: fingerprint(one[0]))
+    second = list(loader)
+    assert len(first) == len(second) == COUNT and (first != second) == is_random
     return names
+
+
+def save_pair(number, image_path, mask_path):
+    """Save a gray image, and a mask of its bright half."""
+    bright = np.array(support.photo(number).convert("L")) > 128
+    for path in (image_path, mask_path):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(bright).convert("RGB").save(image_path)
+    Image.fromarray(bright.astype(np.uint8)).save(mask_path)
+
+
+def test_albumentations_moves_a_frames_masks_with_its_images():
+    rows = [(f"data/images/{number}.png", f"data/masks/{number}.png") for number in range(COUNT)]
+    for number, row in enumerate(rows):
+        save_pair(number, *row)
+    pd.DataFrame(rows, columns=["image", "mask"]).to_csv("data/train.csv")
+    train = follow("Albumentations with a mask")["train"]
+    images, masks = next(iter(onecopy.Loader(train, COUNT, num_workers=1)))
+    assert ((images[:, 0] > 0) == masks).float().mean() > 0.9
+    assert onecopy.stats(train).nbytes < COUNT * 48 * 48 * 5
+
+
+def test_voc_masks_move_with_their_images():
+    root = Path("data/VOCdevkit/VOC2012")
+    for number in range(COUNT):
+        save_pair(number, root / f"JPEGImages/{number}.jpg", root / f"SegmentationClass/{number}.png")
+    (root / "ImageSets/Segmentation").mkdir(parents=True)
+    (root / "ImageSets/Segmentation/train.txt").write_text("\n".join(map(str, range(COUNT))))
+    train = follow("VOC segmentation")["train"]
+    assert isinstance(train[0][1], tv_tensors.Mask)
+    images, masks = next(iter(onecopy.Loader(train, COUNT, num_workers=1)))
+    assert ((images[:, :1] > 128) == masks).float().mean() > 0.9
+
+
+def test_coco_boxes_move_with_their_image():
+    Path("data/coco").mkdir()
+    images, boxes = [], []
+    for number in range(COUNT):
+        support.photo(number, 64, 64).save(f"data/coco/{number}.jpg")
+        images.append({"id": number, "file_name": f"{number}.jpg", "height": 64, "width": 64})
+        boxes.append({"id": number, "image_id": number, "category_id": 1, "bbox": [4, 8, 16, 20]})
+    annotations = {"images": images, "annotations": boxes[:-1], "categories": [{"id": 1}]}
+    Path("data/coco.json").write_text(json.dumps(annotations))
+    train, seen = follow("COCO")["train"], {}
+    for _ in range(40):
+        image, target = train[3]
+        assert target["boxes"].canvas_size == (32, 32)
+        seen[tuple(target["boxes"][0].tolist())] = image
+    assert set(seen) == {(2, 4, 10, 14), (22, 4, 30, 14)}
+    assert (seen[2, 4, 10, 14].flip(-1).float() - seen[22, 4, 30, 14]).abs().max() <= 1
+    assert train[COUNT - 1][1] == {"image_id": COUNT - 1}
+
+
+def test_monai_crops_volumes_with_their_labels():
+    import monai
+    import nibabel
+
+    for number in range(COUNT):
+        label = np.random.default_rng(number).integers(0, 2, (12, 12, 12), np.int16)
+        for folder, volume in (("data/images", 500 * label), ("data/labels", label)):
+            Path(folder).mkdir(exist_ok=True)
+            nibabel.save(nibabel.Nifti1Image(volume, np.diag([2, 2, 3, 1])), f"{folder}/{number:02}.nii.gz")
+    train = follow("MONAI volumes")["train"]
+    loader = monai.data.DataLoader(
+        train, batch_size=COUNT, num_workers=1
+    )  # It seeds the steps in its worker.
+    assert not torch.equal(*(next(iter(loader))["image"] for _ in range(2)))
+    sample = train[3]
+    assert sample["image"].shape == (1, 8, 8, 8) and torch.equal(sample["image"], sample["label"])
+    assert sample["image"].affine.diag().tolist() == [2, 2, 3, 1]
 
 
 def save_arrow():
@@ -45,10 +126,9 @@ def save_arrow():
 def test_hugging_face_rows_are_cached_decoded_and_shuffles_are_told_apart():
     save_arrow()
     names = follow("Hugging Face datasets")
-    images, labels = next(iter(onecopy.Loader(names["train"], COUNT, num_workers=1)))
-    assert images.shape == (COUNT, 3, 32, 32) and labels.tolist() == list(range(COUNT))
-    plain = onecopy.cache(names["source"], "arrow")
-    assert onecopy.stats(plain).cached == COUNT and np.array_equal(plain[5]["image"], support.photo(5))
+    batch = next(iter(onecopy.Loader(names["train"], COUNT, num_workers=1)))
+    assert batch["pixels"].shape == (COUNT, 3, 32, 32) and batch["label"].tolist() == list(range(COUNT))
+    assert np.array_equal(names["train"].with_transform(None)[5]["image"], support.photo(5))
     one, other = (names["source"].select([0, 1, *pair, *range(4, COUNT)]) for pair in [(11, 3), (10, 3)])
     assert [onecopy.cache(part, "arrow")[2]["label"] for part in (one, other)] == [11, 10]
 
@@ -67,6 +147,13 @@ def test_machines_agree_on_a_hugging_face_dataset_under_other_mounts():
     assert succeed(2, rank_main) == [(COUNT, True)] * 2
 
 
+def test_timms_loader_assigns_its_transform():
+    support.make_folder(Path("data/train"))
+    batches = list(follow("timm datasets")["loader"])
+    assert [images.shape for images, _ in batches] == [(4, 3, 224, 224)] * 3
+    assert sorted(torch.cat([labels for _, labels in batches]).tolist()) == sorted([0, 1, 2] * 4)
+
+
 def test_hdf5_volumes_come_back_exactly():
     import h5py
 
@@ -74,53 +161,52 @@ def test_hdf5_volumes_come_back_exactly():
     with h5py.File("data/scans.h5", "w") as file:
         file.create_dataset("volumes", data=volumes, compression="gzip")
         file["labels"] = np.arange(COUNT)
-    batch, labels = next(iter(onecopy.Loader(follow("HDF5")["train"], COUNT, num_workers=1)))
+    batch, labels = next(iter(onecopy.Loader(follow("HDF5", is_random=False)["train"], COUNT, num_workers=1)))
     assert np.array_equal(batch, volumes) and labels.tolist() == list(range(COUNT))
 
 
-def test_coco_boxes_move_with_their_image():
-    Path("data/coco").mkdir()
-    images, boxes = [], []
-    for number in range(COUNT):
-        support.photo(number, 64, 64).save(f"data/coco/{number}.jpg")
-        images.append({"id": number, "file_name": f"{number}.jpg", "height": 64, "width": 64})
-        boxes.append({"id": number, "image_id": number, "category_id": 1, "bbox": [4, 8, 16, 20]})
-    Path("data/coco.json").write_text(
-        json.dumps({"images": images, "annotations": boxes, "categories": [{"id": 1}]})
-    )
-    train, seen = follow("COCO")["train"], {}
-    for _ in range(40):
-        image, target = train[3]
-        assert isinstance(target["boxes"], tv_tensors.BoundingBoxes) and target["boxes"].canvas_size == (
-            32,
-            32,
-        )
-        seen[tuple(target["boxes"][0].tolist())] = image
-    assert set(seen) == {(2, 4, 10, 14), (22, 4, 30, 14)}
-    assert (seen[2, 4, 10, 14].flip(-1).float() - seen[22, 4, 30, 14]).abs().max() <= 1
+def test_a_mosaic_holds_each_image_once():
+    support.make_folder(Path("data/train"))
+    train = follow("A mosaic")["train"]
+    assert np.array_equal(train[2][:32, :32], train.load_image(2))
+    assert onecopy.stats(train.load_image).cached == COUNT
 
 
-def test_a_frames_dataset_keeps_its_random_crop_and_its_edits():
-    paths = sorted(support.make_folder(Path("data/train")).glob("*/*.jpg"))
-    pd.DataFrame({"path": paths, "label": range(COUNT)}).to_csv("data/train.csv")
-    shutil.copytree("data", "spare")
-    names = follow("A pandas frame")
-    crops = [names["train"][2] for _ in range(10)]
-    assert {(image.shape, label) for image, label in crops} == {((3, 32, 32), 2)}
-    assert len({image.numpy().tobytes() for image, _ in crops}) > 1
-    shutil.move("spare", "data")
-    names["source"].frame.loc[2, "label"] = 99
-    assert onecopy.cache(names["source"], "photos")[2][1] == 99
+def test_triplets_hold_each_image_once():
+    support.make_folder(Path("data/train"))
+    train = follow("Triplets")["train"]
+    assert train.loader(train.samples[0][0]).height == 64 and onecopy.stats(train.loader).cached == COUNT
 
 
-def test_audio_is_cached_whole_and_cropped_on_each_read():
+def test_audio_is_cached_whole_and_cropped_on_each_read(monkeypatch):
+    import soundfile
+
+    monkeypatch.setattr(soundfile, "read", soundfile.read)  # It is put back afterwards.
     Path("data/audio").mkdir()
     for number in range(COUNT):
-        with wave.open(f"data/audio/{number:02}.wav", "wb") as clip:
-            clip.setparams((1, 2, 16_000, 0, "NONE", ""))
-            clip.writeframes(np.arange(20_000 + 1000 * number, dtype=np.int16).tobytes())
-    train = follow("Audio")["train"]
-    clips, _ = next(iter(onecopy.Loader(train, COUNT, num_workers=1)))
-    assert clips.shape == (COUNT, 16_000) and torch.all((clips * 32768).diff() == 1)
-    assert len(set(clips[:, 0].tolist())) > 1
-    assert np.array_equal(train.with_transform(None)[11][0], np.arange(31_000))
+        soundfile.write(f"data/audio/{number:02}.flac", np.arange(20_000 + number, dtype=np.int16), 16_000)
+    clip = follow("An audio crop")["train"][3]
+    assert len(clip) == 16_000 and np.all(np.diff(clip * 32768) == 1)
+
+
+def write_videos():
+    import av
+
+    Path("data/videos").mkdir()
+    for number in range(COUNT):
+        with av.open(f"data/videos/{number:02}.mp4", "w") as file:
+            stream = file.add_stream("mpeg4", 10, width=32, height=32)
+            for shade in range(0, 240, 20):
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32, 3), shade, np.uint8))))
+            file.mux(stream.encode())
+
+
+def test_video_is_decoded_from_cached_bytes():
+    # PyAV's threads must not be in this process when later tests fork.
+    writer = multiprocessing.Process(target=write_videos)
+    writer.start()
+    writer.join()
+    train = follow("Video clips")["train"]
+    (clips,) = DataLoader(train, COUNT, num_workers=1)
+    assert (clips.float().mean((2, 3, 4)).diff() - 20).abs().max() < 4
+    assert onecopy.stats(train.read).cached == COUNT

@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 from support import Photos, Values, make_folder, photo, start
+from support.batches import assert_like_stock, assert_same
 from torch.utils import data
 from torch.utils._pytree import tree_flatten
 from torchvision import datasets, tv_tensors
@@ -19,14 +20,14 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from onecopy import DistributedSampler, ImageFolder, Loader, OnecopyError, SampleError, cache, stats, warm
-from onecopy.datasets.cpus import cpus_for_process
-from onecopy.datasets.files import read_file
+from onecopy.storage.folder import LocalFolder
+from onecopy.system.cpus import cpus_for_process
 
 Pair = namedtuple("Pair", "image label")
 NORMALIZE = v1.Normalize([0.4, 0.5, 0.6], [0.2, 0.25, 0.3])
 CROP = v1.CenterCrop(32)
 FUSED = v1.Compose([v1.RandomResizedCrop(24), v1.RandomHorizontalFlip(), v1.ToTensor(), NORMALIZE])
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+cuda = pytest.mark.cuda
 
 
 def mirror(image):
@@ -38,25 +39,6 @@ def shaken(image):
 
 
 MIXED = v1.Compose([v1.RandomResizedCrop(24), shaken, v1.RandomHorizontalFlip(), v1.ToTensor()])
-
-
-def assert_same(ours, theirs, exact=False):
-    (leaves, structure), (expected_leaves, expected_structure) = tree_flatten(ours), tree_flatten(theirs)
-    assert structure == expected_structure
-    for leaf, expected in zip(leaves, expected_leaves):
-        assert type(leaf) is type(expected)
-        if isinstance(leaf, torch.Tensor):
-            torch.testing.assert_close(leaf, expected, **({"atol": 0, "rtol": 0} if exact else {}))
-        else:
-            assert leaf == expected
-
-
-def assert_like_stock(dataset, batch_size=5, workers=2, **options):
-    expected = list(data.DataLoader(dataset, batch_size, **options))
-    loader = Loader(dataset, batch_size, num_workers=workers, **options)
-    assert len(loader) == len(expected)
-    assert_same(list(loader), expected)
-    return loader.explain()
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -71,7 +53,8 @@ def assert_like_stock(dataset, batch_size=5, workers=2, **options):
         ([CROP, np.array, v1.ToTensor()], False),
         ([CROP, v1.ToTensor(), torch.sqrt, NORMALIZE], False),
         ([v1.ToTensor(), NORMALIZE, v1.CenterCrop(100)], False),
-        ([CROP, v1.PILToTensor(), v2.ToDtype(torch.float16, scale=True)], False),
+        ([CROP, v1.PILToTensor(), v2.ToDtype(torch.float16, scale=True)], True),
+        ([CROP, v1.PILToTensor(), v2.ToDtype(torch.float64, scale=True)], False),
         ([lambda image: {"size": image.size}], False),
     ],
 )
@@ -486,13 +469,17 @@ def test_a_killed_worker_is_an_error_and_the_next_pass_works(folder, tmp_path):
 
 def test_misses_are_read_ahead_many_at_a_time(tmp_path, monkeypatch):
     together = threading.Barrier(16, timeout=60)
+    dataset = ImageFolder(make_folder(tmp_path / "many", 2, 17), FUSED)
+    batches = iter(Loader(dataset, 2, shuffle=True, num_workers=1))
+    next(batches)  # It shows how large the samples are.
+    read_file = LocalFolder.read
     monkeypatch.setattr(
-        "onecopy.datasets.image_cache.read_file",
+        LocalFolder,
+        "read",
         lambda *arguments, **options: (together.wait(), read_file(*arguments, **options))[1],
     )
-    dataset = ImageFolder(make_folder(tmp_path / "many", 4, 8), FUSED)
-    assert len(list(Loader(dataset, 2, shuffle=True, num_workers=1))) == 16
-    assert stats(dataset).cached == 32
+    assert len(list(batches)) == 16
+    assert stats(dataset).cached == 34
 
 
 @pytest.mark.parametrize("first", [[], [mirror]])
@@ -524,13 +511,30 @@ def test_the_default_threads_are_this_ranks_share(monkeypatch):
 
 def test_explain_says_what_runs_where_and_why(folder):
     lines = Loader(ImageFolder(folder, MIXED), num_workers=2).explain().splitlines()
-    assert lines[0] == "Samples are made in 2 worker processes, because shaken runs as written."
+    assert lines[0].startswith("Samples are made in 2 worker processes, because shaken runs as written")
     assert [line.split(None, 1) for line in lines[2:6]] == [
-        ["RandomResizedCrop", "fused, in the workers"],
-        ["shaken", "runs as written in the workers: its type is not one that onecopy knows"],
-        ["RandomHorizontalFlip", "fused, in the workers"],
-        ["ToTensor", "fused, on the batch, on cpu"],
+        ["RandomResizedCrop", "fused"],
+        ["shaken", "runs as written: onecopy does not know it"],
+        ["RandomHorizontalFlip", "fused"],
+        ["ToTensor", "fused"],
     ]
+
+
+def test_explain_gives_the_stored_form_and_the_bytes_of_a_sample(folder, name):
+    images, own = ImageFolder(folder, FUSED, size=(100, 100)), cache(Photos(FUSED), name)
+    warm(images + own, workers=0, progress=False)
+    text = Loader(images + own).explain()
+    assert "stored as pixels at 100x100, about 30.1 kB a sample:" in text
+    assert "stored as (RGB image 80x60, int), about 14.5 kB a sample:" in text
+    assert repr(text) == text
+
+
+def test_explain_gives_one_block_and_one_mean_for_leaves_that_are_read_alike(name):
+    leaves = [Values([bytes(size)] * 4) for size in (100_000, 200_000, 600_000)]
+    dataset = cache(data.ConcatDataset(leaves), name)
+    warm(dataset, workers=0, progress=False)
+    block, count = Loader(dataset).explain().splitlines()[1:3]
+    assert "about 300.0 kB a sample: gathered from the cache" in block and count == "  (3 times)"
 
 
 ERASING = v1.Compose([FUSED, v1.RandomErasing(), v1.RandomErasing(value="random")])
@@ -543,11 +547,18 @@ def test_devices_and_memory_formats_give_the_same_values(folder, transform, memo
     dataset = ImageFolder(folder, transform)
     loader = Loader(dataset, 5, seed=0, device=device.replace("remote", "cpu"), memory_format=memory_format)
     if device == "remote":  # The path that a GPU takes, less its streams, on a device that every machine has.
-        loader._destination.is_host = False
+        loader._jobs.destination.is_host = False
     batches = list(loader)
     assert all(images.is_contiguous(memory_format=memory_format) for images, _ in batches)
     assert all(leaf.is_cuda == (device == "cuda") for leaf in tree_flatten(batches)[0])
     assert_same([[leaf.cpu() for leaf in batch] for batch in batches], list(Loader(dataset, 5, seed=0)))
+
+
+def test_a_gray_mask_reaches_the_device_with_torchvisions_very_floats(name):
+    mask = Image.fromarray(np.arange(256, dtype=np.uint8).reshape(16, 16))
+    loader = Loader(cache(Values([mask] * 2), name, transform=v1.ToTensor()), 2, num_workers=0)
+    loader._jobs.destination.is_host = False
+    assert torch.equal(next(iter(loader))[0], v1.ToTensor()(mask))
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=cuda)])

@@ -8,10 +8,11 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.faults import forked, mount, private_tmpfs, unshare
 
-from onecopy.memory import budget, cgroups
-from onecopy.memory.mounts import mount_of
-from tests.faults.harness import forked, mount, private_tmpfs, unshare
+from onecopy.memory import budget
+from onecopy.system import cgroups
+from onecopy.system.mounts import mount_of
 
 GB = 10**9
 
@@ -112,3 +113,21 @@ def kinds_under_a_later_mount(outer):
 
 def test_a_mount_hides_those_below_it(tmp_path):
     assert forked(kinds_under_a_later_mount, tmp_path) == ("tmpfs", "ramfs")
+
+
+def test_inodes_that_the_kernel_can_drop_count_as_free(tmp_path):
+    files = v2(4 * GB, 3 * GB)
+    files["memory.stat"] += f"slab_reclaimable {GB}\nslab_unreclaimable 77\n"
+    assert cgroups.read_memory_limit(write(tmp_path, files)).free_bytes == 2 * GB + 500
+
+
+def reserve_and_release():
+    private_tmpfs("/dev/shm", "1m")  # Other jobs' reservations would count too.
+    with budget.InFlight(8 << 20) as first, budget.InFlight(1 << 60) as second:
+        assert first.nbytes == 8 << 20 and second.nbytes <= psutil.virtual_memory().total // 8
+        assert abs(forked(budget.reserved_bytes) - first.nbytes - second.nbytes) < 4096
+    return budget.reserved_bytes()
+
+
+def test_other_processes_count_what_is_in_flight_until_it_is_released():
+    assert forked(reserve_and_release) == 0

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import support
+from support.faults import Numbered, forked, mount, private_tmpfs
 from torch.utils.data import ConcatDataset
 
 import onecopy
 from onecopy import OnecopyError, OnecopyWarning
 from onecopy.memory.header import HEADER_BYTES
-from tests.faults.harness import Numbered, forked, mount, private_tmpfs
 
 BODY = 65536
 
@@ -122,13 +122,13 @@ def test_splits_and_leaves_under_one_name_never_evict_each_other(place):
 
 
 @pytest.mark.parametrize("file", ["class0/000.jpg", "class0/new.jpg"])
-def test_changed_files_replace_the_cache_with_the_same_options_only(place, folder, file):
+def test_a_changed_file_is_the_only_one_missing_from_the_kept_cache(place, folder, file):
     keep_images(place, onecopy.ImageFolder, folder, size=16)
     keep_images(place, onecopy.ImageFolder, folder, size=24)
     before = set(files(place))
     support.photo(99).save(folder / file)
-    assert keep_images(place, onecopy.ImageFolder, folder, size=16) == 0
-    assert len(files(place)) == 2 and len(before & set(files(place))) == 1
+    assert keep_images(place, onecopy.ImageFolder, folder, size=16) == len(list(folder.glob("*/*"))) - 1
+    assert len(before) == 2 and set(files(place)) == before
 
 
 def test_splits_of_one_image_root_never_evict_each_other(place, folder):
@@ -142,7 +142,7 @@ def test_splits_of_one_image_root_never_evict_each_other(place, folder):
             keep_images(place, onecopy.ImageList, rows[5:], folder),
         ]
 
-    assert [keep_splits(), keep_splits()] == [[0, 0, 0, 0], [12, 6, 5, 7]]
+    assert [keep_splits(), keep_splits()] == [[0, 6, 5, 7], [12, 6, 5, 7]]
 
 
 def test_two_roots_whose_files_have_equal_names_sizes_and_times_are_two_caches(tmp_path):
@@ -221,7 +221,7 @@ def test_a_newer_format_is_refused_and_left_alone(place):
     (file,) = files(place)
     flip(file, 8)
     before = file.read_bytes()
-    with pytest.raises(OnecopyError, match="format version 17.*Upgrade"):
+    with pytest.raises(OnecopyError, match="format version 18.*Upgrade"):
         onecopy.cache(Numbered(), "train", directory=place, keep=True)
     assert file.read_bytes() == before
 

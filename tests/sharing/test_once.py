@@ -12,8 +12,8 @@ import pytest
 from torchvision import transforms
 
 from onecopy import OnecopyError, OnecopyWarning, RandomSourceError, SharedList, once, share
+from onecopy.containers.read_only import is_shared
 from onecopy.memory.inventory import inventory
-from onecopy.sharing.parts import is_shared
 
 LOG = logging.getLogger(__name__)
 LOCK = threading.Lock()

@@ -18,7 +18,7 @@ Directory = Annotated[
     typer.Option(metavar="FOLDER", help="What the job passed as directory=. Default: $ONECOPY_DIR."),
 ]
 
-_TABLE_COLUMNS = 72  # Narrower than this, a table leaves no room for names.
+_TABLE_COLUMNS = 100  # Narrower than this, a table leaves no room for names.
 _MOST_PIDS = 8
 
 
@@ -41,25 +41,31 @@ def ls(
         return
     rows = list(map(_cells, entries))
     if console.width < _TABLE_COLUMNS:
-        for name, samples, size, users, kept, place in rows:
+        for name, samples, form, each, size, users, kept, place in rows:
             console.print(name, style="bold", soft_wrap=True)
             console.print(f"  {samples}, {size} ({place}), users: {users}, kept: {kept}")
+            if form or each:
+                console.print("  " + ", ".join(filter(None, [form, each and f"{each} each"])))
         return
     table = make_table()
     table.add_column("Name", overflow="fold")
-    for title in ("Samples", "Size", "Users", "Kept", "In"):
+    table.add_column("Samples", justify="right", no_wrap=True)
+    table.add_column("Stored as", overflow="fold")
+    for title in ("Each", "Size", "Users", "Kept", "In"):
         table.add_column(title, justify="left" if title in ("Kept", "In") else "right", no_wrap=True)
     for row in rows:
         table.add_row(*map(Text, row))
     console.print(table)
 
 
-def _cells(entry: "Entry") -> tuple[str, str, str, str, str, str]:
+def _cells(entry: "Entry") -> tuple[str, ...]:
     from onecopy.cli.output import format_fill
 
     return (
         printable(entry.name),
-        printable(entry.kind) if entry.total is None else format_fill(entry),
+        printable(entry.kind) if entry.cached is None else format_fill(entry),
+        printable(entry.form),
+        "" if entry.sample_bytes is None else format_size(entry.sample_bytes),
         format_size(entry.nbytes),
         "hidden" if entry.in_use and not entry.pids else str(len(entry.pids)),
         "yes" if entry.kept else "no",
@@ -99,14 +105,19 @@ def _entries(directory: str | None) -> "list[Entry]":
 
     place = Placement.of(directory=directory).directory
     if directory and not os.path.isdir(place or ""):
-        raise MissingError(f"{directory!r} is not a folder. Give the one that the job passed as directory=.")
+        raise MissingError(
+            f"{directory!r} is not a folder.", remedy="Give the one that the job passed as directory=."
+        )
     return inventory(place)
 
 
 def _named(name: str, directory: str | None) -> "list[Entry]":
     from onecopy.memory.folder import folder_path
+    from onecopy.storage.urls import is_url, without_credentials
 
     entries = _entries(directory)
+    if is_url(name) and name not in (entry.name for entry in entries):
+        name = without_credentials(name).rstrip("/")
     found = [entry for entry in entries if name in (entry.name, printable(entry.name))]
     if not found and name and "\0" not in name:
         path = os.path.realpath(os.path.expanduser(name))
@@ -122,7 +133,9 @@ def _named(name: str, directory: str | None) -> "list[Entry]":
     if here := [entry for entry in found if entry.path is None or _folder_of(entry.path) == home]:
         return here
     other = os.path.dirname(_folder_of(found[0].path or ""))
-    raise MissingError(f"{name!r} is in {other!r}, not in {place!r}. Pass that folder as --directory.")
+    raise MissingError(
+        f"{name!r} is in {other!r}, not in {place!r}.", remedy="Pass that folder as --directory."
+    )
 
 
 def _paths(entry: "Entry") -> list[str]:

@@ -18,6 +18,8 @@ from onecopy.memory.sizes import format_size
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+    from onecopy.storage.base import Storage
+
 WAYS = {
     "stock": "ImageFolder + DataLoader",
     "list": "A Python list per rank",
@@ -28,7 +30,10 @@ _OWN_PHOTOS = 50
 
 def compare(
     folder: Annotated[
-        Path | None, typer.Argument(help="Images in one folder per class. Default: made-up photos.")
+        str | None,
+        typer.Argument(
+            help="Images by class, in a folder, zip or tar, or at a URL. Default: made-up photos."
+        ),
     ] = None,
     ranks: Annotated[int, typer.Option(min=1, max=64, help="Processes that torchrun starts.")] = 2,
     workers: Annotated[int, typer.Option(min=1, max=64, help="Workers or threads of each rank.")] = 2,
@@ -39,8 +44,8 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one object.")] = False,
 ) -> None:
     """Measure RAM and speed beside stock ImageFolder and a Python list cache."""
+    from onecopy.cli.files import list_images
     from onecopy.cli.output import make_progress, print_json
-    from onecopy.datasets.image_folder import image_paths
 
     results = []
     with (
@@ -48,8 +53,8 @@ def compare(
         tempfile.TemporaryDirectory(prefix="onecopy-compare-") as scratch,
         make_progress() as progress,
     ):
-        files = _own_photos(Path(scratch)) if folder is None else image_paths(folder)
-        root = _stage(files, samples, Path(scratch, "images"), progress)
+        storage, files = list_images(_own_photos(Path(scratch, "photos")) if folder is None else folder)
+        root = _stage(storage, files, samples, Path(scratch, "images"), progress)
         task = progress.add_task("", total=len(WAYS) * epochs)
         for way, title in WAYS.items():
             progress.update(task, description=title)
@@ -62,42 +67,50 @@ def compare(
         _print_table(results, setting)
 
 
-def _own_photos(scratch: Path) -> list[str]:
+def _own_photos(root: Path) -> str:
     """Make JPEGs with the size and the amount of detail of ImageNet's."""
     import numpy as np
     from PIL import Image
 
-    rng, paths = np.random.default_rng(0), []
+    (root / "class").mkdir(parents=True)
+    generator = np.random.default_rng(0)
     for number in range(_OWN_PHOTOS):
         size = (500, 375) if number % 4 else (375, 500)
         pixels = np.full((size[1], size[0], 3), 128.0)
         for cells, strength, channels in ((4, 0.7, 3), (24, 0.35, 3), (110, 0.15, 1), (375, 0.1, 1)):
-            noise = Image.fromarray(rng.integers(0, 256, (cells, cells, channels), np.uint8).squeeze())
+            noise = Image.fromarray(generator.integers(0, 256, (cells, cells, channels), np.uint8).squeeze())
             pixels += strength * (
                 np.atleast_3d(np.asarray(noise.resize(size, Image.Resampling.BICUBIC))) - 128.0
             )
-        paths.append(str(scratch / f"{number}.jpg"))
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(paths[-1], quality=95)
-    return paths
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+            root / "class" / f"{number}.jpg", quality=95
+        )
+    return str(root)
 
 
-def _stage(files: list[str], samples: int, root: Path, progress: "Progress") -> Path:
+def _stage(storage: "Storage", files: list[str], samples: int, root: Path, progress: "Progress") -> Path:
     """Copy an epoch's worth of files, so that every way reads the same ones from the page cache."""
-    from onecopy.datasets.files import read_file
+    from onecopy.cli.files import read_files
     from onecopy.imaging.decode import check_whole
 
     (root / "images").mkdir(parents=True)
-    for number in progress.track(range(samples), description="Copying files"):
-        path = files[number * len(files) // samples]
+    copies: dict[str, list[int]] = {}
+    for number in range(samples):
+        copies.setdefault(files[number * len(files) // samples], []).append(number)
+    for path, data in progress.track(
+        read_files(storage, list(copies)), len(copies), description="Copying files"
+    ):
         try:
-            data, _ = read_file(path, drop_pages=False)
+            if isinstance(data, OSError):
+                raise data
             check_whole(data)
         except Exception as error:
             raise OnecopyError(
-                f"cannot use {path!r}: {error}. Move it away, or pick another folder."
+                f"cannot use {storage.full_path(path)!r}: {error}. Move it away, or pick another folder."
             ) from error
         try:
-            (root / "images" / f"{number}{os.path.splitext(path)[1]}").write_bytes(data.data)
+            for number in copies[path]:
+                (root / "images" / f"{number}{os.path.splitext(path)[1]}").write_bytes(data.data)
         except OSError as error:
             raise OnecopyError(
                 f"cannot copy {samples:,} files to {str(root)!r}: {error.strerror}. "

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from onecopy.cli.caches import Directory
+from onecopy.diagnostics.doctor.results import REPORT_IT, Result
 from onecopy.memory.placement import Placement
 from onecopy.text import printable
 
@@ -20,9 +21,8 @@ def doctor(
     from rich.text import Text
 
     from onecopy.cli.output import make_console, make_table, print_json
-    from onecopy.diagnostics.checks import run_checks
 
-    results = run_checks(Placement.of(directory=directory).directory)
+    results = _results(Placement.of(directory=directory).directory)
     if as_json:
         print_json([result._asdict() for result in results])
     else:
@@ -41,3 +41,11 @@ def doctor(
             console.print(table)
     if any(result.status == "failed" for result in results):
         raise typer.Exit(1)
+
+
+def _results(directory: str | None) -> list[Result]:
+    try:
+        from onecopy.diagnostics.doctor.checks import run_checks
+    except Exception as error:
+        return [Result("libraries", "failed", f"{type(error).__name__}: {error}", REPORT_IT)]
+    return run_checks(directory)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Table
 
-from onecopy.memory.inventory import Entry
-
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+    from onecopy.memory.inventory import Entry
 
 _PIPE_COLUMNS = 120
 
@@ -37,7 +37,9 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def format_fill(entry: Entry) -> str:
-    if entry.total is None or entry.cached is None:
+def format_fill(entry: "Entry") -> str:
+    if entry.cached is None:
         return "-"
+    if entry.total is None:
+        return f"{entry.cached:,}"
     return f"{entry.cached:,} of {entry.total:,} ({entry.cached * 100 // max(entry.total, 1)}%)"

@@ -1,10 +1,8 @@
 """`onecopy plan`: what each way of caching a folder would cost, judged from a sample of its files."""
 
-import os
 import random
 import time
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,6 +13,7 @@ from onecopy.text import printable
 
 if TYPE_CHECKING:
     from onecopy.memory.libc import Bytes
+    from onecopy.storage.base import Storage
 
 _SAMPLED_FILES = 100
 _BYTES_PER_RECORD = 72  # its slot, its head, and half a unit of padding
@@ -30,7 +29,9 @@ class Option:
 
 
 def plan(
-    folder: Annotated[Path, typer.Argument(help="Images in one folder per class.")],
+    folder: Annotated[
+        str, typer.Argument(help="Images in one folder per class. It may be in a zip or tar, or at a URL.")
+    ],
     size: Annotated[
         list[int] | None,
         typer.Option(min=1, help="A shorter side to try; may be repeated. Default: 256, 128."),
@@ -38,26 +39,24 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one object.")] = False,
 ) -> None:
     """Estimate the RAM and decoding cost of each store and size, and give the line to write."""
+    from onecopy.cli.files import list_images
     from onecopy.cli.output import make_progress, print_json
-    from onecopy.datasets.image_folder import image_paths
     from onecopy.memory.budget import spare_ram_bytes
 
     sizes = list(dict.fromkeys(size or [256, 128]))
-    forms = [
+    choices = [
         ("pixels", None),
         ("file", None),
         *((store, side) for side in sizes for store in ("pixels", "jpeg")),
     ]
     with make_progress() as progress:
         listing = progress.add_task("Listing", total=None)
-        paths, spare = image_paths(folder), max(spare_ram_bytes(), 0)
+        (storage, paths), spare = list_images(folder), max(spare_ram_bytes(), 0)
         progress.remove_task(listing)
-        files = _read_sample(
-            [paths[i] for i in random.Random(0).sample(range(len(paths)), min(len(paths), _SAMPLED_FILES))]
-        )
+        files = _read_sample(storage, random.Random(0).sample(paths, min(len(paths), _SAMPLED_FILES)))
         options = [
-            _measure(*form, files, len(paths), spare)
-            for form in progress.track(forms, description="Measuring")
+            _measure(*choice, files, len(paths), spare)
+            for choice in progress.track(choices, description="Measuring")
         ]
 
     # The first size is the one wanted. Then the quickest that fits, or else the smallest.
@@ -69,7 +68,7 @@ def plan(
     arguments = (f", size={best.size}" if best.size else "") + (
         ", store='jpeg'" if best.store == "jpeg" else ""
     )
-    line = f"dataset = onecopy.ImageFolder({os.fspath(folder)!r}, transform{arguments})"
+    line = f"dataset = onecopy.ImageFolder({storage.root!r}, transform{arguments})"
     if as_json:
         print_json(
             {"samples": len(paths), "spare_bytes": spare, "options": list(map(asdict, options)), "line": line}
@@ -79,38 +78,41 @@ def plan(
     _print_table(options, spare)
     if not best.fits:
         print("\nThis caches a part. For the rest, add directory= on a local SSD, or use MachineSampler.")
+    if not storage.random_access:
+        print("\nA compressed tar can only be warmed: call onecopy.warm(dataset) before reading a sample.")
     print(f"\n{printable(line)}")
 
 
-def _read_sample(paths: list[str]) -> "list[Bytes]":
-    from onecopy.datasets.files import read_file
-    from onecopy.datasets.threads import map_io
+def _read_sample(storage: "Storage", paths: list[str]) -> "list[Bytes]":
+    from onecopy.cli.files import read_files
     from onecopy.imaging.decode import open_rgb
 
-    def read(path: str) -> "Bytes | None":
+    files = []
+    for path, data in read_files(storage, paths):
         try:
-            data, _ = read_file(path, drop_pages=False)
+            if isinstance(data, OSError):
+                raise data
             open_rgb(data)
+            files.append(data)
         except Exception as error:
-            warn(f"cannot load {path!r}: {error}. Training will need on_error='substitute'.")
-            return None
-        return data
-
-    if files := [data for data in map_io(read, paths) if data is not None]:
+            warn(
+                f"cannot load {storage.full_path(path)!r}: {error}. Training will need on_error='substitute'."
+            )
+    if files:
         return files
     raise SampleError("none of the sampled files is a readable image. Check the folder and its storage.")
 
 
 def _measure(store: str, size: int | None, files: "list[Bytes]", count: int, spare: int) -> Option:
-    from onecopy.datasets.image_stores import ImageForm
+    from onecopy.datasets.image_stores import ImageStore
     from onecopy.imaging.decode import Jpeg
-    from onecopy.sharing.codec import join
+    from onecopy.serialization.codec import join
 
-    form, nbytes, seconds = ImageForm.of(store, size, "bilinear"), 0, 0.0
+    image_store, nbytes, seconds = ImageStore.of(store, size, "bilinear"), 0, 0.0
     for data in files:
-        payload = join(form.from_file(data))
+        payload = join(image_store.from_file(data))
         started = time.thread_time()
-        if isinstance(image := form.to_pixels(payload), Jpeg):
+        if isinstance(image := image_store.to_pixels(payload), Jpeg):
             image.decode()
         seconds += time.thread_time() - started
         nbytes += len(payload) + _BYTES_PER_RECORD

@@ -14,8 +14,8 @@ from onecopy.cli.signals import termination_as_interrupt
 from onecopy.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from onecopy.diagnostics.chart import Chart
-    from onecopy.diagnostics.readings import Watch
+    from onecopy.diagnostics.top.chart import Chart
+    from onecopy.diagnostics.top.readings import Watch
 
 _NO_JOB = "No PyTorch job of yours is running. Start one, or name any process: onecopy top PID"
 
@@ -34,16 +34,18 @@ def top(
 ) -> None:
     """Show what a training job's processes share, what they copy, and the true total."""
     from onecopy.cli.output import print_json
-    from onecopy.diagnostics.advice import advise
-    from onecopy.diagnostics.chart import Chart
-    from onecopy.diagnostics.readings import Watch
+    from onecopy.diagnostics.top.advice import advise
+    from onecopy.diagnostics.top.chart import Chart
+    from onecopy.diagnostics.top.readings import Watch
 
     if not 0 < interval <= 86400:
-        raise ArgumentError(f"--interval is {interval:g}. Give a number of seconds above 0, up to 86400.")
+        raise ArgumentError(
+            f"--interval is {interval:g}.", remedy="Give a number of seconds above 0, up to 86400."
+        )
     if duration is not None and not duration >= 0:
-        raise ArgumentError(f"--duration is {duration:g}. Give a number of seconds from 0 up.")
+        raise ArgumentError(f"--duration is {duration:g}.", remedy="Give a number of seconds from 0 up.")
     if as_json and plot:
-        raise ArgumentError("--json prints one reading, and --plot records many. Choose one.")
+        raise ArgumentError("--json prints one reading, and --plot records many.", remedy="Choose one.")
     watch = Watch(pid)
     if as_json:
         reading = watch.read()

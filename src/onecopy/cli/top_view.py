@@ -5,8 +5,8 @@ from rich.table import Table
 from rich.text import Text
 
 from onecopy.cli.output import format_fill, make_table
-from onecopy.diagnostics.advice import advise
-from onecopy.diagnostics.readings import Reading, Row
+from onecopy.diagnostics.top.advice import advise
+from onecopy.diagnostics.top.readings import Reading, Row
 from onecopy.memory.inventory import Entry
 from onecopy.memory.sizes import format_size
 from onecopy.text import printable
@@ -99,7 +99,7 @@ def _total(reading: Reading) -> Text:
 
 def _cache(cache: Entry) -> Text:
     size = f"{format_size(cache.nbytes)}{'' if cache.in_ram else ' on disk'}"
-    if cache.total is None:
+    if cache.cached is None:
         return Text(f"Shared {printable(cache.name)}: {size}")
     return Text(f"Cache {printable(cache.name)}: {size}, samples {format_fill(cache)}")
 

@@ -1,35 +1,55 @@
 """`onecopy warm`: filling a kept image cache before any training run asks for it."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from onecopy.cli.caches import Directory
-from onecopy.errors import ArgumentError, OnecopyError, warn
+from onecopy.errors import ArgumentError, OnecopyError, PassOption, warn
 
 
 def warm(
-    source: Annotated[Path, typer.Argument(help="Images in one folder per class, or a list file.")],
+    source: Annotated[
+        str,
+        typer.Argument(help="Images by class, in a folder, zip or tar, or at a URL. Or a list file."),
+    ],
     size: Annotated[str | None, typer.Option(help="The shorter side, or HEIGHTxWIDTH.")] = None,
     store: Annotated[str | None, typer.Option(help="file, pixels or jpeg.")] = None,
     interpolation: str = "bilinear",
-    root: Annotated[Path | None, typer.Option(help="Where a list file's paths start.")] = None,
+    root: Annotated[str | None, typer.Option(help="Where a list file's paths start.")] = None,
+    path_column: Annotated[
+        str | None, typer.Option(help="A list's column of paths: a name or number.")
+    ] = None,
+    label_column: Annotated[
+        list[str] | None, typer.Option(help="A list's column of labels; may be repeated.")
+    ] = None,
+    suffix: Annotated[str | None, typer.Option(help="Added to a list's paths, such as .jpg.")] = None,
     on_error: Annotated[str, typer.Option(help="raise, or substitute to go on past bad files.")] = "raise",
     allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Accept a class with no image.")] = False,
     max_bytes: Annotated[str | None, typer.Option(help="Such as 80GB. Default: what can be spared.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, max=1024, help="Reads in flight.")] = None,
     directory: Directory = None,
 ) -> None:
-    """Fill a cache of images and keep it, for later runs with the same size and store."""
+    """Fill a cache of images and keep it, for later runs with the same root, size and store."""
     import onecopy
+    from onecopy.storage.roots import is_archive_name
+    from onecopy.storage.urls import without_credentials
 
-    is_list = os.path.isfile(source)
-    if root is not None and not is_list:
-        warn(f"--root is ignored, since {os.fspath(source)!r} is not a list file.")
+    is_list = os.path.isfile(source) and not is_archive_name(source)
+    shown = without_credentials(source)
+    labels = list(map(_column, label_column or ()))
+    of_list = {
+        "root": root,
+        "path_column": None if path_column is None else _column(path_column),
+        "label_column": labels[0] if len(labels) == 1 else labels or None,
+        "suffix": suffix,
+    }
+    for name, value in () if is_list else of_list.items():
+        if value is not None:
+            warn(f"--{name.replace('_', '-')} is ignored, since {shown!r} is not a list file.")
     given = {
-        "root": os.fspath(root) if root is not None and is_list else None,
+        **(of_list if is_list else {}),
         "size": _sides(size),
         "store": store,
         "interpolation": None if interpolation == "bilinear" else interpolation,
@@ -42,11 +62,18 @@ def warm(
     try:
         result = onecopy.warm(kind(source, max_bytes=max_bytes, keep=True, **options), workers=workers)
     except OnecopyError as error:
-        message = str(error).replace("on_error='substitute'", "--on-error substitute")
-        raise OnecopyError(message.replace("allow_empty=True", "--allow-empty")) from error
+        if isinstance(error.remedy, PassOption):
+            raise OnecopyError(error.problem, remedy=error.remedy.as_flag()) from error
+        raise
+    if "root" in options:
+        options["root"] = without_credentials(options["root"])
     arguments = "".join(f", {name}={value!r}" for name, value in options.items())
     print(f"{result}, kept until `onecopy rm`. This reads them:")
-    print(f"dataset = onecopy.{kind.__name__}({os.fspath(source)!r}, transform=transform{arguments})")
+    print(f"dataset = onecopy.{kind.__name__}({shown!r}, transform=transform{arguments})")
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.isascii() and text.removeprefix("-").isdecimal() else text
 
 
 def _sides(size: str | None) -> int | tuple[int, ...] | None:

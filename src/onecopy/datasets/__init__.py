@@ -1,1 +1,1 @@
-"""Cached datasets, and filling them."""
+"""Datasets that read from a cache, and what all of them have in common."""

@@ -1,14 +1,14 @@
 """Samples that fail to load: the messages, and substituting another."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from onecopy.errors import ArgumentError, SampleError, UnsupportedError, warn
+from onecopy.errors import ArgumentError, PassOption, SampleError, UnsupportedError, warn
 
 T = TypeVar("T")
 
 FAILURES_IN_A_ROW = 5
-_WAY_OUT = " Pass on_error='substitute' to go on without it."
+_SUBSTITUTE = PassOption("on_error", "substitute", "to go on without it")
 
 
 def check_on_error(on_error: str) -> str:
@@ -19,22 +19,24 @@ def check_on_error(on_error: str) -> str:
 
 def load_error(what: str, cause: BaseException) -> SampleError:
     if isinstance(cause, UnsupportedError):  # It names its own way out, and is likely to hit every sample.
-        return SampleError(f"cannot store {what}: {cause}")
-    return SampleError(f"cannot load {what}: {type(cause).__name__}: {str(cause).rstrip('.')}.{_WAY_OUT}")
+        return SampleError(f"cannot store {what}: {cause.problem}", remedy=cause.remedy)
+    return SampleError(
+        f"cannot load {what}: {type(cause).__name__}: {str(cause).rstrip('.')}.", remedy=_SUBSTITUTE
+    )
 
 
 def broken_source_error(failures: int, first_index: int, last: SampleError) -> SampleError:
     return SampleError(
         f"{failures} samples in a row have failed from index {first_index} on, so the source itself seems "
-        f"broken. Check its storage. The last error: {str(last).removesuffix(_WAY_OUT)}"
+        f"broken. Check its storage. The last error: {last.problem}"
     )
 
 
 def warn_of_failure(error: SampleError, consequence: str) -> None:
-    warn(f"{str(error).removesuffix(_WAY_OUT)} {consequence}")
+    warn(f"{error.problem} {consequence}")
 
 
-def read_or_substitute(read: Callable[..., T], index: int, length: int, *arguments: Any) -> T:
+def read_or_substitute(read: Callable[..., T], index: int, length: int, *arguments: object) -> T:
     """Read a sample or, failing that, the next that loads: in a sorted dataset, one of the same class."""
     attempts = min(FAILURES_IN_A_ROW, length)
     for step in range(attempts - 1):

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onecopy.datasets.failures import load_error
+from onecopy.datasets.reader import AS_WRITTEN, current_reader
 from onecopy.errors import EditedSourceError, RandomSourceError, SampleError
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.records import RecordStore
-from onecopy.sharing import codec
+from onecopy.serialization import codec
+from onecopy.storage.base import Storage
 
 T = TypeVar("T")
 CacheT = TypeVar("CacheT", bound="SampleCache")
@@ -33,6 +35,15 @@ class SampleCache(ABC):
     def name(self) -> str:
         return self.store.segment.identity.name
 
+    @property
+    def storage(self) -> Storage | None:
+        """Where the files lie, if each sample is one. A fill then reads them in the order that suits it."""
+        return None
+
+    def path(self, slot: int) -> str:
+        """Return a sample's file in `storage`."""
+        raise NotImplementedError
+
     @abstractmethod
     def _from_storage(self, slot: int) -> Any:
         """Return what `put_fetched` takes: unless that is overridden, the parts of the payload."""
@@ -40,6 +51,17 @@ class SampleCache(ABC):
     @abstractmethod
     def describe(self, slot: int) -> str:
         """Name a sample for an error message."""
+
+    def decode(self, slot: int, payload: Bytes) -> Any:
+        """Return the value that a payload holds. It may keep `payload`, which is the caller's own."""
+        return codec.decode(payload)
+
+    def decode_lazily(self, slot: int, payload: Bytes) -> Any:
+        """Like `decode`, but a PIL image may come as `codec.Pixels` or as a `Jpeg`, with no work done on it.
+
+        `payload` may be a read-only view of the cache.
+        """
+        return codec.decode_to_pixels(payload)
 
     def read(self, slot: int) -> Bytes:
         payload = self.store.read(slot)
@@ -50,13 +72,17 @@ class SampleCache(ABC):
         return self.put_fetched(slot, self.fetch(slot))
 
     def fetch(self, slot: int) -> Any:
-        return self.attempt(slot, self._from_storage, slot)
+        token = current_reader.set(AS_WRITTEN)  # What is stored must not depend on which loader asked first.
+        try:
+            return self.attempt(slot, self._from_storage, slot)
+        finally:
+            current_reader.reset(token)
 
     def put_fetched(self, slot: int, fetched: Any) -> list[Buffer]:
         self.store.put(slot, fetched)
         return fetched  # type: ignore[no-any-return]
 
-    def attempt(self, slot: int, function: Callable[..., T], *arguments: Any, discard: bool = False) -> T:
+    def attempt(self, slot: int, function: Callable[..., T], *arguments: object, discard: bool = False) -> T:
         """Call a function for a sample. If it raises, the sample has failed."""
         try:
             return function(*arguments)

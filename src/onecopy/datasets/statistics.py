@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from onecopy.datasets.tree import Reach, reaches
+from onecopy.datasets.tree import Selection, selections
 from onecopy.memory.sizes import format_size
 
 
@@ -20,10 +20,22 @@ class Stats:
 
 
 def stats(dataset: object) -> Stats:
-    """Count a dataset's cached and failed samples. Every process on the machine gets the same answer."""
-    return stats_of(reaches(dataset))
+    """Count a dataset's cached and failed samples. Every process on the machine gets the same answer.
+
+    Args:
+        dataset: A cached dataset, a `Subset` or `ConcatDataset` of them, or a memoized function. For a
+            function, `total` and `cached` both count its stored results.
+
+    Example:
+        >>> print(onecopy.stats(train))
+        1,024 of 50,000 samples cached (201 MB)
+    """
+    if count := getattr(type(dataset), "_count_", None):
+        cached, nbytes = count(dataset)
+        return Stats(cached, cached, 0, nbytes)
+    return stats_of(selections(dataset))
 
 
-def stats_of(parts: Iterable[Reach]) -> Stats:
+def stats_of(parts: Iterable[Selection]) -> Stats:
     rows = [(part.total, *part.cache.store.count(part.slots), part.cache.store.nbytes) for part in parts]
     return Stats(*(sum(row[column] for row in rows) for column in range(4)))

@@ -1,25 +1,28 @@
-"""Image files to RGB pixels, as torchvision's default loader gives them. EXIF orientation is ignored."""
+"""Image files to RGB pixels, as torchvision's default loader gives them. EXIF orientation is ignored.
+
+Each function takes a bare file, or a JPEG with our index before it. Three decoders give the same pixels:
+the C extension's is the quickest, simplejpeg also reads progressive JPEGs, and Pillow reads all the rest.
+"""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
+from onecopy.imaging import extension
+from onecopy.imaging.jpeg import file_of, size_of
+from onecopy.imaging.table import ROW
 from onecopy.memory.libc import Bytes
 
-_START, _END = b"\xff\xd8\xff", b"\xff\xd9"
-_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
-_START_OF_SCAN = 0xDA
-# Chroma is interpolated between rows, so rows near a false bottom edge would come out differently.
-_SPARE_ROWS = 4
-# The warning that a false bottom edge draws. The decoder has then run to its end: an error would replace it.
-_SKIPPED_DATA = "extraneous bytes before marker"
+Info = dict[Any, Any]  # Pillow's `Image.info`
+
+_END_OF_JPEG = b"\xff\xd9"
 
 
 class DecodeError(OSError):
@@ -32,7 +35,27 @@ def open_rgb(data: Bytes) -> Image.Image:
         return image.convert("RGB")
 
 
-def read_info(data: Bytes) -> dict[Any, Any]:
+def decode_rgb(data: Bytes) -> tuple[Bytes, Info]:
+    """Return the pixels and the `info` of `open_rgb(data)`, by the quickest decoder that reads the file."""
+    if jpeg := Jpeg.parse(data):
+        info = read_info(data)
+        return jpeg.decode(), info
+    image = open_rgb(data)
+    return np.asarray(image), image.info
+
+
+def decode_with_library(data: Bytes) -> Bytes:
+    """Return the pixels of a file that the C extension cannot read."""
+    if Jpeg.parse(data):
+        # Strict, since otherwise a fatal error that follows a warning passes, with the pixels unwritten.
+        with suppress(ValueError):
+            pixels: Bytes = simplejpeg.decode_jpeg(file_of(data), strict=True)
+            return pixels
+    return np.asarray(open_rgb(data))
+
+
+def read_info(data: Bytes) -> Info:
+    """Return what Pillow finds in a file's header, such as its EXIF data."""
     with _opened(data) as image:
         return image.info
 
@@ -40,7 +63,7 @@ def read_info(data: Bytes) -> dict[Any, Any]:
 @contextmanager
 def _opened(data: Bytes) -> Iterator[Image.Image]:
     try:
-        yield Image.open(io.BytesIO(data))  # type: ignore[arg-type]
+        yield Image.open(io.BytesIO(file_of(data)))  # type: ignore[arg-type]
     except UnidentifiedImageError:
         raise DecodeError(
             "the file is " + ("in no format that Pillow knows" if len(data) else "empty")
@@ -51,14 +74,8 @@ def _opened(data: Bytes) -> Iterator[Image.Image]:
 
 def check_whole(data: Bytes) -> None:
     """Raise unless a file is a whole image. A JPEG with a header and an end is spared the decoding."""
-    if not (data[-2:].tobytes() == _END and Jpeg.parse(data)):
+    if not (data[-2:].tobytes() == _END_OF_JPEG and Jpeg.parse(data)):
         open_rgb(data)
-
-
-def encode_jpeg(image: Image.Image, quality: int) -> bytes:
-    output = io.BytesIO()
-    image.save(output, "JPEG", quality=quality)
-    return output.getvalue()
 
 
 class Jpeg(NamedTuple):
@@ -70,40 +87,19 @@ class Jpeg(NamedTuple):
     @classmethod
     def parse(cls, data: Bytes) -> Jpeg | None:
         """Return None for what should go to Pillow: other formats, CMYK, and images above its limit."""
-        if data[:3].tobytes() != _START:
-            return None
-        try:
-            height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
-        except (ValueError, KeyError):
-            return None
-        if colors not in ("YCbCr", "Gray") or height * width > (Image.MAX_IMAGE_PIXELS or np.inf):
+        height, width = size_of(data)
+        if not 0 < height * width <= (Image.MAX_IMAGE_PIXELS or np.inf):
             return None
         return cls(data, (height, width, 3))
 
-    def decode(self, rows: int | None = None, shrink: int = 1) -> Bytes:
-        """Decode at least the top `rows`, at 1, 1/2, 1/4 or 1/8 of the size."""
-        data, (height, width, _) = self
-        if rows is not None and rows + _SPARE_ROWS * shrink < height and (at := _height_offset(data)):
-            # Told that the image ends here, the decoder skips the rest.
-            height = rows + _SPARE_ROWS * shrink
-            data = data.copy()
-            data[at], data[at + 1] = divmod(height, 256)
-        height, width = -(-height // shrink), -(-width // shrink)
-        pixels = np.empty((height, width, 3), np.uint8)
-        try:
-            # Strict, since otherwise a fatal error that follows a warning passes, with `pixels` unwritten.
-            simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=pixels, strict=True)
-        except ValueError as complaint:
-            if _SKIPPED_DATA not in str(complaint):
-                return np.asarray(open_rgb(self.data).reduce(shrink))
-        return pixels
-
-
-def _height_offset(data: Bytes) -> int | None:
-    """Find the height in the frame header of a JPEG that is stored top to bottom."""
-    view, at = data.data, 2
-    while at + 9 < len(view) and view[at] == 0xFF and view[at + 1] != _START_OF_SCAN:
-        if view[at + 1] in _SEQUENTIAL_FRAMES:
-            return at + 5
-        at += 2 + (view[at + 2] << 8 | view[at + 3])
-    return None
+    def decode(self) -> Bytes:
+        """Return all the pixels. `resize.crop` and `render` decode only a part."""
+        if extension.kernels:
+            pixels, row = np.empty(self.shape, np.uint8), np.zeros(1, ROW)
+            row["nbytes"] = len(self.data)
+            row["height"] = row["box_height"] = row["resized_height"] = self.shape[0]
+            row["width"] = row["box_width"] = row["resized_width"] = self.shape[1]
+            undecoded = extension.kernels.render(row, (self.data,), pixels, True, None, None)
+            if not undecoded:
+                return pixels
+        return decode_with_library(self.data)

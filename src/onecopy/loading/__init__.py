@@ -1,1 +1,1 @@
-"""Samplers, and the loader with its plan of fused steps."""
+"""`Loader`: its epochs, its saved state and its passes."""

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from onecopy.batching.task import Task
 from onecopy.errors import ArgumentError
-from onecopy.loading.samplers import DistributedSampler, Progress
-from onecopy.sharing.randomness import GeneratorWatch
+from onecopy.samplers.distributed import DistributedSampler, Progress
+from onecopy.system.randomness import GeneratorWatch
 
 
-class Task(NamedTuple):
-    """One batch to make."""
-
-    indices: list[Any]
-    position: int  # of its first sample among this rank's in the epoch
-    key: bytes  # of the pass's randomness
-
-
-class Order:
+class Order(ABC):
     """One pass over a sampler. The position moves with `advance`, not with reading ahead."""
 
     def __init__(self, batches: Iterable[list[Any]], position: int) -> None:
@@ -40,8 +34,9 @@ class Order:
     def advance(self, task: Task) -> None:
         self.position += len(task.indices)
 
+    @abstractmethod
     def state(self) -> dict[str, Any]:
-        raise NotImplementedError
+        """Return what the loader's state holds of the position."""
 
 
 class ComputedOrder(Order):
@@ -92,8 +87,8 @@ class ReplayedOrder(Order):
         if self._count != saved["batches"] or (rank == saved["rank"] and self._digest != saved["digest"]):
             raise ArgumentError(
                 "cannot resume in mid-epoch: the sampler does not repeat the order that it had when the "
-                "state was saved. Load each rank's own state, seed the sampler, or use "
-                "onecopy.DistributedSampler."
+                "state was saved.",
+                remedy="Load each rank's own state, seed the sampler, or use onecopy.DistributedSampler.",
             )
 
     def advance(self, task: Task) -> None:
@@ -114,7 +109,7 @@ def _grouped(indices: Iterator[int], size: int, drop_last: bool) -> Iterator[lis
         yield batch
 
 
-def _sampler_state(sampler: Any) -> dict[str, Any]:
+def _sampler_state(sampler: object) -> dict[str, Any]:
     state = {"own": sampler.state_dict()} if hasattr(sampler, "state_dict") else {}
     if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
         state["generator"] = generator.get_state().tolist()

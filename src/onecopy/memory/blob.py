@@ -1,6 +1,7 @@
 """Bytes that one process writes once, and every process on the machine maps.
 
 1. Only the holder of the build lock writes. The others wait on that lock, never in a collective.
+   If the builder is stopped, they build the value in another segment.
 2. The slots are set last. If the builder dies or raises first, the next in line starts over.
 3. A sealed body never changes. One that an earlier run left is matched to its checksum before use.
 """
@@ -11,7 +12,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128
@@ -54,7 +54,8 @@ class BlobWriter:
         if max_bytes is not None and end > max_bytes:
             raise StorageError(
                 f"{segment.identity.name!r} needs more than max_bytes ({format_size(max_bytes)}), and is "
-                "of no use in part. Raise max_bytes."
+                "of no use in part.",
+                remedy="Raise max_bytes.",
             )
         if end > self._granted:
             self._granted = self.size + min(segment.spare_bytes(0.1), _STEP_BYTES)
@@ -80,8 +81,8 @@ class Blob:
         self._root, self.nbytes = slots[_ROOT], slots[_END]
         if not self.nbytes:
             raise StorageError(
-                f"the shared value {segment.identity.name!r} is gone: every process that held it has ended. "
-                "Keep it alive in the sender until it has been received."
+                f"the shared value {segment.identity.name!r} is gone: every process that held it has ended.",
+                remedy="Keep it alive in the sender until it has been received.",
             )
         self.data = self.map_writable()
         self.data.flags.writeable = False
@@ -103,13 +104,13 @@ class Blob:
         offset = address - self._address
         return offset if 0 <= offset < self.nbytes else None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Blob, (self.segment,)
 
     @classmethod
     def obtain(cls, identity: Identity, placement: Placement, build: Build) -> Blob:
         """Return the machine's blob for `identity`. One process builds it, while the others wait."""
-        return cls._complete(Segment.open(replace(identity, slots=_SLOTS), placement), build)
+        return cls._complete(Segment.open(replace(identity, slots=_SLOTS), placement, or_in_ram=True), build)
 
     @classmethod
     def obtain_fresh(cls, identity: Identity, placement: Placement, build: Build) -> Blob:
@@ -117,7 +118,7 @@ class Blob:
         attempt = 0
         while True:
             key = xxh3_128(f"{identity.key} {attempt}".encode()).hexdigest()
-            segment = Segment.open(replace(identity, key=key, slots=_SLOTS), placement)
+            segment = Segment.open(replace(identity, key=key, slots=_SLOTS), placement, or_in_ram=True)
             if not segment.map_front()[1][_END]:
                 return cls._complete(segment, build)
             segment.close()
@@ -130,7 +131,7 @@ class Blob:
         if placement.directory is None:  # Nobody else has this key, so a search of /proc would be wasted.
             segment = Segment(discovery.create(identity), replace(placement, keep=False))
         else:
-            segment = Segment.open(identity, replace(placement, keep=False))
+            segment = Segment.open(identity, replace(placement, keep=False), or_in_ram=True)
         draft = cls._complete(segment, build)
         with closing(draft.segment):
             return draft.publish(kind, name, placement)
@@ -154,22 +155,34 @@ class Blob:
 
     @classmethod
     def _complete(cls, segment: Segment, build: Build) -> Blob:
-        slots = None
+        slots, locked = None, False
         try:
-            with segment.lock(BUILD_BYTE):
-                state, slots = segment.map_front()
-                if slots[_END] and not state[State.CHECKED] and not _is_whole(segment, slots):
-                    warn(f"the kept value {segment.identity.name!r} is damaged, so it is built anew.")
-                    slots[_END] = 0
-                if not slots[_END]:
-                    _build(segment, slots, build)
-                state[State.CHECKED] = 1
+            state, slots = segment.map_front()
+            if not (slots[_END] and state[State.CHECKED]):
+                with closing(segment.lock(BUILD_BYTE)) as lock:
+                    locked = lock.acquire()
+                    whole = slots[_END] and (state[State.CHECKED] or _is_whole(segment, slots))
+                    if locked and not whole:
+                        if slots[_END]:
+                            warn(f"the kept value {segment.identity.name!r} is damaged, so it is built anew.")
+                            slots[_END] = 0
+                        _build(segment, slots, build)
+                    elif not whole:
+                        segment.close()
+                        return cls._obtain_stand_in(segment.identity, segment.placement, build)
+                    state[State.CHECKED] = 1
             return cls(segment)
         except BaseException:
-            if slots is not None and not slots[_END]:
+            if locked and slots is not None and not slots[_END]:
                 segment.discard()
             segment.close()
             raise
+
+    @classmethod
+    def _obtain_stand_in(cls, identity: Identity, placement: Placement, build: Build) -> Blob:
+        """Return another blob for the same value, on which all who found its builder stopped agree."""
+        stand_in = replace(identity, probes=(*identity.probes, "stand-in"))
+        return cls.obtain(stand_in, replace(placement, keep=False), build)
 
 
 def _build(segment: Segment, slots: memoryview, build: Build) -> None:

@@ -11,12 +11,15 @@ import numpy as np
 from onecopy.errors import StorageError
 from onecopy.memory import discovery, folder, header
 from onecopy.memory.folder import KEPT, LIVE, Folder
-from onecopy.memory.mounts import mount_of
+from onecopy.memory.keyed.index import Slot, Table
 from onecopy.memory.records import count_slots
+from onecopy.system.mounts import mount_of
+from onecopy.system.processes import open_files, own_pids
 
 Inode = tuple[int, int]  # st_dev, st_ino
 
 _SAMPLE_KINDS = ("samples", "images")
+_STAMPS_KIND = "stamps"  # of the table in which a memoized function notes the state of its files
 _BLOCK_SLOTS = 1 << 14
 _MOST_BLOCKS = 1024
 
@@ -31,8 +34,10 @@ class Descriptor(NamedTuple):
 class Entry:
     name: str
     kind: str
-    total: int | None  # samples; None for a shared value
+    form: str  # how samples are stored, where the cache says
+    total: int | None  # samples; None for a shared value, and where keys are open-ended
     cached: int | None  # estimated, above 16 million samples
+    sample_bytes: int | None  # the mean
     nbytes: int  # from the file's blocks: RSS and PSS are blind to pages read with pread
     inode: Inode
     path: str | None  # None for a memfd, or a file that has been deleted
@@ -40,21 +45,27 @@ class Entry:
     in_ram: bool
     in_use: bool  # true also where the users are hidden in another container
     pids: set[int] = field(default_factory=set)
+    parts: set[Inode] = field(
+        default_factory=set
+    )  # segments that only serve this one, and are not shown apart
+    part_of: str = ""  # for such a segment, the `inode_digest` of its store
 
     def to_json(self) -> dict[str, object]:
         fields = ("name", "kind", "total", "cached", "nbytes", "path", "kept", "in_ram", "in_use")
-        return {name: getattr(self, name) for name in fields} | {"pids": sorted(self.pids)}
+        return {name: getattr(self, name) for name in (*fields, "form", "sample_bytes")} | {
+            "pids": sorted(self.pids)
+        }
 
 
 def inventory(directory: str | None = None) -> list[Entry]:
     """List the segments that the user's processes hold, and those kept by default or in `directory`."""
     places = [place for place in {None, directory} if os.path.isdir(folder.folder_path(place))]
     files = [entry for place in places for entry in _files(place)]
-    return segments_behind(descriptors(discovery.own_pids()), files)
+    return segments_behind(descriptors(own_pids()), files)
 
 
 def descriptors(pids: Iterable[int]) -> list[Descriptor]:
-    return [Descriptor(pid, link, target) for pid in pids for link, target in discovery.open_files(pid)]
+    return [Descriptor(pid, link, target) for pid in pids for link, target in open_files(pid)]
 
 
 def segments_behind(held: Iterable[Descriptor], known: Iterable[Entry] = ()) -> list[Entry]:
@@ -70,7 +81,16 @@ def segments_behind(held: Iterable[Descriptor], known: Iterable[Entry] = ()) -> 
                 entries[inode].in_use = True
             finally:
                 os.close(fd)
-    return sorted(entries.values(), key=lambda entry: (-entry.nbytes, entry.name))
+    wholes = {header.inode_digest(inode): entry for inode, entry in entries.items()}
+    by_name = {entry.name: key for key, entry in wholes.items() if entry.kind != _STAMPS_KIND}
+    for entry in entries.values():
+        if entry.kind == _STAMPS_KIND:
+            entry.part_of = by_name.get(entry.name, "")
+        if whole := wholes.get(entry.part_of):
+            whole.parts.add(entry.inode)
+            whole.nbytes += entry.nbytes if entry.in_ram == whole.in_ram else 0
+    shown = [entry for entry in entries.values() if entry.part_of not in wholes]
+    return sorted(shown, key=lambda entry: (-entry.nbytes, entry.name))
 
 
 def remove(entry: Entry, *, force: bool) -> bool:
@@ -105,12 +125,22 @@ def names_a_segment(target: str) -> bool:
 
 def _describe(fd: int, target: str) -> Entry:
     status = os.fstat(fd)
-    total = cached = None
+    total = cached = sample_bytes = None
+    form = part_of = ""
     try:
         identity = header.read_identity(fd, target)
-        name, kind = identity.name, identity.kind
-        if kind in _SAMPLE_KINDS:
+        name, kind, form = identity.name, identity.kind, identity.form
+        body_bytes = status.st_size - identity.body_offset
+        if identity.keyed:
+            slots = np.frombuffer(os.pread(fd, 8 * len(Slot), header.HEADER_BYTES), np.uint64).tolist()
+            cached, longest = slots[Slot.ENTRIES], slots[Slot.LONGEST_LISTING]
+            total = max(cached, longest) if longest else None
+            body_bytes -= slots[Slot.FREED_BYTES] + Table.from_word(slots[Slot.TABLE]).extent[1]
+        elif kind in _SAMPLE_KINDS:
             total, cached = identity.slots, _count_cached(fd, identity.slots)
+        elif kind == header.SLOTS_KIND:
+            part_of = identity.evidence
+        sample_bytes = max(body_bytes, 0) // cached if cached else None
     except StorageError:
         name, kind = os.path.basename(target), "unreadable"
     return Entry(
@@ -118,6 +148,9 @@ def _describe(fd: int, target: str) -> Entry:
         kind=kind,
         total=total,
         cached=cached,
+        sample_bytes=sample_bytes,
+        form=form,
+        part_of=part_of,
         nbytes=status.st_blocks * 512,
         inode=(status.st_dev, status.st_ino),
         path=target if status.st_nlink else None,

@@ -22,6 +22,7 @@ Access = Literal["read", "write", "private"]
 
 _MFD_CLOEXEC = 1
 _PUNCH_HOLE_KEEP_SIZE = 3
+_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 4 << 20
 _MAP_NORESERVE = 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MODES = {
@@ -49,6 +50,12 @@ def punch_hole(fd: int, offset: int, length: int) -> None:
     _libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
+def return_large_blocks_at_once() -> None:
+    """Keep malloc from holding on to freed blocks of up to 32 MB, as it does for each thread apart."""
+    if mallopt := getattr(_libc, "mallopt", None):  # musl has none, and returns them anyway.
+        mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+
+
 class Mapping:
     """The base of every array that `map_file` returns. Unmaps when the last view is dropped."""
 
@@ -63,7 +70,7 @@ def map_file(fd: int, offset: int, length: int, access: Access, *, owner: object
     address = _libc.mmap(None, length, *_MODES[access], fd, offset)
     if address == _MAP_FAILED:
         raise StorageError(
-            f"cannot map {format_size(length)} of shared memory: {os.strerror(ctypes.get_errno())}. "
-            "Raise the limit on address space (ulimit -v)."
+            f"cannot map {format_size(length)} of shared memory: {os.strerror(ctypes.get_errno())}.",
+            remedy="Raise the limit on address space (ulimit -v).",
         )
     return np.asarray(Mapping(address, length, owner))

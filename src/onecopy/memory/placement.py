@@ -32,10 +32,12 @@ class Placement:
                 "The placement arguments are max_bytes, keep and directory."
             )
         if isinstance(keep, str | os.PathLike):
-            raise ArgumentError(f"keep is {keep!r}. Pass keep=True, and the place as directory=.")
+            raise ArgumentError(f"keep is {keep!r}.", remedy="Pass keep=True, and the place as directory=.")
         directory = directory or os.environ.get("ONECOPY_DIR")
         if directory and (not isinstance(directory, str | os.PathLike) or "\0" in os.fsdecode(directory)):
-            raise ArgumentError(f"directory is {directory!r}. Give the path of a folder on a local disk.")
+            raise ArgumentError(
+                f"directory is {directory!r}.", remedy="Give the path of a folder on a local disk."
+            )
         return cls(
             None if max_bytes is None else parse_size(max_bytes),
             bool(keep),

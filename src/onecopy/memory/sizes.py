@@ -23,7 +23,9 @@ def parse_size(size: object) -> int:
         number, prefix, binary = match.groups()
         power = " kmgtp".index((prefix or " ").lower())
         return int(Fraction(number) * (1024 if binary else 1000) ** power)
-    raise ArgumentError(f"{size!r} is not a size. Give a number of bytes, or text such as '80GB' or '80GiB'.")
+    raise ArgumentError(
+        f"{size!r} is not a size.", remedy="Give a number of bytes, or text such as '80GB' or '80GiB'."
+    )
 
 
 def format_size(nbytes: float) -> str:

@@ -1,1 +1,1 @@
-"""Python values in shared memory: keys, the sample codec, shared containers, `share` and `once`."""
+"""`share` and `once`: moving the large parts of a value into shared containers."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onecopy.memory.header import Identity
-from onecopy.sharing.keys import (
+from onecopy.serialization.keys import (
     UnstableValueError,
     file_stamp,
     fingerprint,
@@ -24,7 +24,7 @@ def name_of(target: Callable[..., Any]) -> str:
 
 class CallKey:
     def __init__(
-        self, target: Callable[..., Any], version: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, target: Callable[..., Any], version: object, args: tuple[object, ...], kwargs: dict[str, Any]
     ) -> None:
         self._name = name = name_of(target)
         self._paths: set[str] = set()
@@ -48,8 +48,8 @@ class CallKey:
             digest, paths = fingerprint_and_paths(value, strict=strict)
         except UnstableValueError as error:
             raise UnstableValueError(
-                f"once cannot tell calls of {self._name} apart by {what}: {error}. Pass plain values, such "
-                "as a path, and make the object inside the function."
+                f"once cannot tell calls of {self._name} apart by {what}: {error}.",
+                remedy="Pass plain values, such as a path, and make the object inside the function.",
             ) from error
         self._paths |= paths
         return digest
@@ -63,7 +63,7 @@ def _stamp(path: str) -> object:
     return None if real == path else real
 
 
-def _definition(target: Any) -> object:
+def _definition(target: object) -> object:
     """Return a class's methods and attributes, its bases' too. A function's fingerprint has its code."""
     if not isinstance(target, type):
         return target
@@ -77,7 +77,7 @@ def _definition(target: Any) -> object:
     ]
 
 
-def _bind(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any, bool]]:
+def _bind(target: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any, bool]]:
     """Name each argument, so that f(1) and f(x=1) are one call, and tell which were given."""
     try:
         bound = inspect.signature(target).bind(*args, **kwargs)

@@ -16,14 +16,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+from onecopy.attributes import adopt_state
 from onecopy.errors import RandomSourceError, UnsupportedError, warn
 from onecopy.memory.blob import Blob, BlobWriter
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
 from onecopy.sharing.call_keys import CallKey, name_of
-from onecopy.sharing.holders import adopt_state
-from onecopy.sharing.randomness import GeneratorWatch
 from onecopy.sharing.results import local_definitions, read_result, write_result
+from onecopy.system.randomness import GeneratorWatch
 
 _MOST_HELD = 16
 _held: dict[tuple[str, Placement], Blob] = {}
@@ -44,6 +44,20 @@ def once(
 
     Calls are the same if their code, arguments, and the plain globals and files that those name are. The
     functions that it calls and the insides of folders are not seen: change `version` when they change.
+
+    Args:
+        target: A function or class that builds one large result. For many small ones, use `memoize`.
+        version: Any plain value. Results made under another are not used.
+        allow_random: Accept a call that draws from a global generator, and give everyone that one draw.
+        keep: Leave the result for later runs, until `onecopy rm` or a reboot.
+        directory: Hold the result in a file there. With `keep`, it outlives a reboot.
+        **placement: `max_bytes`, such as "2GB". A larger result raises an error.
+
+    Example:
+        >>> @onecopy.once
+        ... def annotations(path):
+        ...     return json.loads(Path(path).read_text())["annotations"]
+        >>> rows = annotations("instances.json")  # One rank parses the file, and all read its result.
     """
     placement |= {"keep": keep, "directory": directory}
     Placement.of(**placement)  # So that a wrong option is reported where it is written.
@@ -51,8 +65,8 @@ def once(
         return functools.partial(once, version=version, allow_random=allow_random, **placement)
     if not callable(target):
         raise UnsupportedError(
-            f"once takes a function or a class, not a {type(target).__name__}. Write once(build)(path), "
-            "not once(build(path)), or use share for a value that exists already."
+            f"once takes a function or a class, not a {type(target).__name__}.",
+            remedy="Write once(build)(path), not once(build(path)), or use share for a value that exists.",
         )
     cached = Once(target, version, allow_random, placement)
     return _route_constructor(target, cached) if isinstance(target, type) and _is_new(target) else cached
@@ -68,7 +82,7 @@ class Once:
         self._allow_random = allow_random
         self._placement = placement
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.obtain(args, kwargs, lambda: self.original(*args, **kwargs))
 
     @property
@@ -76,12 +90,12 @@ class Once:
         """The function or class as it was written."""
         target = self._target
         is_class = isinstance(target, type)
-        if is_class and not target.__qualname__.endswith(".original") and _look_up(target) is self:
+        if is_class and not target.__qualname__.endswith(".original") and look_up(target) is self:
             # After `Faces = once(Faces)`, a pickle finds the class of an instance only by this route.
             target.__qualname__ += ".original"
         return target
 
-    def obtain(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+    def obtain(self, args: tuple[object, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         key, placement = CallKey(self.original, self._version, args, kwargs), Placement.of(**self._placement)
         identity, definitions = key.identity, local_definitions([self._target, *key.arguments])
         if (mark := (threading.get_ident(), identity.key)) in _building:
@@ -96,8 +110,9 @@ class Once:
             if watch.moved:
                 raise RandomSourceError(
                     f"{identity.name} draws random numbers ({' and '.join(watch.moved)} moved), so once "
-                    "would give every process and every later call the same draw. Use a generator of its own "
-                    "with a seed as an argument, such as random.Random(seed), or pass allow_random=True."
+                    "would give every process and every later call the same draw.",
+                    remedy="Use a generator of its own with a seed as an argument, such as "
+                    "random.Random(seed), or pass allow_random=True.",
                 )
             return root
 
@@ -105,7 +120,7 @@ class Once:
             is_replaced = placement.keep or held.version == identity.version
             return is_replaced and held.key != identity.key and identity.outdates(held)
 
-        _let_go(is_outdated)
+        _release(is_outdated)
         _building.add(mark)
         try:
             blob = _held.pop((identity.key, placement), None) or Blob.obtain(identity, placement, build)
@@ -124,7 +139,7 @@ class Once:
     def cache_clear(self) -> None:
         """Let go of this process's hold on the results. Each is freed once nothing else refers to it."""
         name = name_of(self._target)
-        _let_go(lambda held: held.name == name)
+        _release(lambda held: held.name == name)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._target, types.FunctionType)
@@ -134,7 +149,7 @@ class Once:
         return isinstance(instance, self._target)
 
     def __reduce__(self) -> Any:
-        if _look_up(self) is self:
+        if look_up(self) is self:
             return vars(self)["__qualname__"]
         return Once, (self._target, self._version, self._allow_random, self._placement)
 
@@ -145,13 +160,13 @@ class Once:
         return "once", self._target, self._version
 
 
-def _let_go(condition: Callable[[Identity], bool]) -> None:
+def _release(condition: Callable[[Identity], bool]) -> None:
     for place, blob in list(_held.items()):
         if condition(blob.segment.identity):
             _held.pop(place, None)
 
 
-def _look_up(definition: Any) -> object:
+def look_up(definition: object) -> object:
     """Return what a pickle would find under a function's or class's name."""
     found: object = sys.modules.get(definition.__module__)
     for name in getattr(definition, "__qualname__", "<unnamed>").split("."):
@@ -164,7 +179,7 @@ def _is_new(kind: type) -> bool:
     caller = sys._getframe(2)
     blocks = {code.co_name for code in caller.f_code.co_consts if isinstance(code, types.CodeType)}
     made_here = kind.__name__ in blocks or f"<generic parameters of {kind.__name__}>" in blocks
-    return made_here and all(value is not kind for value in [_look_up(kind), *caller.f_locals.values()])
+    return made_here and all(value is not kind for value in [look_up(kind), *caller.f_locals.values()])
 
 
 def _route_constructor(kind: Any, cached: Once) -> Any:
@@ -172,7 +187,7 @@ def _route_constructor(kind: Any, cached: Once) -> Any:
     initialize = kind.__init__
 
     @functools.wraps(initialize)
-    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Any, /, *args: Any, **kwargs: object) -> None:
         def run() -> Any:
             fresh = kind.__new__(kind)
             initialize(fresh, *args, **kwargs)

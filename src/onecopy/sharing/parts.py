@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from onecopy.containers.key_hashes import is_key_type
+from onecopy.containers.read_only import is_shared
+from onecopy.containers.shared_array import SharedArray, open_array, write_array
+from onecopy.containers.shared_dict import SharedDict, write_items
+from onecopy.containers.shared_list import SharedList, write_rows
+from onecopy.containers.shared_objects import SharedObjects, object_rows
 from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.sharing.codec import is_image, is_plain_tensor
-from onecopy.sharing.key_hashes import is_key_type
-from onecopy.sharing.shared_array import SharedArray, open_array, write_array
-from onecopy.sharing.shared_dict import SharedDict, write_items
-from onecopy.sharing.shared_list import SharedList, write_rows
-from onecopy.sharing.shared_objects import SharedObjects, object_rows
+from onecopy.serialization.codec import is_image, is_plain_tensor
 
 Record = tuple[Any, ...]
 
@@ -31,13 +32,6 @@ _KINDS: dict[type, str] = {
     **dict.fromkeys((dict, defaultdict, OrderedDict, SharedDict), "dict"),
     **dict.fromkeys((np.ndarray, np.memmap, SharedArray, SharedObjects), "array"),
 }
-
-
-def is_shared(value: object) -> bool:
-    """Tell whether a value is a list, dict, array, tensor or frame that lies in onecopy's shared memory."""
-    if type(value).__module__.startswith("onecopy.sharing."):
-        return isinstance(value, SharedObjects) or isinstance(getattr(value, "_blob", None), Blob)
-    return False
 
 
 def kind_of(value: Any) -> str | None:
@@ -113,10 +107,10 @@ def write_part(writer: BlobWriter, value: Any, kind: str, left_out: Collection[i
     if kind == "array":
         return kind, write_array(writer, value), np.lib.format.dtype_to_descr(value.dtype), value.shape
     if kind == "tensor":
-        from onecopy.sharing.shared_tensor import write_tensor
+        from onecopy.containers.shared_tensor import write_tensor
 
         return kind, write_tensor(writer, value), str(value.dtype).removeprefix("torch."), tuple(value.shape)
-    from onecopy.sharing.shared_frame import write_frame
+    from onecopy.containers.shared_frame import write_frame
 
     return kind, *write_frame(writer, value)
 
@@ -131,9 +125,9 @@ def open_part(blob: Blob, record: Record, inner: dict[int, Any]) -> Any:
     if kind == "array":
         return open_array(blob, place, np.lib.format.descr_to_dtype(rest[0]), rest[1])
     if kind == "tensor":
-        from onecopy.sharing.shared_tensor import open_tensor
+        from onecopy.containers.shared_tensor import open_tensor
 
         return open_tensor(blob, place, *rest)
-    from onecopy.sharing.shared_frame import open_frame
+    from onecopy.containers.shared_frame import open_frame
 
     return open_frame(blob, place, *rest)

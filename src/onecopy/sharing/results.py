@@ -12,11 +12,11 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from onecopy.containers.read_only import is_shared
 from onecopy.errors import StorageError, UnsupportedError
 from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.sharing.holders import held_by
-from onecopy.sharing.parts import LARGE_ITEMS, Record, open_part
-from onecopy.sharing.survey import Survey
+from onecopy.sharing.part_finder import Part, PartFinder, held_by
+from onecopy.sharing.parts import LARGE_ITEMS, Record, kind_of, open_part
 
 
 def local_definitions(values: Sequence[Any]) -> list[Any]:
@@ -36,18 +36,18 @@ def local_definitions(values: Sequence[Any]) -> list[Any]:
     return list(found.values())
 
 
-def write_result(writer: BlobWriter, result: Any, name: str, definitions: list[Any]) -> bytes:
-    text, survey = io.BytesIO(), Survey(result, whole=True)
-    pickler = _Pickler(text, writer, survey, definitions)
+def write_result(writer: BlobWriter, result: object, name: str, definitions: list[Any]) -> bytes:
+    text, finder = io.BytesIO(), PartFinder(result, whole=True)
+    pickler = _Pickler(text, writer, finder, definitions)
     try:
-        pickler.dump(survey.root)
+        pickler.dump(finder.root)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         if pickler.is_writing:  # Our own refusal of a row, or an error of the user's generator.
             raise
         cause = "it is cyclic, or nested too deeply" if isinstance(error, RecursionError) else error
         raise UnsupportedError(
-            f"the result of {name} cannot be passed to other processes: {cause}. Leave open files, locks "
-            "and lambdas out of it, and add them afterwards."
+            f"the result of {name} cannot be passed to other processes: {cause}.",
+            remedy="Leave open files, locks and lambdas out of it, and add them afterwards.",
         ) from error
     return text.getvalue()
 
@@ -58,21 +58,26 @@ def read_result(blob: Blob, definitions: list[Any]) -> Any:
     except (ImportError, AttributeError) as error:
         name = blob.segment.identity.name
         raise StorageError(
-            f"the stored result of {name} cannot be rebuilt here: {error}. If its classes have changed, "
-            f"pass a new version= to once, or run `onecopy rm {name}`."
+            f"the stored result of {name} cannot be rebuilt here: {error}.",
+            remedy=f"If its classes have changed, pass a new version= to once, or run `onecopy rm {name}`.",
         ) from error
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, text: io.BytesIO, writer: BlobWriter, survey: Survey, definitions: list[Any]) -> None:
+    def __init__(
+        self, text: io.BytesIO, writer: BlobWriter, finder: PartFinder, definitions: list[Any]
+    ) -> None:
         super().__init__(text, protocol=5)
         self.is_writing = False
         self._writer = writer
-        self._parts = survey.parts
+        self._parts = finder.parts
         self._definitions = {id(definition): (number,) for number, definition in enumerate(definitions)}
         self._records: dict[int, tuple[int, Record]] = {}
 
-    def persistent_id(self, value: Any) -> object:
+    def persistent_id(self, value: object) -> object:
+        # Objects that the finder does not enter, such as our datasets, hand over their shared values here.
+        if id(value) not in self._parts and is_shared(value) and (kind := kind_of(value)):
+            self._parts[id(value)] = Part(value, kind, type(value).__name__)
         if (part := self._parts.get(id(value))) is None:
             return self._definitions.get(id(value))
         if id(value) not in self._records:

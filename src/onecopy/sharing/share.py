@@ -8,38 +8,47 @@ from typing import Any
 
 import numpy as np
 
+from onecopy.attributes import copy_with
+from onecopy.containers.read_only import is_shared
 from onecopy.errors import UnsupportedError
 from onecopy.memory.blob import Blob, BlobWriter
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
-from onecopy.sharing.holders import copy_holder
-from onecopy.sharing.keys import fingerprint
-from onecopy.sharing.parts import Record, estimate_bytes, is_shared, open_part
-from onecopy.sharing.pickled_rows import decode_row, encode_row
-from onecopy.sharing.survey import Part, Survey
+from onecopy.serialization.keys import fingerprint
+from onecopy.serialization.pickled_rows import decode_row, encode_row
+from onecopy.sharing.part_finder import Part, PartFinder
+from onecopy.sharing.parts import Record, estimate_bytes, open_part
 
 # The largest parts get a segment each, so that ranks which differ in one part still share the others.
 # The rest lie together, since each segment takes descriptors.
 _OWN_SEGMENTS = 7
 
 
-def share(obj: Any) -> Any:
+def share(obj: object) -> Any:
     """Return an equivalent of `obj` whose large lists, dicts, arrays and tensors are in shared memory.
 
-    Takes a list, iterator, dict, array or tensor, or any object that holds them. Processes that share
-    equal data end with one copy. Shared values are read-only, and `obj` itself is left alone.
+    Processes that share equal data end with one copy, whether or not they have a common parent. Shared
+    values are read-only. `obj` itself is left alone, so drop it to free its memory.
+
+    Args:
+        obj: A list, iterator, dict, array, tensor or frame, or any object that holds them, such as a dataset.
+
+    Example:
+        >>> dataset = onecopy.share(CocoDetection("images", "instances.json"))
+        >>> type(dataset.coco.anns)
+        <class 'onecopy.SharedDict'>
     """
-    placement, survey = Placement.of(), Survey(obj, whole=False)
+    placement, finder = Placement.of(), PartFinder(obj, whole=False)
     if is_shared(obj):
         return obj
-    parts = sorted(survey.parts.values(), key=lambda part: -estimate_bytes(part.value, part.kind))
+    parts = sorted(finder.parts.values(), key=lambda part: -estimate_bytes(part.value, part.kind))
     groups = [[part] for part in parts[:_OWN_SEGMENTS]] + [parts[_OWN_SEGMENTS:]]
     stored = {
         id(part.value): place
         for group in filter(None, groups)
         for part, place in zip(group, _store(group, placement))
     }
-    return _Rebuilder(survey, stored).convert(survey.root)
+    return _Rebuilder(finder, stored).convert(finder.root)
 
 
 def _store(parts: list[Part], placement: Placement) -> Iterator[tuple[Blob, Record]]:
@@ -59,21 +68,21 @@ def _store(parts: list[Part], placement: Placement) -> Iterator[tuple[Blob, Reco
 class _Rebuilder:
     """Copies the objects that lead to a part. Everything else is the original's own, so aliases hold."""
 
-    def __init__(self, survey: Survey, stored: dict[int, tuple[Blob, Record]]) -> None:
-        self._parts = survey.parts
-        self._holders = survey.holders()
+    def __init__(self, finder: PartFinder, stored: dict[int, tuple[Blob, Record]]) -> None:
+        self._parts = finder.parts
+        self._holders = finder.holders()
         self._stored = stored
         self._copies: dict[int, Any] = {}
         self._opening: set[int] = set()
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: object) -> Any:
         node = id(value)
         if node not in self._holders:
             return value
         if node in self._copies:
             return self._copies[node]
         if node not in self._parts:
-            return copy_holder(value, self.convert, partial(self._copies.setdefault, node))
+            return copy_with(value, self.convert, partial(self._copies.setdefault, node))
         part = self._parts[node]
         if node in self._opening:
             raise UnsupportedError(f"cannot share {part.name}: it is cyclic (it holds itself).")

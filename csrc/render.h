@@ -1,0 +1,33 @@
+/* Crop, resize, pad, flip and normalise one image into its place in a batch. */
+#pragma once
+
+#include "kernels.h"
+
+enum { MAX_SIDE = 1 << 24 }; /* in pixels; it keeps every position within an int */
+
+/* One row of the table. It matches ROW in imaging/table.py, which explains the fields. */
+typedef struct {
+    int64_t source, offset, nbytes, height, width, stride, pixel_stride, channel_stride;
+    int64_t top, left, box_height, box_width;
+    int64_t resized_height, resized_width, window_top, window_left;
+    int64_t flip_x, flip_y, filter, fill[3], slot;
+} Row;
+
+typedef struct {
+    uint8_t *data;
+    int64_t count;
+    int channels, height, width;
+    bool channels_last;
+    bool like_pillow_13;       /* in the order of a resize's two passes */
+    Conversion conversions[3]; /* one for each plane; with channels last, the first serves whole lines */
+} Batch;
+
+typedef enum { RENDERED, NOT_DECODED, OUT_OF_MEMORY } Outcome;
+
+/* Complete a batch whose other fields are set. `scale` and `bias` have a value for each channel. */
+void set_conversions(Batch *batch, Dtype dtype, const double *scale, const double *bias);
+
+/* Return what is wrong with a row, or NULL. `render_row` trusts every row that passes. */
+const char *check_row(const Row *row, const Bytes *sources, int64_t source_count, const Batch *batch);
+
+Outcome render_row(const Kernels *kernels, const Row *row, const Bytes *sources, const Batch *batch);

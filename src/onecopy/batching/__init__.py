@@ -1,0 +1,1 @@
+"""From a batch's indices to its tensors, on threads or in worker processes."""

@@ -1,0 +1,178 @@
+"""Where batches go, and getting them there while the previous step still computes.
+
+For CUDA:
+
+1. A side stream runs copies from the host, and nothing else. Every kernel runs on the caller's stream, which
+   first waits for the batch's copies. So what the user's code has put on the GPU needs no care.
+2. Each call that names no device is made with ours as the current one. Otherwise a rank that has not called
+   `set_device` would get a context on GPU 0.
+3. CUDA is not touched before a pass starts, and then only after its workers have been forked.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from onecopy.errors import ArgumentError
+from onecopy.system.torch_internals import pin_memory, tree_map
+
+Device = torch.device | str | int | None
+
+
+class OnDevice:
+    """Stands in a batch for `function(*parts)`, which is computed once the parts are on the device.
+
+    The parts are tensors on the host, or lists and tuples with some in them.
+    """
+
+    def __init__(self, function: Callable[..., torch.Tensor], *parts: object) -> None:
+        self.function = function
+        self.parts = parts
+
+    def on_host(self) -> torch.Tensor:
+        return self.function(*self.parts)
+
+
+class Destination:
+    """A device and a memory format, and whether batches that stay on the host are pinned."""
+
+    def __init__(self, device: Device, memory_format: torch.memory_format, pinned: bool) -> None:
+        if memory_format not in (torch.contiguous_format, torch.channels_last):
+            raise ArgumentError(
+                f"memory_format is {memory_format!r}.",
+                remedy="Use torch.contiguous_format or torch.channels_last.",
+            )
+        self.device = _checked(device)
+        self.memory_format = memory_format
+        self.is_host = self.device.type == "cpu"
+        self._pinned = pinned
+        self._gpu: torch.device | None = None
+
+    def pin_for(self) -> torch.device | None:
+        """Return the GPU to pin memory for. Call it on the training thread, which knows the current one."""
+        if self.device.type == "cuda":
+            if self.device.index is None:
+                self.device = torch.device("cuda", torch.cuda.current_device())
+            self._gpu = self.device
+        elif self._pinned and self.is_host and torch.cuda.is_available():
+            self._gpu = torch.device("cuda", torch.cuda.current_device())
+        return self._gpu
+
+    def send(self, batch: object) -> Callable[[], Any]:
+        """Start a batch on its way, from any thread. The training thread calls the result to get it."""
+        if self.is_host:
+            batch = self._arranged(batch)
+            if self._gpu is not None:
+                with torch.cuda.device(self._gpu):
+                    batch = pin_memory(map_tensors(batch, _pinnable))
+            return lambda: batch
+        if self._gpu is None:
+            return lambda: self._finished(batch, lambda value: value.to(self.device))
+        side_stream = _side_stream(self._gpu)
+        with torch.cuda.device(self._gpu), torch.cuda.stream(side_stream):
+            batch = map_tensors(batch, self._start_copy)
+            arrived = side_stream.record_event()
+
+        def hand_over() -> Any:
+            with torch.cuda.device(self._gpu):
+                stream = torch.cuda.current_stream()
+                stream.wait_event(arrived)
+                return self._finished(batch, partial(self._use_on, stream))
+
+        return hand_over
+
+    def _start_copy(self, value: Any) -> Any:
+        """The side stream takes only what it can hand over safely: dense tensors that start on the host."""
+        if not _is_dense(value) or not value.is_cpu or value.requires_grad:
+            return value
+        # Pinning may drop a subclass, and a copy from memory that is not pinned is safe too.
+        source = _pinnable(value).pin_memory() if type(value) is torch.Tensor else value
+        return source.to(self.device, non_blocking=True)
+
+    def _use_on(self, stream: torch.cuda.Stream, value: Any) -> Any:
+        if not _is_dense(value) or value.device != self.device:
+            return value.to(self.device)
+        # Else the allocator could give its memory to the next copy while a kernel still reads it.
+        value.record_stream(stream)
+        return value
+
+    def _finished(self, batch: object, move: Callable[[Any], Any]) -> Any:
+        return self._arranged(map_tensors(batch, move, compute=True))
+
+    def _arranged(self, batch: object) -> Any:
+        def arrange(value: Any) -> Any:
+            is_images = _is_dense(value) and value.ndim == 4
+            return value.contiguous(memory_format=self.memory_format) if is_images else value
+
+        return batch if self.memory_format == torch.contiguous_format else map_tensors(batch, arrange)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """All loaders share one, because torch keeps the freed memory of each stream for that stream alone."""
+    return torch.cuda.Stream(device)
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def _pinnable(value: Any) -> Any:
+    """Pinning keeps the strides, and so fails where elements share memory, as after `expand`."""
+    if not _is_dense(value):
+        return value
+    by_stride = sorted(range(value.ndim), key=value.stride, reverse=True)
+    return value if value.permute(by_stride).is_contiguous() else value.clone()
+
+
+def _moves_itself(value: object) -> bool:
+    """Tensors do, and so do a PackedSequence and many custom batches."""
+    return callable(getattr(type(value), "to", None)) and not isinstance(value, MutableMapping)
+
+
+def map_tensors(batch: object, function: Callable[[Any], Any], *, compute: bool = False) -> Any:
+    """Apply a function to all that has a `to`, in nested tuples, lists, mappings and dataclasses.
+
+    With `compute`, each `OnDevice` is then replaced by its value.
+    """
+    within = partial(map_tensors, function=function, compute=compute)
+
+    def visit(leaf: object) -> Any:
+        if _moves_itself(leaf):
+            moved = function(leaf)
+            return leaf if moved is None else moved  # Some custom batches move in place.
+        if isinstance(leaf, OnDevice):
+            parts = within(leaf.parts)
+            return leaf.function(*parts) if compute else OnDevice(leaf.function, *parts)
+        if isinstance(leaf, MutableMapping):
+            leaf = copy.copy(leaf)
+            leaf.update({key: within(value) for key, value in leaf.items()})
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                object.__setattr__(leaf, field.name, within(getattr(leaf, field.name)))
+        return leaf
+
+    return tree_map(visit, batch, is_leaf=_moves_itself)
+
+
+def _checked(device: Device) -> torch.device:
+    try:
+        chosen = torch.device("cpu" if device is None else device)
+        if chosen.type not in ("cpu", "cuda"):
+            torch.empty(0, device=chosen)
+    except Exception as error:
+        raise ArgumentError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from error
+    # Unlike `is_available`, counting does not start CUDA, so this process can still fork ranks that use it.
+    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise ArgumentError(
+            f"device {device!r} is not available: this process sees {count} CUDA devices.",
+            remedy="Check CUDA_VISIBLE_DEVICES, or leave device out to get batches on the CPU.",
+        )
+    return chosen

@@ -1,0 +1,1 @@
+"""Several machines filling their caches together."""

@@ -1,0 +1,1 @@
+"""Read-only lists, dicts, arrays, tensors and frames that lie in shared memory."""

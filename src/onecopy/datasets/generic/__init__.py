@@ -1,0 +1,1 @@
+"""`cache`: any map-style dataset of the user's."""

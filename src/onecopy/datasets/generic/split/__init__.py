@@ -1,0 +1,1 @@
+"""Taking a source apart at its one call of its transform."""

@@ -1,0 +1,1 @@
+"""`ImageFolder` and `ImageList`."""

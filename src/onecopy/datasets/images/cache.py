@@ -1,0 +1,106 @@
+"""Images cached by file. An image dataset's `loader` is one of these."""
+
+from __future__ import annotations
+
+import os
+
+from onecopy.datasets.failures import load_error
+from onecopy.datasets.image_stores import is_clipped
+from onecopy.datasets.images.files.dead_records import remove_dead_records
+from onecopy.datasets.images.files.table import NO_FILE, FileTable
+from onecopy.datasets.images.options import Options
+from onecopy.datasets.sample_cache import SampleCache
+from onecopy.errors import SampleError, StorageError, warn
+from onecopy.imaging.decode import open_rgb
+from onecopy.imaging.jpeg import file_of
+from onecopy.memory.header import State
+from onecopy.memory.keyed import ListedStore
+from onecopy.memory.libc import Buffer, Bytes
+from onecopy.memory.records import RecordStore
+from onecopy.serialization import codec
+from onecopy.storage.base import FileInfo, Storage
+
+
+class ImageCache(SampleCache):
+    """Reads and decodes files itself, so any number of threads may fill it."""
+
+    thread_safe = True
+
+    def __init__(self, store: RecordStore, files: FileTable, options: Options) -> None:
+        super().__init__(store)
+        self.files = files
+        self.options = options
+        self.image_store = options.image_store
+
+    @property
+    def storage(self) -> Storage:
+        return self.files.root.storage
+
+    def path(self, slot: int) -> str:
+        return self.files.location(slot)
+
+    def __call__(self, path: str | os.PathLike[str]) -> object:
+        """Return a file's image. One that is not part of the dataset is loaded, but not cached."""
+        slot, path = self.files.slot_of(path), os.fsdecode(path)
+        if slot is not None:
+            return self.decode(slot, self.read(slot))
+        try:
+            return self._load_unlisted(path)
+        except Exception as error:
+            raise load_error(repr(self.files.root.full_name(path)), error) from error
+
+    def decode(self, slot: int, payload: Bytes) -> object:
+        return self.attempt(slot, self.image_store.to_image, payload, discard=True)
+
+    def decode_lazily(self, slot: int, payload: Bytes) -> object:
+        return self.attempt(slot, self.image_store.to_lazy_image, payload, discard=True)
+
+    def describe(self, slot: int) -> str:
+        return f"{self.files.full_path(slot)!r} (sample {slot})"
+
+    def fetch(self, slot: int) -> object:
+        try:
+            return super().fetch(slot)
+        except SampleError as error:
+            if isinstance(error.__cause__, StorageError) and self.thread_safe:  # No other sample would do.
+                raise error.__cause__ from None
+            raise
+
+    def put_fetched(self, slot: int, fetched: tuple[Bytes, FileInfo]) -> list[Buffer]:
+        data, info = fetched
+        parts = self.attempt(slot, self.image_store.from_file, data)
+        if not self.store.state[State.CLIPPED] and is_clipped(data) and self._is_first(State.CLIPPED):
+            warn(
+                f"{self.describe(slot)} has more than 8 bits a pixel, and loses its range as RGB, as it does "
+                "in torchvision. To keep it, pass a loader= that scales the values or returns an array."
+            )
+        self._put(slot, parts, info)
+        return parts
+
+    def _load_unlisted(self, path: str) -> object:
+        return self.image_store.resized(open_rgb(self.storage.read(self.files.root.locate(path))[0]))
+
+    def _from_storage(self, slot: int) -> object:
+        # After a failure the file may have been repaired, so what the listing said no longer holds.
+        listed = None if self.store.has_failed(slot) else self.files.listed_info(slot)
+        return self.storage.read(self.path(slot), listed, drop_pages=not self.store.full)
+
+    def _put(self, slot: int, parts: list[Buffer], info: FileInfo) -> None:
+        listed = self.files.listed_info(slot)
+        # A dataset shows its files as they were listed. Accept a changed one only if it failed before.
+        if listed is not None and listed.stamp != info.stamp and not self.store.has_failed(slot):
+            warn(
+                f"{self.describe(slot)} has changed since the folder was listed, so it is read but not "
+                "cached. Construct the dataset again to cache it."
+            )
+        elif isinstance(self.store, ListedStore):
+            self.store.put(slot, parts, stamp=info.stamp or NO_FILE)
+            if self._is_first(State.TIDIED):  # Now, since a list's constructor may look at only 8 files.
+                remove_dead_records(self.store.keyed, self.storage)
+        else:
+            self.store.put(slot, [file_of(codec.join(parts))])  # Format 1 has no index before a JPEG.
+
+    def _is_first(self, flag: State) -> bool:
+        is_first = not self.store.state[flag]
+        self.store.state[flag] = 1
+        return is_first

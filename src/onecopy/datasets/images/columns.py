@@ -1,0 +1,173 @@
+"""The (path, label) rows of an `ImageList`, from a list file, a data frame, or rows in memory."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from onecopy.containers.shared_list import SharedList
+from onecopy.datasets.generic.probing import probe_indices
+from onecopy.datasets.images.files.listing import Row
+from onecopy.datasets.images.rows import share_rows
+from onecopy.errors import ArgumentError, SampleError
+from onecopy.file_lists.columns import Column, Wanted
+from onecopy.file_lists.reading import read_file_list
+from onecopy.memory.placement import Placement
+from onecopy.storage.urls import without_credentials
+
+_ROWS_FOR_A_TYPE = 4096
+_MOST_SHOWN = 12
+
+
+def read_rows(files: object, wanted: Wanted, placement: Placement) -> Iterable[Row]:
+    """Return rows that are shared already as they are, and any others as a stream."""
+    if isinstance(files, str | bytes | os.PathLike):
+        return read_file_list(
+            os.fsdecode(files),
+            path_column=wanted.path,
+            label_column=wanted.labels,
+            directory=placement.directory,
+        )
+    if not isinstance(files, Iterable):
+        raise ArgumentError(
+            f"files is a {type(files).__name__}.", remedy="Give a list file, or (path, label) rows."
+        )
+    if wanted.is_named:
+        return _checked(_picked(files, wanted))
+    if isinstance(files, SharedList) and all(_is_row(files[row]) for row in probe_indices(len(files))):
+        return files
+    if hasattr(files, "itertuples"):  # A data frame iterates over its column names.
+        return _checked(files.itertuples(index=False))
+    return _checked(files.items() if isinstance(files, Mapping) else files)
+
+
+def as_shared(rows: Iterable[Row], placement: Placement) -> SharedList:
+    if isinstance(rows, SharedList):
+        return rows
+    if placement.directory is None:
+        return share_rows(rows, placement)
+    rest, secret = iter(rows), []
+
+    def until_credentials() -> Iterator[Row]:
+        for row in rest:
+            if "://" in row[0] and row[0] != without_credentials(row[0]):
+                secret.append(row)
+                return
+            yield row
+
+    plain = share_rows(until_credentials(), placement)
+    return share_rows(chain(plain, secret, rest), Placement()) if secret else plain  # They stay out of files.
+
+
+def has_several_labels(rows: Iterable[Row], wanted: Wanted) -> bool:
+    """Tell whether several columns give a row's labels. A tuple that the user has made stays one."""
+    if isinstance(rows, SharedList) and rows._blob.segment.identity.kind == "list":
+        return bool(rows) and type(rows[0][1]) is tuple
+    return wanted.has_several_labels and wanted.labels != ()
+
+
+def label_dtype(rows: SharedList) -> str:
+    """Choose the type of the tensor that holds a row's labels."""
+    dtype = "int64"
+    for row in np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_FOR_A_TYPE), dtype=int).tolist():
+        for label in rows[row][1]:
+            if type(label) is int or isinstance(label, Integral | np.bool_):
+                continue
+            if label is not None and not isinstance(label, Real):
+                raise ArgumentError(
+                    f"row {row} has the label {label!r:.80}, and only numbers go into a tensor of labels.",
+                    remedy="Name only columns of numbers in label_column, or a single column.",
+                )
+            dtype = "float32"
+    return dtype
+
+
+def label_tensor(labels: object, dtype: str) -> object:
+    """Return a row's labels as one tensor, with NaN for a gap. An edited label stays as it is."""
+    if type(labels) is not tuple:
+        return labels
+    values = np.array([math.nan if label is None else label for label in labels])
+    if dtype == "int64" and values.dtype.kind not in "biu":
+        raise SampleError(
+            f"the labels {labels!r:.200} are not integers, as those of the other rows are.",
+            remedy="Give each column one type.",
+        )
+    return torch.from_numpy(values.astype(dtype, copy=False))
+
+
+def _is_row(row: object) -> bool:
+    return type(row) is tuple and len(row) == 2 and type(row[0]) is str
+
+
+def _checked(rows: Iterable[Any]) -> Iterator[Row]:
+    for number, row in enumerate(rows):
+        try:
+            path, label = (row, None) if isinstance(row, str | bytes | os.PathLike | int) else row
+            # A number is an id, which a suffix completes.
+            yield str(path if isinstance(path, int | np.integer) else os.fsdecode(path)), label
+        except (TypeError, ValueError):
+            shown = "'".join(map(without_credentials, repr(row)[:2000].split("'")))
+            raise ArgumentError(
+                f"row {number} is {shown:.200}.",
+                remedy="Each row must be (path, label), or a path. Of wider rows, name the path_column and "
+                "the label_column.",
+            ) from None
+
+
+def _picked(table: Any, wanted: Wanted) -> Iterator[tuple[object, object]]:
+    """Take the wanted columns from a data frame, or from rows that are tuples, lists or dicts."""
+    is_frame = hasattr(table, "itertuples")
+    rows: Iterator[Any] = iter(table.itertuples(index=False, name=None) if is_frame else table)
+    if (first := next(rows, None)) is None:
+        return
+    if isinstance(first, str | bytes) or not hasattr(first, "__len__"):
+        raise ArgumentError(
+            "the rows have no columns to choose from.", remedy="Leave path_column and label_column out."
+        )
+    by_key = isinstance(first, Mapping)
+    names = list(
+        table.columns if is_frame else first if by_key else getattr(first, "_fields", range(len(first)))
+    )
+    path, labels = _positions(names, wanted)
+    fields: Sequence[Any] = names if by_key else range(len(names))
+    for number, row in enumerate(chain([first], rows)):
+        try:
+            found = tuple(row[fields[position]] for position in labels)
+            yield row[fields[path]], (found if wanted.has_several_labels else found[0]) if found else None
+        except (LookupError, TypeError):
+            raise ArgumentError(f"row {number} lacks columns that the first row has.") from None
+
+
+def _positions(names: list[object], wanted: Wanted) -> tuple[int, list[int]]:
+    shown = ", ".join(map(repr, names[:_MOST_SHOWN])) + ", ..." * (len(names) > _MOST_SHOWN)
+
+    def find(argument: str, column: Column) -> int:
+        if isinstance(column, int) and -len(names) <= column < len(names):
+            return column % len(names)
+        if isinstance(column, str) and column in names:
+            return names.index(column)
+        raise ArgumentError(f"{argument} is {column!r}, and the columns are {shown}.")
+
+    def only_other(argument: str, taken: list[int]) -> list[int]:
+        if len(others := [position for position in range(len(names)) if position not in taken]) > 1:
+            raise ArgumentError(f"the columns are {shown}.", remedy=f"Pass {argument} too.")
+        return others
+
+    path = [] if wanted.path is None else [find("path_column", wanted.path)]
+    if wanted.labels is None:
+        labels = only_other("label_column", path)
+    elif isinstance(wanted.labels, slice):
+        labels = list(range(len(names))[wanted.labels])
+    else:
+        several = wanted.labels if isinstance(wanted.labels, tuple) else [wanted.labels]
+        labels = [find("label_column", column) for column in several]
+    if not (path := path or only_other("path_column", labels)):
+        raise ArgumentError("label_column names every column, which leaves none for the paths.")
+    return path[0], labels

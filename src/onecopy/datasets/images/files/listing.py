@@ -1,0 +1,114 @@
+"""The rows of a folder of classes, with each file's size and stamp, listed once per machine."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import tee
+
+from xxhash import xxh3_128
+
+from onecopy.containers.shared_list import SharedList, write_rows
+from onecopy.datasets.images.files.root import Root
+from onecopy.memory.blob import Blob, BlobWriter
+from onecopy.memory.header import Identity
+from onecopy.memory.placement import Placement
+from onecopy.serialization.keys import fingerprint
+from onecopy.storage.base import FileInfo, Storage
+
+Row = tuple[str, object]
+
+
+@dataclass
+class Listing:
+    rows: SharedList
+    sizes: SharedList
+    stamps: SharedList
+    names_digest: str  # of the paths below the root
+    portable_digest: str  # of those and the sizes, which a copy on another machine has too
+    digest: str  # of those and the stamps
+    labels_found: set[object]
+    skipped: list[str]  # hidden entries, folders that cannot be read, and loops of links
+
+
+def walk_classes(
+    storage: Storage,
+    class_to_idx: Mapping[str, object],
+    extensions: tuple[str, ...] | None,
+    skipped: list[str],
+    *,
+    stat: bool = True,
+) -> Iterator[tuple[Row, FileInfo]]:
+    prefix = os.path.join(storage.root, "")
+    for name, path, info in storage.list_files(class_to_idx, extensions, skipped, stat=stat):
+        yield (path if path[0] == "/" else prefix + path, class_to_idx[name]), info
+
+
+def list_classes(
+    root: Root, class_to_idx: Mapping[str, object], extensions: tuple[str, ...] | None, placement: Placement
+) -> Listing:
+    """List the files of each class. Processes that ask at the same time share one pass."""
+
+    def build(writer: BlobWriter) -> bytes:
+        skipped: list[str] = []
+        return _write(writer, root, walk_classes(root.storage, class_to_idx, extensions, skipped), skipped)
+
+    name = _name(root)
+    key = fingerprint([name, root.path, sorted(class_to_idx.items()), extensions])
+    shared_pass = Blob.obtain_fresh(Identity("listing", name, key), placement, build)
+    # Under a key of its content, so that an equal listing from another time is the same memory.
+    return _read(shared_pass.publish("listing", name, placement))
+
+
+def list_rows(root: Root, rows: Iterable[Row], placement: Placement) -> Listing:
+    """Make a listing of rows that the user's own code has chosen."""
+    rows, again = tee((os.fsdecode(row[0]), *row[1:]) for row in rows)
+    return listing_of(
+        root, zip(rows, root.storage.stat_many(root.locate(row[0]) for row in again)), placement
+    )
+
+
+def filter_listing(root: Root, whole: Listing, keeps: Callable[[str], bool], placement: Placement) -> Listing:
+    files = zip(whole.rows, map(FileInfo, whole.sizes, whole.stamps))
+    return listing_of(root, (file for file in files if keeps(file[0][0])), placement)
+
+
+def _name(root: Root) -> str:
+    return f"{root.name} (listing)"
+
+
+def listing_of(root: Root, files: Iterable[tuple[Row, FileInfo]], placement: Placement) -> Listing:
+    return _read(Blob.of_content("listing", _name(root), placement, lambda out: _write(out, root, files, [])))
+
+
+def _write(
+    writer: BlobWriter, root: Root, files: Iterable[tuple[Row, FileInfo]], skipped: list[str]
+) -> bytes:
+    sizes, stamps, names = array("q"), array("q"), xxh3_128()
+    labels: dict[object, None] = {}
+    prefix = os.path.join(root.path, "")
+
+    def rows() -> Iterator[Row]:
+        for row, (size, stamp) in files:
+            names.update(os.fsencode(row[0].removeprefix(prefix) + "\0"))
+            sizes.append(size)
+            stamps.append(stamp)
+            if isinstance(row[1], int | str):
+                labels[row[1]] = None
+            yield row
+
+    layouts = write_rows(writer, rows()), write_rows(writer, sizes), write_rows(writer, stamps)
+    digests = [names.hexdigest()]
+    for more in (sizes, stamps):
+        names.update(more)
+        digests.append(names.hexdigest())
+    return pickle.dumps((layouts, digests, list(labels), skipped))
+
+
+def _read(blob: Blob) -> Listing:
+    layouts, (names, portable, digest), labels, skipped = pickle.loads(blob.root)
+    rows, sizes, stamps = (SharedList(blob, layout) for layout in layouts)
+    return Listing(rows, sizes, stamps, names, portable, digest, set(labels), skipped)

@@ -1,0 +1,152 @@
+"""The files of one dataset: which slot is which file, and what names it in the store that datasets share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
+
+from onecopy.containers.shared_list import SharedList
+from onecopy.datasets.generic.probing import probe_indices
+from onecopy.datasets.images.files.listing import Listing
+from onecopy.datasets.images.files.path_index import PathIndex
+from onecopy.datasets.images.files.root import Root
+from onecopy.datasets.images.options import Options
+from onecopy.datasets.images.rows import with_suffix
+from onecopy.datasets.leaf import Indices
+from onecopy.serialization.keys import fingerprint
+from onecopy.storage.base import MISSING, FileInfo
+from onecopy.storage.folder import file_info
+from onecopy.storage.urls import without_credentials
+from onecopy.system.threads import map_io
+
+NO_FILE = 1  # The stamp of a path that names no file. A user's loader may still make something of it.
+# Real stamps have 63 bits. With this one set, the rest is a time: the file was read no later than that.
+READ_BEFORE = 1 << 63
+# Beside that: all files were copied or given another mode since, so their ctime says nothing of their data.
+BY_MTIME = 1 << 62
+
+_PATHS_AT_ONCE = 1 << 16
+
+
+class FileTable:
+    """A record's key is its file's real path, and its stamp stands for the file's size and time.
+
+    A folder's stamps come from its `listing`. Without one, a file is looked at when it is first asked for,
+    and one that cannot be seen is served as it was cached.
+    """
+
+    def __init__(
+        self, root: Root, rows: SharedList, options: Options, listing: Listing | None = None
+    ) -> None:
+        self.root = root
+        self.suffix = options.suffix
+        self.shared_rows = rows
+        self.rows = with_suffix(rows, options.suffix)
+        self.paths: Sequence[str] = with_suffix(rows.column(0), options.suffix)
+        self.listing = listing
+        self._placement = options.transient
+        self._by_spelling = options.loader is not None
+        self._index: PathIndex | None = None
+        probed = [root.locate(self.paths[slot]) for slot in probe_indices(len(rows))]
+        root.pin()
+        # Datasets with equal digests share one table of slots.
+        self.digest = fingerprint(
+            [self.paths, root.name, root.stamp, root.start, root.path, probed, listing and listing.digest]
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_index": None}  # The receiver finds it by its key.
+
+    def location(self, slot: int) -> str:
+        return self.root.locate(self.paths[slot])
+
+    def full_path(self, slot: int) -> str:
+        return self.root.full_name(self.paths[slot])
+
+    def listed_info(self, slot: int) -> FileInfo | None:
+        listing = self.listing
+        return None if listing is None else FileInfo(listing.sizes[slot], listing.stamps[slot])
+
+    def keys(self, slots: Indices) -> NDArray[np.uint64]:
+        paths = map(self.paths.__getitem__, slots.tolist())
+        names = map(self._spelled_name if self._by_spelling else self.root.full_name, paths)
+        return np.frombuffer(b"".join(map(key_of, names)), np.uint64).reshape(-1, 2)
+
+    def stamps(self, slots: Indices) -> NDArray[np.uint64]:
+        if self.listing is not None:
+            stamps = map(self.listing.stamps.__getitem__, slots.tolist())
+            return np.fromiter(stamps, np.uint64, len(slots))
+        locations = map(self.location, slots.tolist())
+        # A loader's URL may be of a kind that only the loader knows.
+        infos = map_io(local_info, locations) if self._by_spelling else self.root.storage.stat_many(locations)
+        return np.fromiter((info.stamp for info in infos), np.uint64, len(slots))
+
+    def adopts(self, slot: int, stored_stamp: int) -> bool:
+        """Tell whether a record from a list's cache of format 1, which has no stamp, postdates its file."""
+        if not stored_stamp & READ_BEFORE or self.listing is not None:
+            return False
+        try:  # `mv`, `cp -p` and `unzip` can put an older file in its place, which only ctime shows.
+            found = [look(self.location(slot)) for look in (os.stat, os.lstat)]
+        except OSError:
+            return False
+        times = [each.st_mtime_ns for each in found]
+        times += [] if stored_stamp & BY_MTIME else [each.st_ctime_ns for each in found]
+        return max(times) <= stored_stamp % BY_MTIME
+
+    def note(self, slot: int) -> bytes:
+        """Return what finds a record's file again without this table: nothing, if that takes credentials."""
+        location = self.location(slot)
+        is_plain = location == without_credentials(location)
+        return encoded(self.full_path(slot)) if is_plain else b""
+
+    def slot_of(self, path: str | os.PathLike[str]) -> int | None:
+        path = os.fsdecode(path)
+        for spelling in (path, path.removeprefix(self.root.start), path.removeprefix(f"{self.root.path}/")):
+            if (slot := self.index().find(spelling)) >= 0 and (
+                spelling == path or self.full_path(slot) == self.root.full_name(path)
+            ):
+                return slot
+        return None
+
+    def slots_of(self, paths: Iterable[str | os.PathLike[str]]) -> Indices:
+        """Like `slot_of`, for many paths. Those that have no slot are left out."""
+        names, found = map(os.fsdecode, paths), [np.empty(0, np.int64)]
+        while some := list(islice(names, _PATHS_AT_ONCE)):
+            slots = self.index().find_many(some)
+            for position in np.flatnonzero(slots < 0).tolist():
+                slots[position] = -1 if (slot := self.slot_of(some[position])) is None else slot
+            found.append(slots[slots >= 0])
+        return np.concatenate(found)
+
+    def index(self) -> PathIndex:
+        if self._index is None:
+            self._index = PathIndex(self.paths, self._placement)
+        return self._index
+
+    def _spelled_name(self, path: str) -> str:
+        """A loader may read a meaning into its path, so two links to one file are two samples."""
+        below = path.removeprefix(self.root.start if self.root.rows_are_relative else self.root.path).lstrip(
+            "/"
+        )
+        name = self.root.full_name(path)
+        return name if name.endswith(f"/{below}") or not self.root.path else f"{name}\0{below}"
+
+
+def encoded(name: str) -> bytes:
+    return name.encode("utf-8", "surrogatepass")
+
+
+def key_of(name: str) -> bytes:
+    return xxh3_128_digest(encoded(name))
+
+
+def local_info(path: str) -> FileInfo:
+    try:
+        return file_info(os.stat(path))
+    except (OSError, ValueError):
+        return MISSING

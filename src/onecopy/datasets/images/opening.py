@@ -1,0 +1,130 @@
+"""Finding the store that a dataset shares with every other over the same root, with the same options."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from onecopy.datasets.images.cache import ImageCache
+from onecopy.datasets.images.files.dead_records import remove_dead_records
+from onecopy.datasets.images.files.table import FileTable
+from onecopy.datasets.images.format_1 import Format1Cache
+from onecopy.datasets.images.options import Options
+from onecopy.datasets.images.own_loader.cache import CustomLoaderCache
+from onecopy.datasets.images.own_loader.probes import LoaderProbes
+from onecopy.errors import StorageError, UnsupportedError
+from onecopy.memory.header import Identity, State
+from onecopy.memory.keyed import KeyedStore, ListedStore
+from onecopy.memory.placement import Placement
+from onecopy.memory.records import RecordStore
+from onecopy.serialization.keys import fingerprint
+from onecopy.storage.urls import is_url
+
+_ROWS_FOR_A_NAME = 1024
+_LEVELS_ABOVE = 3
+
+
+def open_cache(
+    files: FileTable, options: Options, old: Format1Cache | None = None, *, tidy: bool = False
+) -> ImageCache:
+    """Open a dataset's cache. If `old` has been kept, its images move into it.
+
+    With `tidy`, which needs the files to be within reach, dead records make room first.
+    """
+    if options.loader is not None and not files.root.local:
+        raise UnsupportedError(
+            f"loader= opens files itself, and those of {files.root.name!r} are not in a local folder.",
+            remedy="Leave loader out, and convert the images in transform=.",
+        )
+    RecordStore.check_length(files.root.name, len(files.paths))
+    probes = None if options.loader is None else LoaderProbes(files, options.loader)
+    if old is not None and files.root.local and old.kept_files():
+        store = _take_over(old.with_probes(probes.digests() if probes else []), files, options, probes)
+    else:
+        store = _open_store(files, options, probes, tidy=tidy)
+        if old is not None and options.placement.keep and not store.nbytes:
+            old.remove_outdated()
+    if options.loader is None:
+        return ImageCache(store, files, options)
+    return CustomLoaderCache(store, files, options, options.loader)
+
+
+def store_identity(name: str, options: Options, loader: object = None, number: int = 0) -> Identity:
+    """Describe the store of a root. `number` tells apart those of loaders that look alike."""
+    key = fingerprint([name, [options.image_store.key, options.version, loader], number])
+    form = options.image_store.describe(own_loader=loader is not None)
+    return Identity("images", name, key, version=options.version, form=form)
+
+
+def _take_over(
+    old: Format1Cache, files: FileTable, options: Options, probes: LoaderProbes | None
+) -> RecordStore:
+    try:  # What was kept stays kept, even where this call does not ask for it.
+        new = _open_store(files, replace(options, placement=replace(options.placement, keep=True)), probes)
+    except StorageError:  # The directory is full.
+        if (as_it_is := old.open()) is None:
+            raise
+        return as_it_is
+    if (store := old.move_into(new, files)) is not new:
+        with closing(new):
+            if not new.nbytes:
+                new.keyed.segment.discard()
+    return store
+
+
+def _open_store(
+    files: FileTable, options: Options, probes: LoaderProbes | None, *, tidy: bool = False
+) -> ListedStore:
+    names, number, discarded = _names(files), 0, False
+    while True:
+        identities = [store_identity(name, options, probes and probes.key, number) for name in names]
+        keyed = _first_or_new(identities, options.placement, probes.note if probes else str)
+        if verdict := probes is None or probes.agree_with(keyed.segment.identity.note):
+            break
+        keyed.close()
+        # Two loaders may look alike and yet give other samples. The later one then takes the next store.
+        if discarded := verdict is None and not discarded:
+            keyed.segment.discard()
+        else:
+            number += 1
+    if tidy and not keyed.state[State.TIDIED]:
+        keyed.state[State.TIDIED] = 1
+        if remove_dead_records(keyed, files.root.storage):
+            keyed.close()
+            keyed = KeyedStore.open(keyed.segment.identity, options.placement)
+    listing = replace(keyed.segment.identity, key=files.digest, slots=len(files.paths), keyed=False, note="")
+    store = ListedStore.over(keyed, listing, files)
+    if files.listing is None:  # A file may have changed since a job that is still running looked at it.
+        store.recheck()
+    return store
+
+
+def _first_or_new(identities: list[Identity], placement: Placement, note: Callable[[], str]) -> KeyedStore:
+    for identity in identities:
+        if (found := KeyedStore.find(identity, placement)) is not None:
+            return found
+    return KeyedStore.open(replace(identities[0], note=note()), placement)
+
+
+def _names(files: FileTable) -> list[str]:
+    """Return the roots whose store may serve. A new store is named by the first.
+
+    A list without a root may come from a dataset with one, so it looks around the folder of its files.
+    """
+    root, paths = files.root, files.paths
+    if root.path or not paths:
+        return [root.name]
+    rows = np.linspace(0, len(paths) - 1, min(len(paths), _ROWS_FOR_A_NAME), dtype=int)
+    some = [paths[row] for row in rows.tolist()]
+    spelled = [root.full_name(path) if is_url(path) else root.absolute(path) for path in some]
+    common = os.path.commonprefix(spelled).rpartition("/")[0]  # noqa: RUF071 (cut back to a whole name)
+    if any(map(is_url, some)):
+        return ["/".join(common.split("/")[:3]) if is_url(common) else "URLs"]
+    start = os.path.realpath(common or "/")
+    around = itertools.accumulate(range(_LEVELS_ABOVE), lambda path, _: os.path.dirname(path), initial=start)
+    return list(dict.fromkeys(around if all(map(os.path.isabs, some)) else [root.name, *around]))

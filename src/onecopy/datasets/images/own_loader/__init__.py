@@ -1,0 +1,1 @@
+"""Image datasets whose files the user's own `loader` opens."""

@@ -1,0 +1,119 @@
+"""Telling whether two datasets' loaders are the same, so that they may share their samples.
+
+A store's header notes what the loader that made it gave for a few files, and a digest of its code and
+settings. Another dataset may list other files, so it loads the noted ones.
+"""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from typing import NamedTuple
+
+from onecopy.datasets.generic.evidence import Evidence
+from onecopy.datasets.generic.probing import probe, probe_indices
+from onecopy.datasets.images.files.table import FileTable, local_info
+from onecopy.datasets.images.options import FileLoader
+from onecopy.errors import RandomSourceError
+from onecopy.serialization.keys import fingerprint, qualified_name
+from onecopy.storage.base import MISSING
+from onecopy.storage.urls import without_credentials
+from onecopy.system.forking import Lost, map_in_child
+
+_MOST_NOTE_CHARACTERS = 6000
+
+
+class _Trial(NamedTuple):
+    digests: list[str | None]  # None where a load failed
+    evidence: str
+    is_random: bool = False
+
+
+class LoaderProbes:
+    def __init__(self, files: FileTable, loader: FileLoader) -> None:
+        self._loader = loader
+        self._files_digest = files.digest
+        self._trials: dict[tuple[str, ...], _Trial] = {}
+        self._own = tuple(files.root.for_loader(files.paths[row]) for row in probe_indices(len(files.paths)))
+
+    @property
+    def key(self) -> object:
+        """What is known of the loader without calling it."""
+        return qualified_name(self._loader), getattr(self._loader, "__code__", None)
+
+    def digests(self) -> list[str | None]:
+        """Return a digest for each of the dataset's own probes, or None where the load failed."""
+        return self._trial(self._own).digests
+
+    def note(self) -> str:
+        trial = self._trial(self._own)
+        files = [
+            (without_credentials(path), local_info(path).stamp, digest)
+            for path, digest in zip(self._own, trial.digests)
+        ]
+        while len(json.dumps(files)) > _MOST_NOTE_CHARACTERS:
+            files.pop()
+        return json.dumps({"evidence": trial.evidence, "rows": self._files_digest, "files": files})
+
+    def agree_with(self, note: str) -> bool | None:
+        """Tell whether the loader is the one that was noted. None means that every noted file has changed."""
+        theirs = json.loads(note)
+        if not knows_loader(note):
+            return theirs["rows"] == self._files_digest and not any(self.digests())
+        with_credentials = {without_credentials(path): path for path in self._own}
+        noted = {
+            with_credentials.get(path, path): digest
+            for path, stamp, digest in theirs["files"]
+            if digest and local_info(path).stamp == stamp
+        }
+        if not noted:  # If no file is there at all, a checkpoint is being loaded away from its data.
+            return all(local_info(path) == MISSING for path in self._own) or None
+        paths = self._own if noted.keys() <= set(self._own) else tuple(noted)
+        ours = self._trial(paths)
+        digests = dict(zip(paths, ours.digests))
+        # One failed read must not make a second cache.
+        compared = [digests[path] == digest for path, digest in noted.items() if digests[path]]
+        return ours.evidence == theirs["evidence"] and bool(compared) and all(compared)
+
+    def _trial(self, paths: tuple[str, ...]) -> _Trial:
+        if paths not in self._trials:
+            # In a child, so that what the loader opens never reaches a worker.
+            (answer,) = map_in_child(partial(_try, self._loader), [paths])
+            if isinstance(answer, Lost):
+                answer = _Trial([None] * len(paths), "")
+            elif not (isinstance(answer, _Trial) and any(answer.digests)):
+                answer = _try(self._loader, paths)  # It may need this process's GPU or connections.
+            self._trials[paths] = answer
+        if self._trials[paths].is_random:
+            raise RandomSourceError(
+                "loader= draws random numbers, or gives different results for one file, so a cache would "
+                "show the same draw in every epoch.",
+                remedy="Move the random steps to transform=.",
+            )
+        return self._trials[paths]
+
+
+def knows_loader(note: str) -> bool:
+    """Tell whether any of the noted loads worked. If none did, nothing tells that loader from another."""
+    return any(digest for _, _, digest in json.loads(note)["files"])
+
+
+def _try(loader: FileLoader, paths: tuple[str, ...]) -> _Trial:
+    before = Evidence({"loader": loader})
+    findings = probe(_Loading(paths, loader), len(paths))
+    facts = before.without(before.changed_in(Evidence({"loader": loader})))
+    return _Trial(findings.digests, fingerprint(facts), bool(findings.randomness))
+
+
+class _Loading:
+    """A loader as a source."""
+
+    def __init__(self, paths: tuple[str, ...], loader: FileLoader) -> None:
+        self._paths = paths
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> object:
+        return self._loader(self._paths[index])

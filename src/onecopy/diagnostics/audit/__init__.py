@@ -1,0 +1,1 @@
+"""`audit`: what a dataset's ranks and workers will copy."""

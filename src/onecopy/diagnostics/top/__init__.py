@@ -1,0 +1,1 @@
+"""The readings behind `onecopy top`."""

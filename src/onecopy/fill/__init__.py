@@ -1,0 +1,1 @@
+"""`warm`: loading what a cache lacks, at the storage's full speed."""

@@ -1,0 +1,56 @@
+"""The table that tells `render` what to do: one row for each image that it writes.
+
+source image --crop--> box --resize--> resized box --cut or pad--> window --flip--> out[slot]
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+BILINEAR, BICUBIC, NEAREST = 0, 1, 2  # NEAREST is torch's, for masks. Pillow's picks other pixels.
+FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC}  # for images
+
+# It matches `Row` in csrc/render.h. Zeros stand for interleaved pixels, no flip, bilinear and a black fill.
+ROW = np.dtype(
+    [
+        ("source", np.int64),  # which of the call's buffers holds the image
+        ("offset", np.int64),  # where it starts there, in bytes
+        ("nbytes", np.int64),  # the length of an encoded image; 0 for pixels
+        ("height", np.int64),
+        ("width", np.int64),
+        ("stride", np.int64),  # bytes from one line of pixels to the next
+        ("pixel_stride", np.int64),  # from one pixel to the next; 0 stands for the number of channels
+        ("channel_stride", np.int64),  # from one channel to the next; 0 stands for 1
+        ("top", np.int64),  # the box, which lies within the image; the filter reads nothing outside it
+        ("left", np.int64),
+        ("box_height", np.int64),
+        ("box_width", np.int64),
+        ("resized_height", np.int64),
+        ("resized_width", np.int64),
+        ("window_top", np.int64),  # in the resized box; the window has the output's size, and may overhang
+        ("window_left", np.int64),
+        ("flip_x", np.int64),  # left to right
+        ("flip_y", np.int64),
+        ("filter", np.int64),
+        ("fill", np.int64, 3),  # the bytes where the window overhangs
+        ("slot", np.int64),  # which image of the batch is written
+    ]
+)
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+@lru_cache(maxsize=1024)
+def nearest_inputs(old: int, new: int) -> NDArray[np.intp]:
+    """Return the pixels that `NEAREST` picks along one axis."""
+    scale = np.float32(old) / np.float32(new)  # Doubles would round some of them the other way.
+    return np.minimum((np.arange(new, dtype=np.float32) * scale).astype(np.intp), old - 1)

@@ -1,0 +1,1 @@
+"""`memoize`: the results of many small calls, held once per machine."""

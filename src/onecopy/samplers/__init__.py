@@ -1,0 +1,1 @@
+"""Which rank reads which sample, and when."""

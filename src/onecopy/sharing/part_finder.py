@@ -1,0 +1,138 @@
+"""Finding the parts of a value that are worth sharing, and the objects through which they are reached."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, MappingView
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onecopy.attributes import can_copy, is_a, members, package_of
+from onecopy.containers.read_only import is_shared
+from onecopy.errors import UnsupportedError
+from onecopy.memory.blob import BlobWriter
+from onecopy.serialization.pickled_rows import MAX_DEPTH
+from onecopy.sharing.parts import LARGE_ITEMS, Record, is_large, kind_of, rows_of, write_part
+
+# A row is copied at each read. That will not do for the columns in {"paths": [...], "labels": array}.
+_MOST_COLUMNS = 64
+_LONG_ITEMS = 10_000  # Nor for a row this long, in any short list or dict.
+_CLOSED_PACKAGES = {"onecopy", "pandas", "scipy", "unittest"}  # Their insides are not ours to rearrange.
+
+
+def held_by(value: object) -> Iterator[tuple[str, Any]]:
+    """Yield those members of an object that `share` may replace. A network's tensors must stay writable."""
+    torch = sys.modules.get("torch")
+    is_network = torch is not None and is_a(value, torch.nn.Module)
+    if (
+        can_copy(value)
+        and not is_network
+        and _CLOSED_PACKAGES.isdisjoint(map(package_of, type(value).__mro__))
+    ):
+        yield from members(value)
+
+
+@dataclass
+class Part:
+    value: Any
+    kind: str
+    name: str
+    inner: dict[int, Any] = field(default_factory=dict)  # rows that are shared by themselves, by position
+
+    def write(self, writer: BlobWriter) -> Record:
+        try:
+            return write_part(writer, self.value, self.kind, self.inner)
+        except UnsupportedError as error:
+            if self.name == type(self.value).__name__:
+                raise
+            raise UnsupportedError(f"in {self.name}: {error.problem}", remedy=error.remedy) from error
+
+
+class PartFinder:
+    """With `whole`, values that are shared already, or mapped from a file, count as parts too."""
+
+    def __init__(self, root: object, *, whole: bool) -> None:
+        self.root = dict(root) if isinstance(root, np.lib.npyio.NpzFile) else root
+        self.parts: dict[int, Part] = {}
+        self._whole = whole
+        self._seen: dict[int, Any] = {}  # Holds each object, so that no id is used twice.
+        self._holders: defaultdict[int, list[int]] = defaultdict(list)
+        if kind := _kind_at_top(self.root):
+            self._add(self.root, kind, type(root).__name__, 0)
+        else:
+            self._visit(self.root, type(root).__name__, 0)
+
+    def holders(self) -> set[int]:
+        """Return the ids of the objects from which a part is reached."""
+        found, pending = set(), [*self.parts, id(self.root)]
+        while pending:
+            if (node := pending.pop()) not in found:
+                found.add(node)
+                pending += self._holders[node]
+        return found
+
+    def _visit(self, value: object, name: str, depth: int) -> None:
+        if id(value) in self._seen:
+            return
+        _check_depth(name, depth)
+        self._seen[id(value)] = value
+        kind = kind_of(value)
+        if kind and (is_large(value, kind) or is_shared(value)):
+            if self._whole or not isinstance(value, np.memmap):
+                self._add(value, kind, name, depth)
+            return
+        for selector, item in held_by(value):
+            self._holders[id(item)].append(id(value))
+            self._visit(item, name + selector, depth + 1)
+
+    def _add(self, value: Any, kind: str, name: str, depth: int) -> None:
+        if id(value) in self.parts or (is_shared(value) and not self._whole):
+            return
+        _check_depth(name, depth)
+        self._seen[id(value)] = value
+        part = self.parts[id(value)] = Part(value, kind, name)
+        if kind not in ("list", "dict") or isinstance(value, Iterator) or len(value) >= LARGE_ITEMS:
+            return
+        is_wanted = is_large if kind == "dict" and len(value) <= _MOST_COLUMNS else _is_long
+        for position, (key, row) in enumerate(zip(value, rows_of(value, kind))):
+            if _holds(row, is_wanted, {}, depth):
+                part.inner[position] = row
+                row_name = f"{name}[{key if kind == 'dict' else position!r}]"
+                if row_kind := _kind_at_top(row):
+                    self._add(row, row_kind, row_name, depth + 1)
+                else:
+                    self._visit(row, row_name, depth + 1)
+
+
+def _kind_at_top(value: object) -> str | None:
+    """What is asked for by name is shared however small, unless it is a tuple of several things."""
+    if isinstance(value, dict):
+        return "dict"
+    if isinstance(value, list | Iterator | MappingView | range):
+        return "list"
+    kind = kind_of(value)
+    return None if type(value) is tuple and not is_large(value, "list") else kind
+
+
+def _holds(value: object, is_wanted: Callable[[Any, str], bool], seen: dict[int, Any], depth: int) -> bool:
+    if id(value) in seen or depth > MAX_DEPTH:
+        return False
+    seen[id(value)] = value
+    if (kind := kind_of(value)) and (is_shared(value) or is_large(value, kind)):
+        return is_shared(value) or is_wanted(value, kind)
+    return any(_holds(item, is_wanted, seen, depth + 1) for _, item in held_by(value))
+
+
+def _is_long(value: Any, kind: str) -> bool:
+    return kind not in ("array", "tensor") and len(value) >= _LONG_ITEMS
+
+
+def _check_depth(name: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise UnsupportedError(
+            f"cannot share {name[:80]}...: it is nested more than {MAX_DEPTH} deep.",
+            remedy="Share its large lists and arrays one by one.",
+        )

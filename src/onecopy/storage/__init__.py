@@ -1,0 +1,1 @@
+"""Where a dataset's files lie: a folder, an archive or a URL, behind one interface."""

@@ -1,0 +1,129 @@
+"""An archive's table of contents. One process builds it, and every process on the machine maps it.
+
+Rows are sorted by folder and then name, so that a folder's entries are adjacent and a path is found by
+bisection.
+"""
+
+from __future__ import annotations
+
+import json
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from onecopy.memory.blob import Blob, BlobWriter
+from onecopy.memory.header import Identity
+from onecopy.memory.placement import Placement
+from onecopy.serialization.keys import fingerprint
+from onecopy.storage.archives.source import ArchiveFile
+
+_LAYOUT_VERSION = 1
+_EXAMPLES = 3
+
+
+class Member(NamedTuple):
+    size: int  # -1 for a folder
+    stamp: int = 0
+    offset: int = 0  # of its header
+    checksum: int = 0  # CRC-32: in a zip of its content, in a tar of its header
+    stored_size: int = 0
+    compression: int = 0
+
+    @property
+    def is_folder(self) -> bool:
+        return self.size < 0
+
+
+FOLDER = Member(-1)
+_FIELDS = len(Member._fields)
+
+# Each name with its member, or with the reason that it cannot be used.
+Members = Iterable[tuple[str, Member | str]]
+
+
+class ArchiveIndex:
+    def __init__(
+        self, file: ArchiveFile, list_members: Callable[[ArchiveFile], Members], placement: Placement
+    ) -> None:
+        place = fingerprint([_LAYOUT_VERSION, file.name])
+        identity = Identity(
+            "listing", f"{file.name} (index)", fingerprint([place, *file.info]), lineage=place
+        )
+        blob = Blob.obtain(identity, placement, lambda writer: _write(writer, list_members(file)))
+        layout = json.loads(blob.root)
+        self._count: int = layout["count"]
+        self._keys = blob.data[layout["keys"] :]
+        self._bounds = blob.data[layout["bounds"] :][: 8 * (self._count + 1)].view(np.int64)
+        self._rows = blob.data[layout["rows"] :][: 8 * _FIELDS * self._count].view(np.int64)
+        # For each reason to skip members: how many were, and the first few names.
+        self.skipped: dict[str, tuple[int, list[str]]] = layout["skipped"]
+
+    def find(self, path: str) -> Member | None:
+        key = _key(path)
+        row = self._first_row_from(key)
+        return self._member(row) if row < self._count and self._key_at(row) == key else None
+
+    def entries(self, folder: str) -> Iterator[tuple[str, Member]]:
+        prefix = _encode(folder)
+        for row in range(self._first_row_from(prefix + b"\0"), self._first_row_from(prefix + b"\1")):
+            yield self._key_at(row)[len(prefix) + 1 :].decode(errors="surrogateescape"), self._member(row)
+
+    def _first_row_from(self, key: bytes) -> int:
+        return bisect_left(range(self._count), key, key=self._key_at)
+
+    def _key_at(self, row: int) -> bytes:
+        return self._keys[self._bounds.item(row) : self._bounds.item(row + 1)].tobytes()
+
+    def _member(self, row: int) -> Member:
+        return Member(*self._rows[_FIELDS * row : _FIELDS * (row + 1)].tolist())
+
+
+def _write(writer: BlobWriter, members: Members) -> bytes:
+    rows = array("q", FOLDER)  # All folders share the first row.
+    row_of: dict[bytes, int] = {}
+    skipped: dict[str, tuple[int, list[str]]] = {}
+
+    def skip(name: str, reason: str) -> None:
+        count, examples = skipped.get(reason, (0, []))
+        skipped[reason] = count + 1, [*examples, name][:_EXAMPLES]
+
+    for name, member in members:
+        steps = [step for step in name.split("/") if step not in ("", ".")]
+        if not steps:
+            continue
+        if name.startswith("/") or ".." in steps:
+            skip(name, "with an absolute path or '..'")
+        elif isinstance(member, str):
+            skip(name, member)
+        else:
+            for depth in range(1, len(steps) + member.is_folder):  # An archive need not name its folders.
+                row_of.setdefault(_key("/".join(steps[:depth])), 0)
+            if not member.is_folder:
+                key = _key("/".join(steps))
+                if key in row_of:
+                    skip(name, "repeated by a later member, which is used")
+                row_of[key] = len(rows) // _FIELDS
+                rows.extend(member)
+
+    keys = sorted(row_of)
+    table = np.frombuffer(rows, np.int64).reshape(-1, _FIELDS)[[row_of[key] for key in keys]]
+    layout = {
+        "count": len(keys),
+        "keys": writer.append(b"".join(keys)),
+        "bounds": writer.append(np.cumsum([0, *map(len, keys)], dtype=np.int64).view(np.uint8)),
+        "rows": writer.append(table.reshape(-1).view(np.uint8)),
+        "skipped": skipped,
+    }
+    return json.dumps(layout).encode()
+
+
+def _key(path: str) -> bytes:
+    folder, _, name = path.rpartition("/")
+    return _encode(f"{folder}\0{name}")
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,163 @@
+"""The bytes of an archive, on a disk or on a server."""
+
+from __future__ import annotations
+
+import io
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from onecopy.errors import StorageError
+from onecopy.memory.libc import Bytes
+from onecopy.storage import client
+from onecopy.storage.base import FileInfo
+from onecopy.storage.folder import drop_cached_pages, file_info, read_at
+from onecopy.storage.remote import reaching
+from onecopy.storage.urls import Url
+from onecopy.system.threads import READS_IN_FLIGHT, map_io
+
+_BLOCK_BYTES = 1 << 20
+_BLOCKS_IN_FLIGHT = 8
+# Pages are dropped so many reads late. The kernel's read-ahead for a slower thread would fetch them again.
+_DROPPING_LAG = 4 * READS_IN_FLIGHT
+
+
+class ArchiveFile(ABC):
+    """One version of a file. It has no position, so threads and forked processes may share it."""
+
+    name: str
+    info: FileInfo
+    reads_in_flight = READS_IN_FLIGHT
+
+    @abstractmethod
+    def read(self, offset: int, count: int, *, drop_pages: bool = False) -> Bytes:
+        """Read `count` bytes, or fewer at the end of the file."""
+
+    def changed(self) -> StorageError:
+        return StorageError(
+            f"{self.name!r} has changed since it was opened.", remedy="Construct the dataset again."
+        )
+
+
+class LocalFile(ArchiveFile):
+    def __init__(self, path: str, info: FileInfo | None = None) -> None:
+        self.name = os.path.realpath(path)
+        self._fd: int | None = None
+        self._to_drop = deque([(0, 0)] * _DROPPING_LAG)
+        # Opened before anyone lists it: on some mounts an open drops the pages that the listing has read.
+        self.info = info or file_info(os.fstat(self._open()))
+
+    def __reduce__(self) -> tuple[type[LocalFile], tuple[str, FileInfo]]:
+        return LocalFile, (self.name, self.info)
+
+    def read(self, offset: int, count: int, *, drop_pages: bool = False) -> Bytes:
+        fd = self._open()
+        data = read_at(fd, offset, max(0, min(count, self.info.size - offset)))
+        if file_info(os.fstat(fd)) != self.info:
+            raise self.changed()
+        if drop_pages and count:
+            self._to_drop.append((offset, count))
+            if (earlier := self._to_drop.popleft())[1]:
+                drop_cached_pages(fd, *earlier)
+        return data
+
+    def _open(self) -> int:
+        if self._fd is None:
+            try:
+                fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
+            except OSError as error:
+                raise StorageError(f"cannot open {self.name!r}: {error.strerror}.") from error
+            weakref.finalize(self, os.close, fd).atexit = False  # A thread may still be reading then.
+            self._fd = fd
+        return self._fd
+
+
+class RemoteFile(ArchiveFile):
+    reads_in_flight = client.REQUESTS_IN_FLIGHT
+
+    def __init__(self, url: Url, info: FileInfo) -> None:
+        self._url = url
+        self.name = str(url)
+        self.info = info
+
+    def read(self, offset: int, count: int, *, drop_pages: bool = False) -> Bytes:
+        count = max(0, min(count, self.info.size - offset))
+        with reaching(self._url):
+            data = client.read_range(self._url, offset, count) if count else b""
+        if len(data) > count or self.info.size < 0:
+            raise StorageError(
+                f"the server of {self.name} does not send parts of a file.", remedy="Download the archive."
+            )
+        if len(data) < count:
+            raise self.changed()
+        return np.frombuffer(data, np.uint8)
+
+
+class SeekableReader(io.RawIOBase):
+    """An archive as the file object that `zipfile` wants."""
+
+    def __init__(self, file: ArchiveFile) -> None:
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.info.size)[whence]
+        if position < 0:
+            raise OSError("cannot seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data.data
+        self._position += len(data)
+        return len(data)
+
+    def _read(self, count: int) -> Bytes:
+        return self._file.read(self._position, count)
+
+
+class StreamingReader(SeekableReader):
+    """Reads from front to back with several blocks in flight, and reads over the gaps that `seek` leaves.
+
+    Hopping from one header of a tar to the next would cost a disk as much time, and a network mount more.
+    This way the members are in the page cache when they are asked for.
+    """
+
+    _LONGEST_GAP_BYTES = 256 << 20
+    _blocks: Iterator[Bytes]
+
+    def __init__(self, file: ArchiveFile) -> None:
+        super().__init__(file)
+        self._restart()
+
+    def close(self) -> None:
+        self._blocks = iter(())
+        super().close()
+
+    def _restart(self) -> None:
+        file = self._file
+        self._start, self._block = self._position, np.empty(0, np.uint8)
+        offsets = range(self._position, file.info.size, _BLOCK_BYTES)
+        self._blocks = map_io(lambda offset: file.read(offset, _BLOCK_BYTES), offsets, _BLOCKS_IN_FLIGHT)
+
+    def _read(self, count: int) -> Bytes:
+        if not 0 <= self._position - self._start <= self._LONGEST_GAP_BYTES:
+            self._restart()
+        while self._position >= self._start + len(self._block):
+            block = next(self._blocks, None)
+            if block is None:
+                break
+            self._start, self._block = self._start + len(self._block), block
+        return self._block[self._position - self._start :][:count]

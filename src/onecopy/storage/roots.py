@@ -1,0 +1,99 @@
+"""Choosing the storage for a dataset's root."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from onecopy.errors import ArgumentError, MissingError, UnsupportedError
+from onecopy.memory.placement import Placement
+from onecopy.storage import client
+from onecopy.storage.archives.archive import SUFFIXES, OnListed
+from onecopy.storage.archives.source import ArchiveFile, LocalFile, RemoteFile
+from onecopy.storage.archives.tar import CompressedTar, Tar, decompressor_for
+from onecopy.storage.archives.zip import Zip
+from onecopy.storage.base import Storage
+from onecopy.storage.folder import LocalFolder
+from onecopy.storage.remote import RemoteFolder, reaching
+from onecopy.storage.urls import Url, is_url
+
+_ZSTD = b"\x28\xb5\x2f\xfd"
+_TAR_MAGIC = slice(257, 262)
+
+
+def open_storage(
+    root: str | bytes | os.PathLike[str],
+    placement: Placement | None = None,
+    on_listed: OnListed | None = None,
+) -> Storage:
+    """Open a folder, an archive, a folder in an archive (`data.tar/train`), or the URL of any of them.
+
+    An archive's index goes where `placement` says. A tar's is kept with `keep`, as it costs a whole pass.
+    If this process makes that pass over a plain, local tar, it calls `on_listed` for each member.
+    """
+    path = os.path.expanduser(os.fsdecode(root).removeprefix("file://"))
+    placement = placement or Placement()
+    if is_url(path):
+        return _open_url(Url(path), placement)
+    if "\0" in path:
+        raise ArgumentError(f"the root {path!r} holds a null character.")
+    if os.path.isdir(path or "."):
+        return LocalFolder(path)
+    archive = whole = os.path.realpath(path)
+    while not os.path.exists(archive):
+        archive = os.path.dirname(archive)
+    if not os.path.isfile(archive):
+        if url := re.match(r"\w\w+:/", path):  # The rest may hold credentials.
+            raise MissingError(
+                f"the root starts with {url[0]!r}: Path drops a slash, so give a URL as a str."
+            )
+        raise MissingError(
+            f"cannot list {path!r}: it is not a folder (No such file or directory).",
+            remedy="Give the path or URL of a folder, a zip or a tar.",
+        )
+    return _open_archive(path, LocalFile(archive), whole[len(archive) :], placement, on_listed)
+
+
+def is_archive_name(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
+
+
+def _open_url(url: Url, placement: Placement) -> Storage:
+    start, rest = url.parts()
+    steps = start.split("/")
+    for depth in range(3, len(steps) + 1):
+        if is_archive_name(steps[depth - 1]):
+            archive = Url("/".join(steps[:depth]) + rest)
+            with reaching(archive), suppress(IsADirectoryError):
+                file = RemoteFile(archive, client.stat(archive))
+                return _open_archive(str(url), file, "/".join(steps[depth:]), placement)
+    if not url.is_http:  # A web server need not answer for a folder.
+        with reaching(url), suppress(IsADirectoryError):
+            client.stat(url)
+    return RemoteFolder(url)
+
+
+def _open_archive(
+    root: str, file: ArchiveFile, inner: str, placement: Placement, on_listed: OnListed | None = None
+) -> Storage:
+    inner = posixpath.normpath(f"/{inner}").lstrip("/")
+    placement = replace(placement, max_bytes=None)
+    start = file.read(0, 512).tobytes()
+    is_tar = start[_TAR_MAGIC] == b"ustar"
+    if not is_tar and decompressor_for(start):
+        return CompressedTar(root, file, inner, placement)
+    if not is_tar and (start.startswith(b"PK") or file.name.lower().endswith(".zip")):
+        return Zip(root, file, inner, replace(placement, keep=False))
+    if start.startswith(_ZSTD):
+        raise UnsupportedError(
+            f"{file.name!r} is compressed with Zstandard.", remedy="Make it a plain tar with `zstd -d`."
+        )
+    if is_tar or is_archive_name(file.name):
+        return Tar(root, file, inner, placement, on_listed)
+    raise MissingError(
+        f"cannot list {root!r}: it is not a folder, a zip or a tar.",
+        remedy="For a list of files, use onecopy.ImageList.",
+    )

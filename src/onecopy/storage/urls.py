@@ -1,0 +1,75 @@
+"""URLs as text, and keeping the credentials in them out of names, messages and files."""
+
+from __future__ import annotations
+
+import re
+from multiprocessing.reduction import ForkingPickler
+from urllib.parse import quote, unquote
+
+from xxhash import xxh3_128_hexdigest
+
+_SCHEME = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+# A password may hold a slash, as Amazon's secret keys do. A number in its place is a port.
+_USER = re.compile(r"(?<=://)([^/?]*|[^/?@:\[]+:(?!\d+/|:)[^@?]*)@")
+_QUERY = re.compile(r"\?(?![0-9a-f]{32}(?:$|/|::))(.+?)(?=::|$)")
+_AZURE = ("abfs://", "abfss://", "az://")  # Here a container stands before the @.
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and _SCHEME.match(path) is not None
+
+
+def without_credentials(url: str) -> str:
+    """Drop a URL's user and password. A query may be a signature or name the file, so it leaves a digest."""
+    if not is_url(url):
+        return url
+    if not url.startswith(_AZURE):
+        url = _USER.sub("", url)
+    return _QUERY.sub(lambda query: "?" + xxh3_128_hexdigest(query[1].encode(errors="replace")), url)
+
+
+class Url:
+    """A URL that shows its credentials only in `secret`. Worker processes get them; a saved file does not."""
+
+    def __init__(self, secret: str) -> None:
+        self.secret = secret
+
+    def __str__(self) -> str:
+        return without_credentials(self.secret)
+
+    def __reduce__(self) -> tuple[type[Url], tuple[str]]:
+        return Url, (str(self),)
+
+    def __deepcopy__(self, memo: object) -> Url:
+        return self
+
+    @property
+    def is_http(self) -> bool:
+        return self.secret.startswith(("http://", "https://"))
+
+    def parts(self) -> tuple[str, str]:
+        """Split the URL where its path ends: before a query, or the next link of an fsspec chain."""
+        end = re.search(r"://(?:\[[^]]*\])?.*?(?=\?|::|$)", self.secret)
+        at = end.end() if end else len(self.secret)
+        return self.secret[:at], self.secret[at:]
+
+    def join(self, path: str) -> Url:
+        if not path:
+            return self
+        start, rest = self.parts()
+        return Url(f"{start.removesuffix('/')}/{quote(path) if self.is_http else path}{rest}")
+
+    def split_user(self) -> tuple[str, str, str]:
+        """Return the user, the password, and the URL without them."""
+        found = _USER.search(self.secret)
+        user, _, password = (found[1] if found else "").partition(":")
+        return unquote(user), unquote(password), _USER.sub("", self.secret, count=1)
+
+    def redact(self, message: str) -> str:
+        """Take the credentials out of a library's message."""
+        for secret in (*_USER.findall(self.secret), *_QUERY.findall(self.secret)):
+            message = message.replace(f"{secret}@", "").replace(f"?{secret}", "")
+        return re.sub(r"\w+://\S+", lambda url: without_credentials(url[0]), message)
+
+
+ForkingPickler.register(Url, lambda url: (Url, (url.secret,)))

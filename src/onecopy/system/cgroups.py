@@ -1,0 +1,99 @@
+"""The limits that control groups, v1 or v2, put on a process. A limit may sit on any ancestor."""
+
+import os
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from onecopy.system.mounts import mounts
+
+_UNLIMITED = 1 << 60
+_RECLAIMABLE = {"total_active_file", "total_inactive_file"}, {"active_file", "inactive_file"}
+
+
+class MemoryLimit(NamedTuple):
+    limit_bytes: int
+    free_bytes: int  # File cache counts as free: the kernel drops it before it kills.
+
+
+def group_folders(controller: str, pid: int | str = "self") -> Iterator[Path]:
+    """Yield the folders of a process's group and of its visible ancestors, nearest first."""
+    return iter(_folders_of(controller, _read(Path(f"/proc/{pid}/cgroup")), os.getpid()))
+
+
+@lru_cache(64)
+def _folders_of(controller: str, membership: str, _asking_pid: int) -> list[Path]:
+    """Parse the mounts once in a process, since the budget is asked for every few megabytes."""
+    folders: list[Path] = []
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        for mount in mounts():
+            if (
+                (mount.kind == "cgroup" and controller in mount.options)
+                if controllers
+                else mount.kind == "cgroup2"
+            ):
+                relative = Path(os.path.relpath(group, mount.root))
+                if ".." not in relative.parts:
+                    folders += (mount.point / part for part in (relative, *relative.parents))
+    return folders
+
+
+def memory_limits() -> list[MemoryLimit]:
+    return [limit for _, limit in limited_groups()]
+
+
+def limited_groups() -> Iterator[tuple[Path, MemoryLimit]]:
+    """Yield the groups that limit this process's memory, nearest first."""
+    return ((folder, limit) for folder in group_folders("memory") if (limit := read_memory_limit(folder)))
+
+
+def read_memory_limit(folder: Path) -> MemoryLimit | None:
+    used = min(_number(folder / name) for name in ("memory.current", "memory.usage_in_bytes"))
+    if used >= _UNLIMITED:
+        return None
+    counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+    limit = min(
+        int(counts.get("hierarchical_memory_limit", _UNLIMITED)),  # v1: of ancestors that a container hides
+        *(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")),
+    )
+    if limit >= _UNLIMITED:
+        return None
+    names = next((names for names in _RECLAIMABLE if names <= counts.keys()), ())
+    # Listing millions of files leaves gigabytes of inodes and directory entries, which the kernel drops too.
+    reclaimable = sum(int(counts[name]) for name in names) + int(counts.get("slab_reclaimable", 0))
+    return MemoryLimit(limit, limit - used + reclaimable)
+
+
+def is_frozen(pid: int) -> bool:
+    """Tell whether a process's group is suspended, as by `docker pause` or Slurm."""
+    return any(
+        _read(folder / "freezer.state") == "FROZEN" or "frozen 1" in _read(folder / "cgroup.events")
+        for folder in group_folders("freezer", pid)
+    )
+
+
+def cpu_quota() -> float | None:
+    """Return how many CPUs' worth of time this process's groups allow, if they limit it."""
+    quotas = []
+    for folder in group_folders("cpu"):
+        v1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        words = (_read(folder / "cpu.max") or v1).split()
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int:
+    text = _read(path)
+    return int(text) if text.isdigit() else _UNLIMITED

@@ -1,0 +1,237 @@
+"""Finding and seeding the random generators that objects hold, as Albumentations' and MONAI's steps do."""
+
+from __future__ import annotations
+
+import gc
+import pickle
+import random
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from xxhash import xxh64_intdigest
+
+if TYPE_CHECKING:
+    import torch
+
+Generator: TypeAlias = "random.Random | np.random.Generator | np.random.RandomState | torch.Generator"
+
+_MOST_MEMBERS = 256  # A longer container holds data or datasets, not steps.
+# After so many objects, the search stays near datasets and steps, and enters only short containers.
+_MOST_OBJECTS, _NEAR, _FEW_MEMBERS = 10_000, 2, 32
+_OPAQUE_PACKAGES = frozenset({"logging", "threading", "multiprocessing", "concurrent", "pandas", "_pytest"})
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_CONTAINERS: tuple[type, ...] = (list, tuple, dict, set, frozenset, deque)
+_LEAVES = (types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType, np.ndarray)
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def global_generators() -> dict[str, Generator]:
+    """Return the generators behind `random`, `numpy.random` and, once it is imported, torch."""
+    found = {"Python's random": random.seed.__self__, "numpy.random": np.random.rand.__self__}  # type: ignore[attr-defined]
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        found["torch's generator"] = generator
+    return found
+
+
+def _is_generator_type(kind: type) -> bool:
+    if issubclass(kind, random.Random | np.random.Generator | np.random.RandomState):
+        return True
+    return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Generator)
+
+
+is_generator_type: Callable[[type], bool] = cache(_is_generator_type)
+
+
+class PrivateGenerators:
+    """The generators within some objects: in attributes, classes, closures and globals that their code names.
+
+    Finding them takes up to milliseconds, so do it once in each process. It does not pickle.
+    """
+
+    def __init__(self, *holders: object) -> None:
+        shared = set(map(id, global_generators().values()))
+        self._found: list[Generator] = []
+        # A step that is seeded anew replaces its generator, so these are read again at each use.
+        self._attributes = {id(holder): _attributes(holder) for holder in holders}
+        for holder, value in _reachable(holders):
+            if is_generator_type(type(value)) and id(value) not in shared:
+                self._found.append(value)  # type: ignore[arg-type]
+                self._attributes[id(holder)] = _attributes(holder)
+        self._streams: dict[int, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def current(self) -> dict[int, Generator]:
+        """Return the generators by their `id`, with those that were assigned since they were found."""
+        found = {id(generator): generator for generator in self._found}
+        for attributes in self._attributes.values():
+            for value in tuple(attributes.values()):
+                if is_generator_type(type(value)):
+                    found[id(value)] = value  # type: ignore[assignment]
+        return found
+
+    def seed(self, seed: int) -> None:
+        """Give each generator, in place, a stream of its own that follows from `seed`.
+
+        Generators that were in step stay so: people seed two alike to move an image and its mask.
+        """
+        generators = self._seedable()
+        if generators.keys() != self._streams.keys():
+            states: dict[bytes, int] = {}
+            self._streams = {
+                key: states.setdefault(_comparable_state(generator), len(states))
+                for key, generator in generators.items()
+            }
+        for key, generator in generators.items():
+            _seed(generator, xxh64_intdigest(b"%d %d" % (seed, self._streams[key])) >> 1)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Put the generators back afterwards, so that the user's own sequence goes on."""
+        states = [(generator, get_state(generator)) for generator in self._seedable().values()]
+        try:
+            yield
+        finally:
+            for generator, state in states:
+                set_state(generator, state)
+
+    def _seedable(self) -> dict[int, Generator]:
+        return {
+            key: each for key, each in self.current().items() if not isinstance(each, random.SystemRandom)
+        }
+
+
+def get_state(generator: Generator) -> object:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state()
+
+
+def set_state(generator: Generator, state: object) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)  # type: ignore[arg-type]
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state  # type: ignore[assignment]
+    else:
+        generator.set_state(state)  # type: ignore[arg-type]
+
+
+def _comparable_state(generator: Generator) -> bytes:
+    state = get_state(generator)
+    return pickle.dumps(state.numpy() if hasattr(state, "numpy") else state)
+
+
+def _seed(generator: Generator, seed: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif not isinstance(generator, np.random.RandomState):
+        generator.manual_seed(seed)
+    elif isinstance(bits := bit_generator_of(generator), np.random.MT19937):
+        generator.seed([seed >> 32, seed & 0xFFFFFFFF])
+    else:
+        generator.set_state(np.random.RandomState(type(bits)(seed)).get_state(legacy=False))
+
+
+def bit_generator_of(generator: np.random.Generator | np.random.RandomState) -> np.random.BitGenerator:
+    return generator._bit_generator  # type: ignore[union-attr]  # RandomState has no public name for it.
+
+
+def _attributes(holder: object) -> dict[str, object]:
+    if type(holder) is dict:
+        return holder if len(holder) <= _MOST_MEMBERS else {}
+    try:
+        attributes = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
+def _reachable(roots: Iterable[object]) -> Iterator[tuple[object, object]]:
+    """Yield objects with what refers to them, nearest first."""
+    queue: deque[tuple[object, object, int]] = deque((None, root, 0) for root in roots)
+    seen: dict[int, object] = {}
+    while queue:
+        holder, value, distance = queue.popleft()
+        if callable(value) or is_generator_type(type(value)) or _is_dataset(value):
+            distance = 0
+        if id(value) not in seen and (distance <= _NEAR or len(seen) < _MOST_OBJECTS):
+            seen[id(value)] = value
+            yield holder, value
+            members = _referents(value, _MOST_MEMBERS if len(queue) < _MOST_OBJECTS else _FEW_MEMBERS)
+            queue.extend((value, held, distance + 1) for held in members if type(held) not in _ATOMS)
+
+
+def _is_dataset(value: object) -> bool:
+    return getattr(sys.modules.get("torch.utils.data"), "Dataset", None) in type(value).__mro__
+
+
+def _referents(value: object, most_members: int) -> Iterable[object]:
+    kind = type(value)
+    if kind is types.BuiltinFunctionType:  # such as `generator.random`
+        return [value.__self__]  # type: ignore[attr-defined]
+    if issubclass(kind, _LEAVES) or is_generator_type(kind) or _package(kind) in _OPAQUE_PACKAGES:
+        return ()
+    if issubclass(kind, type):
+        return _class_referents(value)  # type: ignore[arg-type]
+    if kind is types.FunctionType:
+        return _function_referents(value)  # type: ignore[arg-type]
+    for container in _CONTAINERS:
+        if issubclass(kind, container) and container.__len__(value) > most_members:  # type: ignore[attr-defined]
+            items: Iterable[object] = dict.values(value) if container is dict else container.__iter__(value)  # type: ignore[arg-type, attr-defined]
+            if not _is_dataset(next(iter(items))):
+                return _attributes(value).values()
+    if kind.__name__ == "cython_function_or_method":
+        return ()
+    return gc.get_referents(value)
+
+
+def _class_referents(kind: type) -> Iterator[object]:
+    for base in kind.__mro__:
+        is_users = is_users_module(base.__module__)
+        for name, value in list(vars(base).items()):
+            if is_generator_type(type(value)) or (is_users and name not in ("__init__", "__annotations__")):
+                yield value
+
+
+def _function_referents(function: types.FunctionType) -> Iterator[object]:
+    yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
+    if is_users_module(function.__module__):
+        names = names_in(function.__code__)
+        for value in (function.__globals__[name] for name in names if name in function.__globals__):
+            yield value
+            if isinstance(value, types.ModuleType) and is_users_module(value.__name__):  # as in `utils.rng`
+                yield from (vars(value)[name] for name in names if name in vars(value))
+
+
+@cache
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    """Return the globals and attributes that some code names, also in its inner functions."""
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in names_in(each))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def is_users_module(name: str | None) -> bool:
+    """Tell the user's own code from the standard library, installed packages and onecopy."""
+    package = str(name).partition(".")[0]
+    if package == "onecopy" or package in sys.builtin_module_names:
+        return False
+    file = getattr(sys.modules.get(str(name)), "__file__", None)
+    return not file or not (file.startswith(_LIBRARY_FOLDERS) or "-packages/" in file)
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]

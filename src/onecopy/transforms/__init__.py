@@ -1,0 +1,1 @@
+"""Other libraries' transforms, run by quicker kernels."""

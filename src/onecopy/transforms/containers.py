@@ -1,0 +1,138 @@
+"""`Compose`, `RandomApply`, `RandomChoice` and `RandomOrder`, whose steps may be known or not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torchvision import transforms as v1
+from torchvision.models import ResNet18_Weights
+from torchvision.transforms import v2
+
+from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.node import Node, Trace, Transform
+from onecopy.transforms.random_source import Generator, Generators
+from onecopy.transforms.sample import Sample
+from onecopy.transforms.steps.base import LibraryTransform
+
+
+class Compose(Node):
+    """Also the base of the other containers, which differ in the steps that they choose."""
+
+    def __init__(self, transform: LibraryTransform, compile_step: Callable[[Transform], Node]) -> None:
+        super().__init__(transform)
+        self._container = transform
+        self._compile_step = compile_step
+        self._is_v2 = isinstance(transform, v2.Transform)
+        self._compiled: tuple[list[Transform], list[Node]] = [], []
+
+    def _nodes(self) -> list[Node]:
+        """Follow the container's list, which training scripts edit between epochs."""
+        steps = self._steps()
+        if steps != self._compiled[0]:
+            self._compiled = steps, [self._compile_step(step) for step in steps]
+        return self._compiled[1]
+
+    def _steps(self) -> list[Transform]:
+        container = self._container
+        return list(container if type(container) is torch.nn.Sequential else container.transforms)
+
+    @property
+    def fuses(self) -> bool:
+        return any(node.fuses for node in self._nodes())
+
+    @property
+    def is_slow(self) -> bool:
+        return any(node.is_slow for node in self._nodes())
+
+    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
+        return nodes
+
+    def _generator(self, random: Generators) -> Generator:
+        return random.torch if self._is_v2 else random.python
+
+    def run(self, sample: Sample) -> None:
+        if sample.is_arguments and not (self._is_v2 and sample.has_several_arguments()):
+            sample.call(self.transform)
+            return
+        for node in self._choose(self._nodes(), sample.random):
+            node.run(sample)
+
+    def draw_batch(self, geometry: Geometry, random: Generators) -> None:
+        for node in self._nodes():
+            node.draw_batch(geometry, random)
+
+    def trace(self, trace: Trace) -> None:
+        for node in self._nodes():
+            node.trace(trace)
+
+
+class ClassificationPreset(Compose):
+    """What `weights.transforms()` gives for one of torchvision's classifiers, as the steps that it makes."""
+
+    _made: tuple[object, list[Transform]] = None, []
+
+    def _steps(self) -> list[Transform]:
+        preset = self._container
+        lists = preset.resize_size, preset.crop_size, preset.mean, preset.std
+        size, crop, mean, std = (np.asarray(values).tolist() for values in lists)
+        settings = size, crop, mean, std, preset.interpolation, preset.antialias
+        if settings != self._made[0]:
+            resize = v1.Resize(size, preset.interpolation, antialias=preset.antialias)
+            floats = v2.PILToTensor(), v1.ConvertImageDtype(torch.float32), v1.Normalize(mean, std)
+            self._made = settings, [resize, v1.CenterCrop(crop), *floats]
+        return self._made[1]
+
+
+class _Random(Compose):
+    draw_batch = Node.draw_batch
+
+    def trace(self, trace: Trace) -> None:
+        trace.note(self.transform, None)
+        trace.depth += 1
+        before, after = trace.signatures, []
+        for branch in self._branches(self._nodes()):
+            trace.signatures = before
+            for node in branch:
+                node.trace(trace)
+            after += trace.signatures
+        trace.signatures = list(dict.fromkeys(after or before))
+        trace.depth -= 1
+
+    def _branches(self, nodes: list[Node]) -> Sequence[list[Node]]:
+        return [nodes]
+
+
+class RandomApply(_Random):
+    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
+        if self._is_v2:
+            return nodes if random.torch.chance(self._container.p) else ()
+        return nodes if random.torch.random() <= float(np.float32(self._container.p)) else ()
+
+    def _branches(self, nodes: list[Node]) -> Sequence[list[Node]]:
+        return [[], nodes]
+
+
+class RandomChoice(_Random):
+    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
+        return (nodes[self._generator(random).weighted(len(nodes), self._container.p)],)
+
+    def _branches(self, nodes: list[Node]) -> Sequence[list[Node]]:
+        return [[node] for node in nodes]
+
+
+class RandomOrder(_Random):
+    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
+        return [nodes[index] for index in self._generator(random).permutation(len(nodes))]
+
+
+CONTAINERS: dict[type, type[Compose]] = {
+    torch.nn.Sequential: Compose,
+    ResNet18_Weights.DEFAULT.transforms.func: ClassificationPreset,
+    **{
+        getattr(module, node.__name__): node
+        for module in (v1, v2)
+        for node in (Compose, RandomApply, RandomChoice, RandomOrder)
+    },
+}

@@ -1,0 +1,173 @@
+"""An image on its way through fused steps: bytes, and what is still to be done to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torchvision import tv_tensors
+
+from onecopy.imaging.decode import Jpeg
+from onecopy.imaging.forms import RGB, STORAGE_DTYPES, AnyImage, ImageType, pixels_of, size_of, to_pil
+from onecopy.imaging.render import FILTERS, render_image
+from onecopy.imaging.resize import Box
+from onecopy.memory.libc import Bytes
+from onecopy.system.torch_internals import tree_map_only
+from onecopy.transforms.geometry import Geometry
+
+# A source may wait for its batch if it has at most this many times the pixels of its result.
+_MOST_WAITING_RATIO = 4
+
+
+class Patch(NamedTuple):
+    """Floats to write over a finished image."""
+
+    box: Box
+    values: NDArray[np.float32]  # broadcasts to (channels, height, width)
+
+
+class LazyImage(Geometry):
+    """Stands for the image of `type` that the library would hold. Its source is never written to.
+
+    After the geometry come the scale and bias of `type.floats`, and then the `patches`.
+    """
+
+    def __init__(
+        self, source: Bytes | Jpeg, type: ImageType = RGB, info: dict[Any, Any] | None = None
+    ) -> None:
+        self.source = source  # (height, width, channels)
+        self.type = type
+        self.info = info  # of a PIL image: an unknown step may read its EXIF data
+        self.patches: Sequence[Patch] = ()
+        self._borrowed: AnyImage | None = None  # the user's image, until we have a source of our own
+        self._reset(source.shape[0], source.shape[1])
+
+    @classmethod
+    def of(cls, image: AnyImage, image_type: ImageType) -> LazyImage:
+        """Start from a real image, of which only the part that is needed will be converted."""
+        lazy = cls(_NO_PIXELS, image_type, image.info if isinstance(image, Image.Image) else None)
+        lazy._borrowed = image
+        lazy._reset(*size_of(image))
+        return lazy
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.type.channels
+
+    def copy(self) -> LazyImage:
+        twin = object.__new__(LazyImage)
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
+    def pixels(self) -> Bytes:
+        """Return the bytes with the geometry applied. They may be a view of the source."""
+        self._take_borrowed()
+        source = self.source
+        if type(source) is np.ndarray and not (self.mode or self.fill or self.hflip or self.vflip):
+            return source[self.top : self.top + self.height, self.left : self.left + self.width]
+        return self._new_pixels()
+
+    def set_pixels(self, pixels: Bytes) -> None:
+        self.source, self._borrowed = pixels, None
+        self._reset(pixels.shape[0], pixels.shape[1])
+
+    def render(self) -> None:
+        self.set_pixels(self.pixels())
+
+    def apply_library(self, function: Callable[[Any], AnyImage]) -> None:
+        """Have the library move the bytes, where no kernel of ours gives its exact result."""
+        pixels = self.pixels()
+        if self.type.is_tensor:
+            self.set_pixels(pixels_of(function(torch.from_numpy(pixels.transpose(2, 0, 1).copy()))))
+        else:
+            self.set_pixels(pixels_of(function(to_pil(pixels))))
+
+    def release_source(self) -> None:
+        """Let go of the user's image, which may change, and of a large one that waits for a small crop."""
+        source = self.source
+        limit = _MOST_WAITING_RATIO * self.height * self.width * self.type.channels
+        if self._borrowed is not None or (type(source) is np.ndarray and _whole_size(source) > limit):
+            self.set_pixels(self._new_pixels())
+
+    def write(self, out: NDArray[Any], channels_last: bool = False) -> None:
+        """Write into a (channels, height, width) array, or (height, width, channels) if `channels_last`.
+
+        An array of bytes gets the bytes alone, without the scale, bias and patches.
+        """
+        self._take_borrowed()
+        scale, bias = (None, None) if out.dtype == np.uint8 else self.type.floats or (None, None)
+        render_image(
+            self.source,
+            out,
+            (self.top, self.left, self.box_height, self.box_width),
+            (self.resized_height, self.resized_width),
+            window=(self.window_top, self.window_left),
+            flip_x=self.hflip,
+            flip_y=self.vflip,
+            filter=FILTERS[self.mode or "bilinear"],
+            fill=self.fill or (0,),
+            channels_last=channels_last,
+            scale=scale,
+            bias=bias,
+        )
+        if self.patches and scale is not None:
+            write_patches(self.patches, out.transpose(2, 0, 1) if channels_last else out)
+
+    def finish(self) -> AnyImage:
+        """Return the real image, which shares no memory with the source."""
+        kind, dtype = self.type.kind, self.type.dtype
+        if kind == "array":
+            return self._new_pixels()
+        if kind == "pil":
+            image = to_pil(self.pixels())
+            image.info = dict(self.info or ())
+            return image
+        planes = np.empty((self.type.channels, self.height, self.width), STORAGE_DTYPES[dtype])
+        self.write(planes)
+        tensor = torch.from_numpy(planes)
+        if dtype is torch.bfloat16:
+            tensor = tensor.view(dtype)
+        return tensor.as_subclass(tv_tensors.Image) if kind == "tv_image" else tensor
+
+    def _new_pixels(self) -> Bytes:
+        self._take_borrowed()
+        # Not `type.channels`: in the middle of a step, the type is not yet that of the pixels.
+        pixels = np.empty((self.height, self.width, self.source.shape[2]), np.uint8)
+        if pixels.size:
+            self.write(pixels, channels_last=True)
+        return pixels
+
+    def _take_borrowed(self) -> None:
+        if self._borrowed is not None:
+            self.source = pixels_of(self._borrowed, (self.top, self.left, self.box_height, self.box_width))
+            self.top = self.left = 0
+            self._borrowed = None
+
+
+_NO_PIXELS = np.empty((0, 0, 0), np.uint8)
+
+
+def _whole_size(pixels: Bytes) -> int:
+    """Count the bytes that an array keeps alive, unless it is a view of a flat buffer such as the cache."""
+    base = pixels.base
+    return int(base.size if type(base) is np.ndarray and base.ndim > 1 else pixels.size)
+
+
+def write_patches(patches: Sequence[Patch], planes: Any) -> None:
+    """Write patches into a (channels, height, width) array or tensor. uint16 stands for bfloat16."""
+    for (top, left, height, width), values in patches:
+        if planes.dtype == np.uint16:
+            bits = values.view(np.uint32)
+            values = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16  # type: ignore[assignment]
+        planes[:, top : top + height, left : left + width] = values
+
+
+def finished(sample: object) -> Any:
+    """Return a sample with a real image in place of each lazy one."""
+    return (
+        sample.finish() if type(sample) is LazyImage else tree_map_only(LazyImage, LazyImage.finish, sample)
+    )

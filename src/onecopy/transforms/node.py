@@ -1,0 +1,81 @@
+"""A transform is compiled to a tree of nodes, one for each of its steps and containers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from onecopy.attributes import package_of
+from onecopy.imaging.forms import ImageType
+from onecopy.transforms.geometry import Geometry, Unfusable
+from onecopy.transforms.random_source import Generators
+from onecopy.transforms.sample import Sample, Signature
+
+Transform = Callable[..., Any]
+
+
+class Verdict(NamedTuple):
+    depth: int
+    name: str
+    reason: str | None  # why it runs as written, "" if it is fused, or None for a heading
+
+
+@dataclass
+class Trace:
+    """Follows the types of a sample through the nodes, without running or drawing anything."""
+
+    signatures: list[Signature]  # all that the sample may have by now
+    is_bare: bool
+    depth: int = 0
+    verdicts: list[Verdict] = field(default_factory=list)
+
+    def note(self, transform: object, reason: str | None) -> None:
+        self.verdicts.append(Verdict(self.depth, name_of(transform), reason))
+        if reason:  # Suppose that it keeps the type. Floats are then real, and no longer bytes in disguise.
+            self.signatures = [
+                tuple(
+                    torch.Tensor if isinstance(entry, ImageType) and entry.floats else entry
+                    for entry in types
+                )
+                for types in self.signatures
+            ]
+
+
+class Node:
+    """The base class runs its transform as written."""
+
+    def __init__(self, transform: Transform, reason: str = "onecopy does not know it") -> None:
+        self.transform = transform
+        self._reason = reason
+
+    @property
+    def fuses(self) -> bool:
+        """Tell whether anything in it may be fused."""
+        return False
+
+    @property
+    def is_slow(self) -> bool:
+        """Tell whether fusing it pays even if its input and output are real images."""
+        return self.fuses
+
+    def run(self, sample: Sample) -> None:
+        sample.call(self.transform)
+
+    def draw_batch(self, geometry: Geometry, random: Generators) -> None:
+        """Decide on a whole batch of images at once, or raise `Unfusable`."""
+        raise Unfusable("a step decides on one sample at a time")
+
+    def trace(self, trace: Trace) -> None:
+        trace.note(self.transform, self._reason)
+
+
+def name_of(transform: object) -> str:
+    if isinstance(transform, str):
+        return transform
+    if type(transform).__name__ == "Compose" and (package := package_of(type(transform))) != "torchvision":
+        return f"{package}.Compose"  # Several libraries have one.
+    has_own_name = not hasattr(type(transform), "__getattr__") and hasattr(transform, "__qualname__")
+    return str(getattr(transform if has_own_name else type(transform), "__name__", "a function"))

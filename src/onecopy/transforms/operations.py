@@ -1,0 +1,251 @@
+"""Plain records of what a step has decided on. One record is applied to every leaf of a sample.
+
+`apply` acts on an image. `move` returns the new mask, boxes or keypoints, and leaves to torchvision's own
+functions whatever is not worth a quicker way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional
+
+from onecopy.imaging import color, geometry
+from onecopy.imaging.forms import ImageType
+from onecopy.imaging.render import FILTERS
+from onecopy.imaging.resize import Box
+from onecopy.memory.libc import Bytes
+from onecopy.transforms.elementwise import Numbers, anywhere, positive_part, rounded
+from onecopy.transforms.geometry import Color, Unfusable
+from onecopy.transforms.lazy_image import LazyImage, Patch
+from onecopy.transforms.masks import MaskArray, real
+
+Annotation = MaskArray | torch.Tensor  # a mask, boxes or keypoints
+CLASSES = {
+    "pil": Image.Image,
+    "array": np.ndarray,
+    "tensor": torch.Tensor,
+    "tv_image": tv_tensors.Image,
+    "mask": tv_tensors.Mask,
+}
+
+
+class Fill:
+    """A transform's `fill`: a number, one for each channel, or a dict of those by the type of the leaf."""
+
+    def __init__(self, setting: object) -> None:
+        self._by_class = setting if isinstance(setting, dict) else {"others": setting}
+        self._colors: dict[tuple[str, int], Color] = {}
+
+    def of_class(self, kind: type) -> Any:
+        return self._by_class.get(kind, self._by_class.get("others"))
+
+    def of_type(self, image_type: ImageType) -> Any:
+        return self.of_class(CLASSES[image_type.kind])
+
+    def of_image(self, image_type: ImageType) -> Color:
+        _, channels = key = image_type[:2]
+        if key not in self._colors:
+            fill = self.of_type(image_type) or 0
+            values = tuple(fill) if isinstance(fill, list | tuple) else (fill,)
+            is_color = all(isinstance(value, int | float) and 0 <= value <= 255 for value in values)
+            if not is_color or len(values) not in (1, channels):
+                raise Unfusable("its fill is not a byte for each channel")
+            self._colors[key] = tuple(map(int, values)) * (channels // len(values))
+        return self._colors[key]
+
+
+BLACK = Fill(0)
+
+
+class Operation:
+    __slots__ = ()
+
+    def apply(self, image: LazyImage) -> None:
+        """Change an image. The records that merge into one pass also take the `Geometry` of a batch."""
+
+    def move(self, leaf: Annotation) -> Annotation:
+        return leaf
+
+
+@dataclass(slots=True)
+class Crop(Operation):
+    top: Numbers
+    left: Numbers
+    height: Numbers
+    width: Numbers
+
+    def apply(self, image: LazyImage) -> None:
+        image.crop(self.top, self.left, self.height, self.width)
+
+    def move(self, leaf: Annotation) -> Annotation:
+        box = self.top, self.left, self.height, self.width
+        return leaf.cropped(*box) if type(leaf) is MaskArray else functional.crop(leaf, *box)
+
+
+@dataclass(slots=True)
+class CenterCrop(Operation):
+    """An image that is too small is padded first."""
+
+    height: int
+    width: int
+    fill: Fill = BLACK
+    padding_mode: str = "constant"
+
+    def apply(self, image: LazyImage) -> None:
+        rows, columns = positive_part(self.height - image.height), positive_part(self.width - image.width)
+        if anywhere(rows + columns):
+            sides = columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2
+            Pad(*sides, self.fill, self.padding_mode).apply(image)
+        top, left = rounded((image.height - self.height) / 2), rounded((image.width - self.width) / 2)
+        image.crop(top, left, self.height, self.width)
+
+    def move(self, leaf: Annotation) -> Annotation:
+        return functional.center_crop(real(leaf), [self.height, self.width])  # type: ignore[no-any-return]
+
+
+@dataclass(slots=True)
+class Resize(Operation):
+    height: Numbers
+    width: Numbers
+    mode: str
+    mask_mode: str = "nearest"  # what torchvision is told, which chooses between two kinds of nearest
+
+    def apply(self, image: LazyImage) -> None:
+        is_empty = anywhere(self.height * self.width * image.height * image.width == 0)
+        if self.mode in FILTERS and not is_empty:
+            image.resize(self.height, self.width, self.mode)
+        else:
+            image.render()
+            image.apply_library(lambda real_image: self._by_library(real_image, self.mode))
+
+    def move(self, leaf: Annotation) -> Annotation:
+        if type(leaf) is MaskArray and self.mask_mode == "nearest":
+            return leaf.resized(self.height, self.width)
+        return self._by_library(real(leaf), self.mask_mode)  # type: ignore[no-any-return]
+
+    def _by_library(self, leaf: object, mode: str) -> Any:
+        return functional.resize(leaf, [self.height, self.width], InterpolationMode(mode))
+
+
+@dataclass(slots=True)
+class Pad(Operation):
+    left: Numbers
+    top: Numbers
+    right: Numbers
+    bottom: Numbers
+    fill: Fill
+    mode: str
+
+    def apply(self, image: LazyImage) -> None:
+        sides = self.left, self.top, self.right, self.bottom
+        if self.mode == "constant":
+            image.pad(*sides, self.fill.of_image(image.type))
+        else:
+            image.render()
+            image.set_pixels(geometry.extend(image.pixels(), sides, self.mode))
+
+    def move(self, leaf: Annotation) -> Annotation:
+        leaf, sides = real(leaf), [self.left, self.top, self.right, self.bottom]
+        return functional.pad(leaf, sides, self.fill.of_class(type(leaf)), self.mode)  # type: ignore[no-any-return]
+
+
+@dataclass(slots=True)
+class Flip(Operation):
+    horizontal: Numbers
+    vertical: Numbers
+
+    def apply(self, image: LazyImage) -> None:
+        image.flip(self.horizontal, self.vertical)
+
+    def move(self, leaf: Annotation) -> Annotation:
+        if type(leaf) is MaskArray:
+            return leaf.flipped(self.horizontal, self.vertical)
+        leaf = functional.horizontal_flip(leaf) if self.horizontal else leaf
+        return functional.vertical_flip(leaf) if self.vertical else leaf
+
+
+@dataclass(slots=True)
+class Warp(Operation):
+    """An affine warp. `matrix` takes an output position to its input position."""
+
+    matrix: geometry.Matrix | None  # None if only the library gives the right result
+    mode: str
+    fill: Fill
+    library: ModuleType  # torchvision's functions, v1 or v2
+    function: str  # the one of them that does the same, given `arguments`
+    arguments: dict[str, Any]
+
+    def apply(self, image: LazyImage) -> None:
+        fill = self.fill.of_image(image.type)
+        if self.matrix is None:
+            image.apply_library(lambda real_image: self._by_library(real_image, list(fill)))
+        else:
+            soft_edge = image.type.is_tensor
+            image.set_pixels(geometry.warp(image.pixels(), self.matrix, self.mode, fill, soft_edge=soft_edge))
+
+    def move(self, leaf: Annotation) -> Annotation:
+        leaf = real(leaf)
+        return self._by_library(leaf, self.fill.of_class(type(leaf)))  # type: ignore[no-any-return]
+
+    def _by_library(self, leaf: object, fill: object) -> Any:
+        function = getattr(self.library, self.function)
+        return function(leaf, **self.arguments, interpolation=InterpolationMode(self.mode), fill=fill)
+
+
+@dataclass(slots=True)
+class Perspective(Warp):
+    """A warp by four corners. It has no `matrix`, and only a PIL image's bilinear warp has a kernel."""
+
+    def apply(self, image: LazyImage) -> None:
+        if self.mode != "bilinear" or image.type.is_tensor:
+            return Warp.apply(self, image)
+        points = self.arguments["startpoints"], self.arguments["endpoints"]
+        return image.set_pixels(geometry.perspective(image.pixels(), *points, self.fill.of_image(image.type)))
+
+
+@dataclass(slots=True)
+class Adjust(Operation):
+    """One of `imaging`'s functions from pixels to pixels, which acts on images alone."""
+
+    kernel: Callable[..., Bytes]
+    arguments: tuple[object, ...] = ()
+
+    def apply(self, image: LazyImage) -> None:
+        rounding = {"like_pillow": not image.type.is_tensor} if self.kernel in color.TAKE_LIKE_PILLOW else {}
+        image.set_pixels(self.kernel(image.pixels(), *self.arguments, **rounding))
+
+
+@dataclass(slots=True)
+class Erase(Operation):
+    box: Box
+    values: NDArray[np.float32]  # broadcasts to (channels, height, width)
+
+    def apply(self, image: LazyImage) -> None:
+        if image.type.floats is not None:
+            image.patches = (*image.patches, Patch(self.box, self.values))
+            return
+        pixels, (top, left, height, width) = image.pixels().copy(), self.box
+        pixels[top : top + height, left : left + width] = self.values.transpose(1, 2, 0)
+        image.set_pixels(pixels)
+
+
+@dataclass(slots=True)
+class NormalizePatches(Operation):
+    """The image itself is normalised by its type's scale and bias, which do not reach what was erased."""
+
+    mean: NDArray[np.float32]
+    std: NDArray[np.float32]
+
+    def apply(self, image: LazyImage) -> None:
+        if image.type.patched:
+            image.patches = [Patch(box, (values - self.mean) / self.std) for box, values in image.patches]

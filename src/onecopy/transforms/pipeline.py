@@ -1,0 +1,143 @@
+"""A transform compiled for `Loader` and `fuse`: its known steps fused, and all else run as written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torchvision.transforms import Compose
+
+from onecopy.attributes import is_a
+from onecopy.imaging.forms import ImageType
+from onecopy.system.torch_internals import tree_flatten
+from onecopy.text import printable
+from onecopy.transforms.containers import CONTAINERS
+from onecopy.transforms.geometry import Geometry, MaskGeometry, Unfusable
+from onecopy.transforms.known_node import KnownNode
+from onecopy.transforms.lazy_image import finished
+from onecopy.transforms.node import Node, Trace, Transform
+from onecopy.transforms.random_source import BatchRandomSource, Generators
+from onecopy.transforms.sample import NotFused, Sample, describe
+from onecopy.transforms.steps.base import is_unpatched
+from onecopy.transforms.steps.known import step_class
+from onecopy.transforms.wrappers import WrapperNode, call
+
+__all__ = ["NotFused", "Pipeline", "Precompiled"]
+
+
+class Precompiled:
+    """A callable that stands for another, `__wrapped__`, which is compiled in its place."""
+
+    __wrapped__: Transform
+
+
+class Pipeline:
+    """Any number of threads may run it at once, and it follows later edits of its transform."""
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
+        self._root = compile_transform(transform)
+
+    @classmethod
+    def chain(cls, steps: Sequence[Transform]) -> Pipeline:
+        """Compile a list of steps, each of which takes one argument."""
+        return cls(Compose(list(steps)))
+
+    @property
+    def fuses(self) -> bool:
+        return self._root.fuses
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        """Give the transform's result, with its draws from the global generators."""
+        return call(self._root, *args, **kwargs)
+
+    def run(self, random: Generators, /, *args: object, **kwargs: object) -> Any:
+        """Apply the transform. Both the arguments and the result may hold `LazyImage`s."""
+        if kwargs:
+            return self(*finished(args), **finished(kwargs))
+        sample = Sample(args, random)
+        sample.find_lazy_images()
+        self._root.run(sample)
+        return sample.value(lazy=True)
+
+    def run_fused(self, random: Generators, /, *args: object) -> Any:
+        """Like `run`, but raises `NotFused` in place of running any step as written."""
+        sample = Sample(args, random, fused_only=True)
+        self._root.run(sample)
+        return sample.value(lazy=True)
+
+    def draw_batch(
+        self,
+        image_type: ImageType,
+        heights: NDArray[np.int64],
+        widths: NDArray[np.int64],
+        key: bytes,
+        positions: ArrayLike,
+        *,
+        with_masks: bool = False,
+    ) -> Geometry | None:
+        """Decide on many images as `run` would with `RandomSource(key, position)`.
+
+        `with_masks` says that the transform gets a mask of bytes after each image, and of its size.
+        Returns None unless all the steps merge into one pass of the kernel.
+        """
+        geometry = Geometry(np.asarray(heights, np.int64), np.asarray(widths, np.int64), image_type)
+        geometry.masks = MaskGeometry(geometry.height, geometry.width) if with_masks else None
+        try:
+            self._root.draw_batch(geometry, BatchRandomSource.at(key, positions))
+        except Unfusable:
+            return None
+        return geometry
+
+    def obstacle(self, *example: object) -> str:
+        """Name the first step that would run as written on such arguments, or return ""."""
+        verdicts = self._trace(example).verdicts
+        return next((f"{name} runs as written: {reason}" for _, name, reason in verdicts if reason), "")
+
+    def output_type(self, image_type: ImageType) -> ImageType | None:
+        """Return the type that such an image ends in, if every step is fused and it is always the same."""
+        trace = self._trace((image_type,))
+        if len(trace.signatures) > 1 or any(verdict.reason for verdict in trace.verdicts):
+            return None
+        return trace.signatures[0][0]  # type: ignore[return-value]
+
+    def explain(self, *example: object) -> list[str]:
+        """Return a line for each step. An image in the example may be given by its `ImageType` alone."""
+        verdicts = self._trace(example).verdicts
+        labels = ["  " * depth + printable(name) for depth, name, _ in verdicts]
+        width = max(map(len, labels), default=0)
+        return [
+            f"{label}:"
+            if reason is None
+            else f"{label:<{width}}  " + (f"runs as written: {printable(reason)}" if reason else "fused")
+            for label, (_, _, reason) in zip(labels, verdicts)
+        ]
+
+    def _trace(self, example: tuple[object, ...]) -> Trace:
+        value = example[0] if len(example) == 1 else example
+        leaves, _ = tree_flatten(value, lambda item: type(item) is ImageType)
+        entries = (leaf if type(leaf) is ImageType else describe(leaf) for leaf in leaves)
+        trace = Trace([tuple(filter(None, entries))], is_bare=bool(leaves) and leaves[0] is value)
+        self._root.trace(trace)
+        return trace
+
+
+def compile_transform(transform: Transform, outer: tuple[object, ...] = ()) -> Node:
+    """Make the node for a transform. `outer` are the objects that hold it, which it may hold in turn."""
+    while is_a(transform, Precompiled):
+        transform = transform.__wrapped__  # type: ignore[attr-defined]
+    if step_class(transform) is not None:
+        return KnownNode(transform)
+    owner = transform.__self__ if type(transform) is MethodType else transform
+    if any(owner is holder for holder in outer):
+        return Node(transform)
+    compile_inner = partial(compile_transform, outer=(*outer, owner))
+    if type(transform) not in CONTAINERS:
+        return WrapperNode(transform, compile_inner)
+    if not is_unpatched(transform):
+        return Node(transform, "it has been hooked or patched")
+    return CONTAINERS[type(transform)](transform, compile_inner)

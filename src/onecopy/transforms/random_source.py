@@ -1,0 +1,252 @@
+"""Where fused steps get their random numbers.
+
+A step asks a source for the generator that its library would use: `source.torch`, `.python` or `.numpy`.
+`GLOBAL_GENERATORS` hands out the real ones, so a fused step draws exactly what the original would. A
+`RandomSource` answers for all three with numbers that depend on a key and a sample's position alone.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from itertools import accumulate
+from statistics import NormalDist
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from xxhash import xxh3_128_digest, xxh64_intdigest
+
+from onecopy.system.randomness import GeneratorWatch
+from onecopy.transforms.elementwise import Numbers, truncated
+
+# The constants of splitmix64, which hashes a counter that advances by `_STEP`.
+_STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_MASK = 2**64 - 1
+_SAMPLE_STEP = (_STEP << 20) & _MASK  # Each sample has a million draws of its own.
+
+Attempt = Callable[["Generator"], tuple[Numbers, ...]]  # Its first result says whether it succeeded.
+
+
+class Generator:
+    """Every kind of draw, made from `random()`. A library's generator overrides those it makes otherwise."""
+
+    __slots__ = ()
+
+    def random(self) -> Numbers:
+        raise NotImplementedError
+
+    def chance(self, probability: float) -> Numbers:
+        return self.random() < probability
+
+    def uniform(self, low: float, high: float) -> Numbers:
+        return low + (high - low) * self.random()
+
+    def log_uniform(self, low: float, high: float) -> Numbers:
+        return math.exp(self.uniform(math.log(low), math.log(high)))
+
+    def below(self, count: Numbers, *, needed: Numbers = True) -> Numbers:
+        """Draw an integer from 0 to `count - 1`. A library does not draw it unless it is `needed`."""
+        return truncated(self.random() * count) * needed
+
+    def gauss(self, mean: float, deviation: float) -> float:
+        radius = math.sqrt(-2 * math.log(1 - self.random()))
+        return mean + deviation * radius * math.cos(math.tau * self.random())
+
+    def noise(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """Draw from 65,536 quantiles of the normal distribution, at a sixth of the cost of exact draws."""
+        count = math.prod(shape)
+        bits = np.random.SFC64(self.below(2**53)).random_raw(-(-count // 4))
+        return _normal_quantiles().take(bits.view(np.uint16)[:count], mode="wrap").reshape(shape)
+
+    def permutation(self, count: int) -> list[int]:
+        left = list(range(count))
+        return [left.pop(self.below(len(left))) for _ in range(count)]
+
+    def weighted(self, count: int, weights: Sequence[float] | None) -> int:
+        if weights is None:
+            return int(self.below(count))
+        totals = list(accumulate(weights))
+        return bisect(totals, self.random() * totals[-1], 0, count - 1)
+
+    def several(self, count: int, size: int, weights: Sequence[float] | None) -> list[int]:
+        """Draw `size` integers below `count`: with replacement, or by weights and then without."""
+        if weights is None:
+            return [self.below(count) for _ in range(size)]
+        left, chosen = list(weights), []
+        for _ in range(size):
+            chosen.append(self.weighted(count, left))
+            left[chosen[-1]] = 0
+        return chosen
+
+    def retry(self, attempt: Attempt, *, times: int, draws: int) -> tuple[Numbers, ...]:
+        """Return the first attempt that succeeds, or else the last. Each makes `draws` draws."""
+        for _ in range(times):
+            results = attempt(self)
+            if results[0]:
+                break
+        return results
+
+
+@cache
+def _normal_quantiles() -> NDArray[np.float32]:
+    quantile = NormalDist().inv_cdf
+    return np.array([quantile((rank + 0.5) / 2**16) for rank in range(2**16)], np.float32)
+
+
+class Generators(Protocol):
+    @property
+    def torch(self) -> Generator: ...
+    @property
+    def python(self) -> Generator: ...
+    @property
+    def numpy(self) -> Generator: ...
+
+
+class _TorchGenerator(Generator):
+    def random(self) -> float:
+        return torch.rand(1).item()
+
+    def chance(self, probability: float) -> bool:
+        return bool(torch.rand(1).numpy()[0] < np.float32(probability))
+
+    def uniform(self, low: float, high: float) -> float:
+        return torch.empty(1).uniform_(low, high).item()
+
+    def log_uniform(self, low: float, high: float) -> float:
+        return torch.empty(1).uniform_(*_torch_logs(low, high)).exp_().item()
+
+    def below(self, count: int, *, needed: bool = True) -> int:
+        return int(torch.randint(count, ())) if needed else 0
+
+    def noise(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        return torch.empty(shape, dtype=torch.float32).normal_().numpy()
+
+    def permutation(self, count: int) -> list[int]:
+        return torch.randperm(count).tolist()
+
+    def weighted(self, count: int, weights: Sequence[float] | None) -> int:
+        return int(torch.multinomial(torch.tensor(weights), 1))
+
+
+@lru_cache(maxsize=256)
+def _torch_logs(low: float, high: float) -> list[float]:
+    return torch.tensor([low, high]).log().tolist()
+
+
+class _PythonGenerator(Generator):
+    def random(self) -> float:
+        return random.random()
+
+    def below(self, count: int, *, needed: bool = True) -> int:
+        return random.randrange(count) if needed else 0
+
+    def gauss(self, mean: float, deviation: float) -> float:
+        return random.gauss(mean, deviation)
+
+    def permutation(self, count: int) -> list[int]:
+        order = list(range(count))
+        random.shuffle(order)
+        return order
+
+    def weighted(self, count: int, weights: Sequence[float] | None) -> int:
+        return random.choices(range(count), weights)[0]
+
+
+class _NumpyGenerator(Generator):
+    def several(self, count: int, size: int, weights: Sequence[float] | None) -> list[int]:
+        return list(np.random.choice(count, size, replace=weights is None, p=weights).tolist())
+
+
+class _GlobalGenerators(NamedTuple):
+    torch: Generator
+    python: Generator
+    numpy: Generator
+
+
+GLOBAL_GENERATORS = _GlobalGenerators(_TorchGenerator(), _PythonGenerator(), _NumpyGenerator())
+
+
+def pass_key(seed: int, epoch: int, rank: int) -> bytes:
+    return xxh3_128_digest(b"%d %d %d" % (seed, epoch, rank))
+
+
+class _CounterGenerator(Generator):
+    __slots__ = ()
+
+    def _itself(self) -> Generator:
+        return self
+
+    torch = python = numpy = property(_itself)
+
+
+class RandomSource(_CounterGenerator):
+    """Each draw is the hash of a counter, so moving to a sample costs nothing and shares no state."""
+
+    __slots__ = ("_counter",)
+
+    def __init__(self, key: bytes, position: int) -> None:
+        self._counter = (xxh64_intdigest(key) + int(position) * _SAMPLE_STEP) & _MASK
+
+    def random(self) -> float:
+        self._counter = bits = (self._counter + _STEP) & _MASK
+        bits = (bits ^ bits >> 30) * _FIRST_FACTOR & _MASK
+        bits = (bits ^ bits >> 27) * _SECOND_FACTOR & _MASK
+        return ((bits ^ bits >> 31) >> 11) * 2**-53
+
+    def seed_globals(self) -> None:
+        """Make the steps that run as written as repeatable as the fused ones."""
+        seed = xxh64_intdigest(b"", self._counter)
+        random.seed(seed)
+        np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
+        torch.default_generator.manual_seed(seed >> 1)
+
+    @contextmanager
+    def lending_globals(self) -> Iterator[None]:
+        """Seed the global generators for a while, in the training process, whose sequence must go on."""
+        with GeneratorWatch():
+            self.seed_globals()
+            yield
+
+
+class BatchRandomSource(_CounterGenerator):
+    """The `RandomSource`s of many samples. Each draw is an array, with the number that each would give."""
+
+    __slots__ = ("_counters",)
+
+    def __init__(self, counters: NDArray[np.uint64]) -> None:
+        self._counters = counters
+
+    @classmethod
+    def at(cls, key: bytes, positions: ArrayLike) -> BatchRandomSource:
+        offsets = np.asarray(positions).astype(np.uint64) * np.uint64(_SAMPLE_STEP)
+        return cls(offsets + np.uint64(xxh64_intdigest(key)))
+
+    def random(self) -> Numbers:
+        self._counters += np.uint64(_STEP)
+        bits = self._counters ^ self._counters >> np.uint64(30)
+        bits *= np.uint64(_FIRST_FACTOR)
+        bits ^= bits >> np.uint64(27)
+        bits *= np.uint64(_SECOND_FACTOR)
+        bits ^= bits >> np.uint64(31)
+        bits >>= np.uint64(11)
+        return bits.view(np.int64) * 2**-53
+
+    def log_uniform(self, low: float, high: float) -> Numbers:
+        return np.exp(self.uniform(math.log(low), math.log(high)))
+
+    def retry(self, attempt: Attempt, *, times: int, draws: int) -> tuple[Numbers, ...]:
+        """Make all attempts at once, one in each row, and keep for each sample its first that succeeded."""
+        starts = np.arange(0, times * draws, draws, dtype=np.uint64) * np.uint64(_STEP)
+        attempts = BatchRandomSource(self._counters + starts[:, None])
+        results = attempt(attempts)
+        last_made = results[0].copy()
+        last_made[-1] = True
+        kept = last_made.argmax(0) * len(self._counters) + np.arange(len(self._counters))
+        self._counters = attempts._counters.take(kept)
+        return tuple(result.take(kept) for result in results)

@@ -1,0 +1,110 @@
+"""What a fused step is, and the checks that steps share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from PIL import Image
+from torchvision.transforms import v2
+
+from onecopy.imaging.forms import ImageType
+from onecopy.system.torch_internals import has_hooks
+from onecopy.transforms.geometry import Geometry, Unfusable
+from onecopy.transforms.operations import Annotation, Fill, Operation
+from onecopy.transforms.random_source import Generators
+
+Operations = Sequence[Operation]
+LibraryTransform = Any  # an object of torchvision's or timm's, neither of which ships types
+_METHODS = ("__call__", "forward", "get_params", "make_params", "transform")
+
+
+class Step:
+    """Our version of one transform of a library.
+
+    The constructor reads the transform's settings, `output_type` looks at an image's type, and `draw` at its
+    size. Each of the three may raise `Unfusable`, and the transform then runs as written, with its own
+    result or its own error.
+    """
+
+    draws_batches: ClassVar[bool] = False  # `draw` also takes arrays, and its records merge into one pass.
+    needs_one_size: ClassVar[bool] = True  # All the leaves of a sample must have the same size.
+    needs_one_depth: ClassVar[bool] = False  # All its images must have the same number of channels.
+    needs_one_image: ClassVar[bool] = False
+    is_slow: ClassVar[bool] = True  # Even alone, fusing it pays for converting the image there and back.
+
+    def __init__(self, transform: LibraryTransform) -> None:
+        self.is_v2 = isinstance(transform, v2.Transform)
+
+    def output_type(self, image: ImageType) -> ImageType:
+        """Return the type of the image that the library would return."""
+        require_bytes(image)
+        return image
+
+    def annotation_class(self, kind: type) -> type:
+        """Return the class that a mask, boxes, keypoints or a NumPy array has after the step."""
+        return kind
+
+    def draw(self, image: Geometry, random: Generators) -> Operations:
+        """Decide what to do to a sample, from its image's `height` and `width`.
+
+        It makes the library's own draws, in the library's order. It raises before the first or not at all.
+        """
+        return ()
+
+    def convert(self, leaf: Annotation) -> Annotation:
+        """Change the type of a mask, boxes or keypoints."""
+        return leaf
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unfusable(reason)
+
+
+def require_bytes(image: ImageType) -> None:
+    require(image.kind != "array", "its input is a NumPy array")
+    require(image.floats is None, "it comes after the step to floats")
+
+
+def require_movable(image: ImageType, fill: Fill | None = None) -> None:
+    """Moving pixels commutes with the step to floats, so it can be done first, on bytes."""
+    require(image.kind != "array", "its input is a NumPy array")
+    require(not image.patched, "it comes after RandomErasing on floats")
+    if fill is not None:
+        fill.of_image(image)
+        if image.floats is not None:
+            setting = fill.of_type(image)
+            is_zero = not (any(setting) if isinstance(setting, list | tuple) else setting)
+            require(is_zero and not any(image.floats.bias), "it fills floats with a constant")
+
+
+def mode_name(interpolation: object) -> str:
+    """Read an `InterpolationMode`, its name, or one of Pillow's constants."""
+    value = getattr(interpolation, "value", interpolation)
+    return Image.Resampling(value).name.lower() if isinstance(value, int) else str(value)
+
+
+def pair(size: int | Sequence[int]) -> tuple[int, int]:
+    """Read a size that is given as one side or as (height, width)."""
+    sides = [size] if isinstance(size, int) else list(size)
+    is_size = len(sides) in (1, 2) and all(side == int(side) > 0 for side in sides)
+    require(is_size, "its size is not one or two positive integers")
+    return int(sides[0]), int(sides[-1])
+
+
+def bounds(setting: Sequence[float]) -> tuple[float, float]:
+    low, high = setting
+    require(low <= high, "one of its ranges runs backwards")
+    return low, high
+
+
+def is_unpatched(transform: LibraryTransform) -> bool:
+    """Tell whether calling a transform runs its library's code, with no hook and no replaced method."""
+    kind = type(transform)
+    if has_hooks(transform) or any(callable(getattr(kind, name, None)) for name in vars(transform)):
+        return False
+    methods = (getattr(kind, name, None) for name in _METHODS)
+    # By the globals, since `functools.wraps` copies `__module__`.
+    homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods if method)
+    return all(home.partition(".")[0] in ("torch", "torchvision", "timm") for home in homes)

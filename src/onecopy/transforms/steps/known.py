@@ -1,0 +1,103 @@
+"""Which transforms have a fused step. They are known by exact type, so a subclass runs as written."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from onecopy.transforms.geometry import Unfusable
+from onecopy.transforms.steps import (
+    color,
+    conversions,
+    crops,
+    erasing,
+    policies,
+    resizes,
+    timm_policies,
+    warps,
+)
+from onecopy.transforms.steps.base import LibraryTransform, Step, is_unpatched, require
+
+# By the name that the transform has in v1, v2 or both.
+TORCHVISION: dict[str, type[Step]] = {
+    "RandomResizedCrop": resizes.RandomResizedCrop,
+    "Resize": resizes.Resize,
+    "RandomResize": resizes.RandomResize,
+    "RandomShortestSize": resizes.RandomShortestSize,
+    "ScaleJitter": resizes.ScaleJitter,
+    "CenterCrop": crops.CenterCrop,
+    "RandomCrop": crops.RandomCrop,
+    "Pad": crops.Pad,
+    "RandomZoomOut": crops.RandomZoomOut,
+    "RandomHorizontalFlip": crops.HorizontalFlip,
+    "RandomVerticalFlip": crops.VerticalFlip,
+    "RandomRotation": warps.RandomRotation,
+    "RandomAffine": warps.RandomAffine,
+    "RandomPerspective": warps.RandomPerspective,
+    "ColorJitter": color.ColorJitter,
+    "RandomPhotometricDistort": color.RandomPhotometricDistort,
+    "RandomChannelPermutation": color.RandomChannelPermutation,
+    "Grayscale": color.Grayscale,
+    "RandomGrayscale": color.RandomGrayscale,
+    "RGB": color.ToRgb,
+    "GaussianBlur": color.GaussianBlur,
+    **dict.fromkeys(color.SINGLE_OPERATIONS, color.SingleOperation),
+    "AutoAugment": policies.AutoAugment,
+    "RandAugment": policies.RandAugment,
+    "TrivialAugmentWide": policies.RandAugment,
+    "Identity": conversions.Identity,
+    "ToTensor": conversions.ToTensor,
+    "PILToTensor": conversions.PILToTensor,
+    "ToImage": conversions.ToImage,
+    "ToPILImage": conversions.ToPILImage,
+    "ToPureTensor": conversions.ToPureTensor,
+    "ToDtype": conversions.ToDtype,
+    "ConvertImageDtype": conversions.ToDtype,
+    "Normalize": conversions.Normalize,
+    "RandomErasing": erasing.RandomErasing,
+}
+_BY_CLASS = {
+    getattr(module, name): step
+    for module in (v1, v2)
+    for name, step in TORCHVISION.items()
+    if hasattr(module, name)
+}
+
+# By name, since timm is not a dependency.
+_TIMM: dict[str, type[Step]] = {
+    "timm.data.transforms.RandomResizedCropAndInterpolation": resizes.TimmRandomResizedCrop,
+    "timm.data.transforms.ResizeKeepRatio": resizes.TimmResizeKeepRatio,
+    "timm.data.transforms.CenterCropOrPad": crops.CenterCrop,
+    "timm.data.transforms.RandomCropOrPad": crops.TimmRandomCropOrPad,
+    "timm.data.transforms.TrimBorder": crops.TimmTrimBorder,
+    "timm.data.transforms.MaybeToTensor": conversions.TimmMaybeToTensor,
+    "timm.data.transforms.MaybePILToTensor": conversions.TimmMaybePILToTensor,
+    "timm.data.auto_augment.RandAugment": timm_policies.RandAugment,
+    "timm.data.auto_augment.AutoAugment": timm_policies.AutoAugment,
+    "timm.data.random_erasing.RandomErasing": erasing.TimmRandomErasing,
+}
+# Raise the second once tests/transforms/test_timm.py passes with a newer timm.
+_OLDEST_TIMM, _NEWEST_TIMM = (0, 9, 16), (1, 0, 32)
+
+
+def step_class(transform: object) -> type[Step] | None:
+    kind = type(transform)
+    return _BY_CLASS.get(kind) or _TIMM.get(f"{kind.__module__}.{kind.__qualname__}")
+
+
+def make_step(transform: LibraryTransform) -> Step:
+    """Read a known transform's settings. Raises `Unfusable` if it has to run as written."""
+    step = step_class(transform)
+    assert step is not None
+    if type(transform) not in _BY_CLASS:
+        version = str(getattr(sys.modules.get("timm"), "__version__", ""))
+        numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
+        require(_OLDEST_TIMM <= numbers <= _NEWEST_TIMM, f"onecopy does not know timm {version}")
+    require(is_unpatched(transform), "it has been hooked or patched")
+    try:
+        return step(transform)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Unfusable(f"onecopy cannot read its settings ({error})") from error

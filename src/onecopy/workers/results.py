@@ -1,0 +1,220 @@
+"""How a result of any structure gets from a worker to its pool.
+
+It is pickled. Small arrays and tensors travel inside the pickle, and each large one in a buffer of shared
+memory that both sides keep mapped. A buffer is a memfd, so the size of /dev/shm does not limit it, and
+neither side holds a descriptor for it.
+
+1. The worker lends a buffer with a result, and writes to it again only after the pool has returned it.
+2. The pool returns it once the caller has dropped every view of it.
+3. A buffer that was lent while the pool's process forked is not used again: the child may still read it.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import weakref
+from dataclasses import dataclass
+from itertools import count
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from onecopy.memory.libc import memfd_create
+from onecopy.system.recycling import Bytes, Lease, Recycler
+from onecopy.workers.channel import Channel
+
+# Below this, copying is quicker than mapping, and a label that the caller keeps holds no buffer.
+LEAST_SHARED_BYTES = 256 << 10
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
+
+
+@dataclass
+class NewBuffer:
+    """The message that carries a buffer's descriptor. Its address in the worker is its name."""
+
+    address: int
+    nbytes: int
+
+
+class Part(NamedTuple):
+    """Where in a buffer the bytes of one array lie."""
+
+    loan: int
+    address: int
+    offset: int
+    nbytes: int
+
+
+@dataclass
+class Packed:
+    pickled: bytes | Part
+    parts: list[Part]
+    reusable: set[int]  # the addresses of the buffers that the worker may lend again
+
+
+@dataclass
+class Returned:
+    """The message that ends loans. Each says whether its buffer may be used again."""
+
+    loans: dict[int, bool]
+
+
+class Sender:
+    """The worker's side."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._recycler = Recycler(self._allocate)
+        self._loan_numbers = count()
+        self._lent: dict[int, Lease] = {}
+        self._taken: dict[int, Lease] = {}  # for the result that is being made, by loan
+        self._results_at_once = 1
+        self._most_result_bytes = 0
+
+    def begin(self, results_at_once: int) -> None:
+        """Start on a result. The buffers of so many results are worth keeping."""
+        self._taken, self._results_at_once = {}, results_at_once
+
+    def take(self, nbytes: int) -> Bytes:
+        """Return memory that reaches the pool without a copy."""
+        so_far = nbytes + sum(len(lease.memory) for lease in self._taken.values())
+        self._most_result_bytes = max(self._most_result_bytes, so_far)
+        self._recycler.limit_bytes = self._results_at_once * self._most_result_bytes
+        lease = self._taken[next(self._loan_numbers)] = self._recycler.take(nbytes)
+        return np.asarray(lease)
+
+    def pack(self, result: object) -> Packed:
+        parts: list[Part] = []
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < LEAST_SHARED_BYTES:
+                return True
+            parts.append(self._share(np.frombuffer(buffer.raw(), np.uint8)))
+            return False
+
+        file = io.BytesIO()
+        _Pickler(file, 5, True, stays_in_pickle).dump(result)
+        is_large = file.tell() >= LEAST_SHARED_BYTES
+        pickled = self._share(np.frombuffer(file.getbuffer(), np.uint8)) if is_large else file.getvalue()
+        lent = {part.loan: self._taken[part.loan] for part in (*parts, pickled) if isinstance(part, Part)}
+        self._taken, reusable = {}, self._recycler.addresses()
+        self._lent.update(lent)
+        for loan, lease in list(self._lent.items()):
+            if lease.memory.ctypes.data not in reusable:
+                self._lent.pop(loan, None)
+        return Packed(pickled, parts, reusable)
+
+    def take_back(self, returned: Returned) -> None:
+        for loan, is_reusable in returned.loans.items():
+            if (lease := self._lent.pop(loan, None)) and not is_reusable:
+                self._recycler.disown(lease.memory)
+
+    def _share(self, data: Bytes) -> Part:
+        for loan, lease in self._taken.items():
+            if 0 <= (offset := data.ctypes.data - lease.memory.ctypes.data) < len(lease.memory):
+                return Part(loan, lease.memory.ctypes.data, offset, len(data))
+        copy = self.take(len(data))
+        copy[:] = data
+        return self._share(copy)
+
+    def _allocate(self, nbytes: int) -> Bytes:
+        with open(memfd_create("batch"), "wb") as file:
+            file.truncate(nbytes)
+            memory = _map(file.fileno(), nbytes)
+            self._channel.send(NewBuffer(memory.ctypes.data, nbytes), file.fileno())
+        return memory
+
+
+class _Loan(NamedTuple):
+    address: int
+    lease: weakref.ref[Lease]
+    forks: int
+
+
+class Receiver:
+    """The pool's side, for one worker. One thread receives, and any may ask for `returned`."""
+
+    def __init__(self) -> None:
+        self._mapped: dict[int, Bytes] = {}
+        self._loans: dict[int, _Loan] = {}
+
+    def add(self, buffer: NewBuffer, fd: int) -> None:
+        try:
+            self._mapped[buffer.address] = _map(fd, buffer.nbytes)
+        finally:
+            os.close(fd)
+
+    def unpack(self, packed: Packed) -> Any:
+        leases: dict[int, Lease] = {}
+
+        def view(part: Part) -> memoryview:
+            if part.loan not in leases:
+                memory = self._mapped[part.address]
+                leases[part.loan] = lease = Lease(memory, len(memory))
+                self._loans[part.loan] = _Loan(part.address, weakref.ref(lease), _forks)
+            return np.asarray(leases[part.loan])[part.offset : part.offset + part.nbytes].data
+
+        pickled = view(packed.pickled) if isinstance(packed.pickled, Part) else packed.pickled
+        buffers = [view(part) for part in packed.parts]
+        self._mapped = {address: self._mapped[address] for address in packed.reusable}
+        for number, loan in list(self._loans.items()):
+            if loan.address not in packed.reusable:
+                self._loans.pop(number, None)
+        return pickle.loads(pickled, buffers=buffers)
+
+    def returned(self) -> Returned:
+        """End the loans of which no view is left."""
+        over = {n: loan.forks == _forks for n, loan in list(self._loans.items()) if loan.lease() is None}
+        for number in over:
+            self._loans.pop(number, None)
+        return Returned(over)
+
+    def clear(self) -> None:
+        self._mapped, self._loans = {}, {}
+
+
+def _map(fd: int, nbytes: int) -> Bytes:
+    # Unlike `mmap.mmap` this keeps no descriptor, and unlike `map_file` it runs no Python code to unmap.
+    path = f"/proc/self/fd/{fd}"
+    return torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu").numpy()
+
+
+class _Pickler(ForkingPickler):
+    """Turns the memory of CPU tensors into arrays. Left alone, torch would move each to /dev/shm."""
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu":
+            return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy(),)
+        if isinstance(value, torch.Tensor) and _is_small_part_of_its_storage(value):
+            return _as_is, (value.clone(),)
+        if type(value) is np.ndarray and not value.flags.writeable:
+            return _as_is, (value.copy("K"),)
+        return NotImplemented
+
+
+def _is_small_part_of_its_storage(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    return is_plain and not tensor.requires_grad and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
+
+
+def _storage_of(data: Bytes) -> torch.UntypedStorage:
+    tensor = torch.from_numpy(data)
+    # A small tensor gets memory of torch's own, which is aligned and can be resized.
+    return (tensor if len(data) >= LEAST_SHARED_BYTES else tensor.clone()).untyped_storage()
+
+
+def _as_is(value: object) -> object:
+    return value

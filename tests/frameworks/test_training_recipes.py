@@ -1,0 +1,58 @@
+"""The training recipes of docs/recipes.md run as printed, and are fused."""
+
+import re
+
+import pytest
+import torch
+from support import photo
+from support.recipes import RECIPES, TRAINING
+
+import onecopy
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    for number in range(9):
+        (folder := tmp_path / "data" / "train" / ["2", "10", "33"][number % 3]).mkdir(
+            parents=True, exist_ok=True
+        )
+        photo(number).save(folder / f"{number}.jpg")
+    monkeypatch.chdir(tmp_path)
+
+    def run(title):
+        assert title in TRAINING
+        exec(RECIPES[title], names := {"__name__": "recipe"})
+        plan = names["loader"].explain()
+        assert re.search(r"RandomResizedCrop\w* +fused", plan) and "does not know" not in plan, plan
+        return names, plan.splitlines()[0]
+
+    return run
+
+
+def test_timm(run):
+    names, plan = run("timm's training script")
+    assert "thread" in plan and names["images"].shape == (4, 3, 224, 224)
+    torch.testing.assert_close(names["labels"].sum(1), torch.ones(4))
+    assert names["loader"].dataset.classes == ["10", "2", "33"]
+    assert {path.split("/")[-2]: label for path, label in names["train"].samples} == {
+        "2": 0,
+        "10": 1,
+        "33": 2,
+    }
+    assert next(iter(onecopy.Loader(names["train"], 9)))[0].shape == (9, 3, 224, 224)
+
+
+def test_presets(run):
+    names, _ = run("torchvision's reference presets")
+    assert type(names["images"]) is torch.Tensor and names["images"].shape == (4, 3, 176, 176)
+
+
+def test_views(run):
+    views = run("SimCLR and DINO")[0]["views"]
+    assert [tuple(view.shape) for view in views] == [(4, 3, 224, 224)] * 2 + [(4, 3, 96, 96)] * 6
+    assert len({image.numpy().tobytes() for view in views for image in view}) == 32
+
+
+def test_mixup(run):
+    names, plan = run("MixUp on the device")
+    assert "thread" in plan and names["labels"].shape == (1, 3)

@@ -1,0 +1,40 @@
+"""The latest release, unpacked from git, for tests in which it writes and today's code reads."""
+
+import io
+import subprocess
+import sys
+import tarfile
+import textwrap
+
+import pytest
+
+from support import ROOT, environment
+
+COMMIT = "45a4b52"
+
+
+def unpack(folder):
+    archive = subprocess.run(["git", "archive", COMMIT, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the history with release {COMMIT}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder / "src"
+
+
+def runner(source):
+    """Return a function that runs a program with the onecopy under `source`, and gives what it prints."""
+
+    def run(code, *arguments, cwd=None):
+        check = f"import onecopy as _used; assert _used.__file__.startswith({str(source)!r}); del _used\n"
+        result = subprocess.run(
+            [sys.executable, "-c", check + textwrap.dedent(code), *map(str, arguments)],
+            env=environment(PYTHONPATH=f"{source}:{ROOT / 'tests'}"),
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    return run
