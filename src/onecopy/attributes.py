@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _HEAP_TYPE = 1 << 9
 _BASES = (object, list, tuple, dict, defaultdict, OrderedDict, types.SimpleNamespace)
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 # Each of these leads to the whole program, and not to an object's own data.
 _DEAD_ENDS = (type, types.ModuleType, types.FunctionType, types.FrameType, logging.Filterer)
@@ -67,7 +67,7 @@ def members(value: Any, *, max_items: int | None = None) -> Iterator[tuple[str, 
     base: Any = next((kind for kind in (list, tuple, dict) if is_a(value, kind)), None)
     if base and (max_items is None or base.__len__(value) <= max_items):
         items = list(dict.items(value)) if base is dict else enumerate(base.__iter__(value))
-        yield from ((f"[{key!r}]", item) for key, item in items if type(item) not in _ATOMS)
+        yield from ((f"[{key!r}]", item) for key, item in items if type(item) not in ATOMS)
     yield from ((f".{name}", item) for name, item in attributes(value).items())
 
 
@@ -83,7 +83,7 @@ def walk(
     pending = deque([("", root)])
     while pending:
         path, value = pending.popleft()
-        if type(value) in _ATOMS:
+        if type(value) in ATOMS:
             yield path, value
         elif id(value) not in seen:
             seen[id(value)] = value

@@ -9,12 +9,21 @@ from PIL import Image
 from support.pictures import decoded, encoded, noise, random_box, scene
 
 from onecopy.imaging import extension, jpeg, render
-from onecopy.imaging.decode import DecodeError, Jpeg, check_whole, decode_rgb, open_rgb
+from onecopy.imaging.decode import DecodeError, Jpeg, check_whole, open_rgb, read_info
 from onecopy.imaging.resize import Box, crop, resize_exactly
 
 
 def with_index(data):
     return np.concatenate([np.frombuffer(part, np.uint8) for part in jpeg.indexed(data)])
+
+
+def decode_rgb(data):
+    """Return a file's pixels and `info`, by the quickest decoder that reads it."""
+    if parsed := Jpeg.parse(data):
+        info = read_info(data)
+        return parsed.decode(), info
+    image = open_rgb(data)
+    return np.asarray(image), image.info
 
 
 def common_jpeg(random, height, width):

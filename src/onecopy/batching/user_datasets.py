@@ -10,13 +10,12 @@ from torch.utils.data import Dataset
 
 from onecopy.attributes import is_a
 from onecopy.batching.readers import Pipelines, Transform
+from onecopy.datasets.generic.split.stand_ins import TRANSFORM_NAMES
 from onecopy.datasets.leaf import Readable
 from onecopy.datasets.reader import Reader, current_reader
 from onecopy.system.generators import names_in
 from onecopy.transforms.fused import fuse, unfused
 from onecopy.transforms.wrappers import can_tell_stand_ins, code_of
-
-_NAMES = ("transform", "transforms")
 
 Attribute = tuple[dict[str, Any], str, Transform]  # a dataset's attributes, a name among them, and its value
 
@@ -30,7 +29,7 @@ def transforms_in(datasets: Iterable[object]) -> Iterator[Attribute]:
             continue
         seen.add(id(dataset))
         attributes = getattr(dataset, "__dict__", {})
-        for name in _NAMES:
+        for name in TRANSFORM_NAMES:
             if callable(attributes.get(name)) and not any(
                 name in names_in(code) and can_tell_stand_ins(code) for code in code_of(type(dataset))
             ):

@@ -35,15 +35,6 @@ def open_rgb(data: Bytes) -> Image.Image:
         return image.convert("RGB")
 
 
-def decode_rgb(data: Bytes) -> tuple[Bytes, Info]:
-    """Return the pixels and the `info` of `open_rgb(data)`, by the quickest decoder that reads the file."""
-    if jpeg := Jpeg.parse(data):
-        info = read_info(data)
-        return jpeg.decode(), info
-    image = open_rgb(data)
-    return np.asarray(image), image.info
-
-
 def decode_with_library(data: Bytes) -> Bytes:
     """Return the pixels of a file that the C extension cannot read."""
     if Jpeg.parse(data):

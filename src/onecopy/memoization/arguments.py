@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onecopy.attributes import is_a
-from onecopy.memoization.snapshots import ATOMS
+from onecopy.attributes import ATOMS, is_a
 from onecopy.serialization.keys import PATH_MAX, Hasher, UnstableValueError
 from onecopy.system.generators import is_generator_type
 

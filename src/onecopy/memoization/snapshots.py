@@ -22,13 +22,12 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from onecopy.attributes import attributes, instance_dict, is_a, walk
+from onecopy.attributes import ATOMS, attributes, instance_dict, is_a, walk
 from onecopy.containers.read_only import is_shared
 from onecopy.containers.shared_dict import SharedDict
 from onecopy.containers.shared_list import SharedList
 from onecopy.serialization.codec import is_plain_tensor
 
-ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CONSTANTS = (PurePath, np.generic, np.dtype, Enum, range, frozenset, type, ModuleType)
 _ITEMS_COMPARED = 2048  # Each takes about 2 ns,
 _ITEMS_PER_OBJECT = 24  # and one that could itself be edited takes as long as this many.

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from onecopy.attributes import attributes, is_a, package_of
-from onecopy.memoization.snapshots import ATOMS, Snapshot
+from onecopy.attributes import ATOMS, attributes, is_a, package_of
+from onecopy.memoization.snapshots import Snapshot
 from onecopy.serialization.keys import Hasher, UnstableValueError, qualified_name
 from onecopy.system.generators import is_generator_type
 from onecopy.system.open_files import file_behind

@@ -135,10 +135,6 @@ def write_evidence(fd: int, evidence: str) -> None:
     os.pwrite(fd, int(evidence or "0", 16).to_bytes(_EVIDENCE_BYTES, "big"), _EVIDENCE_OFFSET)
 
 
-def read_format_version(fd: int) -> int:
-    return int(_PREFIX.unpack(os.pread(fd, _PREFIX.size, 0))[1])
-
-
 def read_identity(fd: int, where: str) -> Identity:
     data = os.pread(fd, HEADER_BYTES, 0)
     if len(data) < HEADER_BYTES:

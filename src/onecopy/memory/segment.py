@@ -170,10 +170,6 @@ class Segment:
         """The name that a file has now."""
         return os.readlink(f"/proc/self/fd/{self.descriptor()}")
 
-    @property
-    def format_version(self) -> int:
-        return header.read_format_version(self.descriptor())
-
     def inode(self) -> tuple[int, int]:
         """Return what tells this segment from every other on the machine."""
         status = os.fstat(self.descriptor())

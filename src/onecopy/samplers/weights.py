@@ -19,6 +19,7 @@ from onecopy.errors import ArgumentError, UnsupportedError
 from onecopy.memory.blob import Blob, BlobWriter
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
+from onecopy.transforms.random_source import uniform_at
 
 Floats = NDArray[np.float64]
 
@@ -60,7 +61,7 @@ class WeightTable:
     def draws(self, *key: object) -> Callable[[Indices], Indices]:
         """Return the function from positions to the indices that are drawn there."""
         start = np.uint64(xxh3_64_intdigest(repr(key).encode()))
-        return lambda positions: self.indices_at(_uniform(positions, start))
+        return lambda positions: self.indices_at(uniform_at(positions, start))
 
     def indices_at(self, shares: Floats) -> Indices:
         """Return the sample on which each share of the total weight, from 0 to below 1, falls.
@@ -126,13 +127,3 @@ def _running_sums(chunks: Iterator[Floats], largest: float) -> Iterator[Floats]:
         sums[0] += so_far
         so_far = np.cumsum(sums, out=sums)[-1]
         yield sums
-
-
-def _uniform(positions: Indices, start: np.uint64) -> Floats:
-    """Return the numbers in [0, 1) at some positions of a SplitMix64 sequence."""
-    bits = positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
-    for shift, multiplier in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(multiplier)
-    bits ^= bits >> np.uint64(31)
-    return (bits >> np.uint64(11)).view(np.int64).astype(np.float64) * 2.0**-53

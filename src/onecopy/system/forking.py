@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
 from onecopy.system.open_files import unshare_positions
+from onecopy.system.processes import stat_fields
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -56,11 +57,6 @@ def map_in_child(function: Callable[[T], R], items: Sequence[T]) -> list[R | Los
         finally:
             child.end()
     return results + results[-1:] * (len(items) - len(results))
-
-
-def count_threads() -> int:
-    """Count this process's threads, also those that libraries start outside Python."""
-    return len(os.listdir("/proc/self/task"))
 
 
 class _Child(Generic[T, R]):
@@ -119,13 +115,13 @@ class _Child(Generic[T, R]):
                 return f"ended its process with {signal.Signals(-code).name}"
         return "ended its process"
 
-    def _status(self) -> tuple[str, list[str]]:
+    def _status(self) -> tuple[str, list[bytes]]:
         """Return the child's state, and the CPU time that it has used."""
         try:
-            fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+            fields = stat_fields(f"/proc/{self._pid}")
         except OSError:
             return "Z", []
-        return fields[0], fields[11:15]
+        return fields[0].decode(), fields[11:15]
 
     def _waits_for_locks(self) -> bool:
         with suppress(OSError):

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from xxhash import xxh64_intdigest
 
+from onecopy.attributes import ATOMS, package_of
+
 if TYPE_CHECKING:
     import torch
 
@@ -26,7 +28,6 @@ _MOST_MEMBERS = 256  # A longer container holds data or datasets, not steps.
 # After so many objects, the search stays near datasets and steps, and enters only short containers.
 _MOST_OBJECTS, _NEAR, _FEW_MEMBERS = 10_000, 2, 32
 _OPAQUE_PACKAGES = frozenset({"logging", "threading", "multiprocessing", "concurrent", "pandas", "_pytest"})
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CONTAINERS: tuple[type, ...] = (list, tuple, dict, set, frozenset, deque)
 _LEAVES = (types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType, np.ndarray)
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -172,7 +173,7 @@ def _reachable(roots: Iterable[object]) -> Iterator[tuple[object, object]]:
             seen[id(value)] = value
             yield holder, value
             members = _referents(value, _MOST_MEMBERS if len(queue) < _MOST_OBJECTS else _FEW_MEMBERS)
-            queue.extend((value, held, distance + 1) for held in members if type(held) not in _ATOMS)
+            queue.extend((value, held, distance + 1) for held in members if type(held) not in ATOMS)
 
 
 def _is_dataset(value: object) -> bool:
@@ -183,7 +184,7 @@ def _referents(value: object, most_members: int) -> Iterable[object]:
     kind = type(value)
     if kind is types.BuiltinFunctionType:  # such as `generator.random`
         return [value.__self__]  # type: ignore[attr-defined]
-    if issubclass(kind, _LEAVES) or is_generator_type(kind) or _package(kind) in _OPAQUE_PACKAGES:
+    if issubclass(kind, _LEAVES) or is_generator_type(kind) or package_of(kind) in _OPAQUE_PACKAGES:
         return ()
     if issubclass(kind, type):
         return _class_referents(value)  # type: ignore[arg-type]
@@ -231,7 +232,3 @@ def is_users_module(name: str | None) -> bool:
         return False
     file = getattr(sys.modules.get(str(name)), "__file__", None)
     return not file or not (file.startswith(_LIBRARY_FOLDERS) or "-packages/" in file)
-
-
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]

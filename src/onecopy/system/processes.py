@@ -34,7 +34,7 @@ def open_files(pid: int) -> Iterator[tuple[str, str]]:
 def is_stopped(pid: int) -> bool:
     """Tell whether Ctrl-Z, a scheduler, a debugger or `docker pause` has suspended a process."""
     try:
-        return _status(f"/proc/{pid}")[0] in (b"T", b"t") or is_frozen(pid)
+        return stat_fields(f"/proc/{pid}")[0] in (b"T", b"t") or is_frozen(pid)
     except OSError:
         return False
 
@@ -48,12 +48,12 @@ def anyone_is_exiting() -> bool:
     for pid in own_pids():
         with suppress(OSError):
             for task in os.listdir(f"/proc/{pid}/task"):
-                fields = _status(f"/proc/{pid}/task/{task}")
+                fields = stat_fields(f"/proc/{pid}/task/{task}")
                 if fields[0] != b"Z" and int(fields[6]) & _PF_EXITING:
                     return True
     return False
 
 
-def _status(folder: str) -> list[bytes]:
-    """Return the fields of a `stat` file that follow the command's name."""
+def stat_fields(folder: str) -> list[bytes]:
+    """Return the fields of a process's or thread's `stat` file that follow the command's name."""
     return Path(folder, "stat").read_bytes().rpartition(b")")[2].split()

@@ -19,6 +19,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from onecopy.attributes import package_of
 from onecopy.system.generators import (
     Generator,
     PrivateGenerators,
@@ -162,8 +163,8 @@ def _own_bytes(value: object) -> bytes:
 
 def _name(generator: Generator) -> str:
     names = {id(each): name for name, each in global_generators().items()}
-    package = type(generator).__module__.partition(".")[0]
-    return names.get(id(generator), f"a {package} {type(generator).__name__} that it holds")
+    kind = type(generator)
+    return names.get(id(generator), f"a {package_of(kind)} {kind.__name__} that it holds")
 
 
 def _other_threads_ns() -> int:

@@ -176,6 +176,21 @@ def pass_key(seed: int, epoch: int, rank: int) -> bytes:
     return xxh3_128_digest(b"%d %d %d" % (seed, epoch, rank))
 
 
+def uniform_at(positions: NDArray[np.int64], start: np.uint64) -> NDArray[np.float64]:
+    """Return the numbers in [0, 1) at some positions of a splitmix64 sequence."""
+    return _uniform(positions.astype(np.uint64) * np.uint64(_STEP) + start)
+
+
+def _uniform(counters: NDArray[np.uint64]) -> NDArray[np.float64]:
+    bits = counters ^ counters >> np.uint64(30)
+    bits *= np.uint64(_FIRST_FACTOR)
+    bits ^= bits >> np.uint64(27)
+    bits *= np.uint64(_SECOND_FACTOR)
+    bits ^= bits >> np.uint64(31)
+    bits >>= np.uint64(11)
+    return np.multiply(bits.view(np.int64), 2**-53, dtype=np.float64)
+
+
 class _CounterGenerator(Generator):
     __slots__ = ()
 
@@ -229,13 +244,7 @@ class BatchRandomSource(_CounterGenerator):
 
     def random(self) -> Numbers:
         self._counters += np.uint64(_STEP)
-        bits = self._counters ^ self._counters >> np.uint64(30)
-        bits *= np.uint64(_FIRST_FACTOR)
-        bits ^= bits >> np.uint64(27)
-        bits *= np.uint64(_SECOND_FACTOR)
-        bits ^= bits >> np.uint64(31)
-        bits >>= np.uint64(11)
-        return bits.view(np.int64) * 2**-53
+        return _uniform(self._counters)
 
     def log_uniform(self, low: float, high: float) -> Numbers:
         return np.exp(self.uniform(math.log(low), math.log(high)))

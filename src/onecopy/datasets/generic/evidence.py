@@ -26,7 +26,7 @@ from onecopy.attributes import attributes, is_a, package_of
 from onecopy.containers.read_only import is_shared
 from onecopy.samples import SCALARS
 from onecopy.serialization.code import ReachedCode, reached_code
-from onecopy.serialization.keys import UnstableValueError, fingerprint, values_read
+from onecopy.serialization.keys import PATH_MAX, UnstableValueError, fingerprint, values_read
 from onecopy.system.generators import is_users_module, names_in
 from onecopy.system.open_files import file_behind
 
@@ -40,7 +40,6 @@ _STEP_PACKAGES = ("torchvision", "albumentations", "monai", "timm")
 _OUR_ATTRIBUTES = ("__wrapped__", "_source", "_transform", "_sample_transform", "transform", "root")
 _OF_A_PROCESS = re.compile(r"(^|_)(rank|device|pid)$", re.IGNORECASE)
 _OF_A_LOG = re.compile(r"(^|_)log(s|ger)?(_?(file|path|dir|folder|name))?$", re.IGNORECASE)
-_PATH_MAX = 4096
 _ROWS = (tuple, list, dict, os.PathLike, np.generic, np.ndarray, torch.Tensor, types.SimpleNamespace)
 
 Digests = dict[int, tuple[object, str]]  # of large tables, by id. Each holds its table, so that the id stays.
@@ -253,7 +252,7 @@ class Evidence:
     def _note_path(self, label: str, value: object, *, must_exist: bool) -> bool:
         """Note where a path leads. One with a slash counts before its file exists, so that ranks agree."""
         text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
-        if not 0 < len(text) < _PATH_MAX or "\0" in text or "\n" in text or "://" in text:
+        if not 0 < len(text) < PATH_MAX or "\0" in text or "\n" in text or "://" in text:
             return False
         if text.endswith(".log"):
             return True

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from onecopy.errors import ArgumentError
-from onecopy.system.processes import WORKER_NAME, own_pids
+from onecopy.system.processes import WORKER_NAME, own_pids, stat_fields
 
 _PF_FORKNOEXEC = 0x40
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "LOCAL_RANK")
@@ -94,7 +94,7 @@ def trees(pids: list[int]) -> list[Process]:
 def _inspect(pid: int) -> Process | None:
     try:
         process = psutil.Process(pid)
-        flags = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
+        flags = int(stat_fields(f"/proc/{pid}")[6])
         facts = process.as_dict(["ppid", "create_time", "name", "exe", "cmdline", "environ"])
     except (psutil.Error, OSError, IndexError):
         return None
