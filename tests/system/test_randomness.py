@@ -4,6 +4,7 @@ import random
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -100,6 +101,39 @@ def test_another_thread_hides_no_draw(name):
     watch = DrawWatch()
     with in_another_thread(rewind):
         assert not any(watch.call(load).repeats for _ in range(40))
+
+
+@pytest.mark.parametrize("name", ["random", "numpy", "numpy normal", "torch"])
+@pytest.mark.parametrize("thread_ends", [False, True])
+def test_a_draw_that_another_thread_undoes_at_once_is_not_stored(name, thread_ends):
+    def rewind():
+        with GeneratorWatch():
+            began.set()
+            while not turn.drew:
+                time.sleep(0.001)
+        turn.rewound = True
+        if not thread_ends:
+            call_ended.wait()
+
+    def load():
+        DRAWS[name]()
+        turn.drew = True
+        while not turn.rewound:  # It calls nothing, so a profiler gets no look at the generators.
+            pass
+        if thread_ends:
+            thread.join()
+
+    watch = DrawWatch()
+    for _ in "plain", "profiled":
+        turn = SimpleNamespace(drew=False, rewound=False)
+        began, call_ended = threading.Event(), threading.Event()
+        thread = threading.Thread(target=rewind)
+        thread.start()
+        began.wait()
+        watched = watch.call(load)
+        call_ended.set()
+        thread.join()
+        assert not watched.repeats
 
 
 def albumentations_flips():

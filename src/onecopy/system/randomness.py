@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import os
 import random
 import sys
 import threading
@@ -32,8 +33,12 @@ from onecopy.system.generators import (
 T = TypeVar("T")
 
 _IDLE_THREADS_NS = 20_000  # Other threads that used less CPU time than this are taken to have slept.
+
+# Putting a generator back undoes other threads' draws too, so their watches must learn of it.
 _rewind_numbers = itertools.count(1)
 _last_rewind = 0
+_rewinding: set[int] = set()  # the threads that are doing so now
+os.register_at_fork(after_in_child=_rewinding.clear)
 
 
 class Watched(Generic[T]):
@@ -65,10 +70,10 @@ class DrawWatch:
     def call(self, function: Callable[..., T], /, *arguments: object, **named: object) -> Watched[T]:
         if self._private is None:
             self._private = PrivateGenerators(*self._holders)
-        rewind, others_ns = _last_rewind, _other_threads_ns()
+        had_threads, others_ns = threading.active_count() > 1, _other_threads_ns()
         generators = self._generators(self._private)
         tracer = _Tracer(generators)
-        is_traced = self._is_contended and threading.active_count() > 1 and sys.getprofile() is None
+        is_traced = self._is_contended and had_threads and sys.getprofile() is None
         if is_traced:
             sys.setprofile(tracer.on_event)
         try:
@@ -81,9 +86,7 @@ class DrawWatch:
         made = [each for key, each in self._private.current().items() if key not in generators]
         suspects = tracer.drawn + tracer.moved + made
         if not suspects:
-            # Another thread's rewind may undo a draw, even before the profiler gets to see it.
-            is_unsure = not is_traced or tracer.may_have_drawn
-            is_hidden = rewind != _last_rewind and is_unsure and threading.active_count() > 1
+            is_hidden = tracer.rewound and (had_threads or threading.active_count() > 1)
             self._is_contended |= is_hidden
             return Watched(result, repeats=not is_hidden)
         is_alone = threading.active_count() == 1 or _other_threads_ns() - others_ns < _IDLE_THREADS_NS
@@ -102,30 +105,33 @@ class _Tracer:
 
     def __init__(self, generators: dict[int, Generator]) -> None:
         self._generators = list(generators.values())
+        self._rewind = _last_rewind
         self._marks = list(map(mark, self._generators))
         self._entered: object = None
         self.drawn: list[Generator] = []  # by this thread for certain
         self.moved: list[Generator] = []
         self.waited = False  # whether another thread was seen to draw
-        self.may_have_drawn = False  # whether this thread called a function that can
+        self.rewound = False  # whether a rewind fell where it could undo a draw of this thread
 
     def on_event(self, frame: FrameType, event: str, function: object) -> None:
         if event == "c_return" and function is self._entered:
-            moved = self._moves()
             if _can_draw(function):
-                self.may_have_drawn = True
-                self.drawn += moved
-            elif moved:
+                self.drawn += self._moves(could_draw=True)
+            elif self._moves(could_draw=False):
                 self.waited = True
         elif event == "c_call":
             self.note_moves()
         self._entered = function if event == "c_call" else None
 
     def note_moves(self) -> None:
-        self.moved += self._moves()
+        self.moved += self._moves(could_draw=True)
 
-    def _moves(self) -> list[Generator]:
+    def _moves(self, *, could_draw: bool) -> list[Generator]:
+        """Return what moved since the last look. Any rewind between the two sets of marks is noticed."""
+        rewind, self._rewind = self._rewind, _last_rewind
         before, self._marks = self._marks, list(map(mark, self._generators))
+        if could_draw and (_rewinding or rewind != _last_rewind):
+            self.rewound = True
         if before == self._marks:
             return []
         return [each for each, then, now in zip(self._generators, before, self._marks) if then != now]
@@ -193,10 +199,15 @@ class GeneratorWatch:
     def __exit__(self, *_: object) -> None:
         global _last_rewind
         self.moved = self.moved_so_far()
-        for name in self.moved:
-            _last_rewind = next(_rewind_numbers)  # A rewind would hide another thread's draw from its watch.
-            set_state(self._saved[name].generator, self._saved[name].state)
-            _last_rewind = next(_rewind_numbers)  # for a watch that began in between
+        if not self.moved:
+            return
+        try:
+            _rewinding.add(threading.get_ident())
+            for name in self.moved:
+                set_state(self._saved[name].generator, self._saved[name].state)
+        finally:
+            _last_rewind = next(_rewind_numbers)
+            _rewinding.discard(threading.get_ident())
 
     def moved_so_far(self) -> list[str]:
         for name, generator in global_generators().items():
