@@ -69,7 +69,7 @@ def source(tmp_path):
 @pytest.fixture(scope="session")
 def run_release(tmp_path_factory):
     """Runs a program with the latest release of onecopy."""
-    return release.runner(release.unpack(tmp_path_factory.mktemp("release")))
+    return release.runner(release.unpack(tmp_path_factory.mktemp("release")), prelude=release.CONSTANTS)
 
 
 @pytest.fixture(scope="session")

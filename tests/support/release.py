@@ -11,6 +11,12 @@ import pytest
 from support import ROOT, environment
 
 COMMIT = "45a4b52"
+# The release needs these constants of Linux, which some conda Pythons lack. Today's code must do without.
+CONSTANTS = """
+import fcntl as _fcntl, os as _os
+_fcntl.F_OFD_GETLK, _fcntl.F_OFD_SETLK, _fcntl.F_OFD_SETLKW, _os.O_PATH = 36, 37, 38, 0o10000000
+del _fcntl, _os
+"""
 
 
 def unpack(folder):
@@ -22,13 +28,13 @@ def unpack(folder):
     return folder / "src"
 
 
-def runner(source):
+def runner(source, prelude=""):
     """Return a function that runs a program with the onecopy under `source`, and gives what it prints."""
 
     def run(code, *arguments, cwd=None):
         check = f"import onecopy as _used; assert _used.__file__.startswith({str(source)!r}); del _used\n"
         result = subprocess.run(
-            [sys.executable, "-c", check + textwrap.dedent(code), *map(str, arguments)],
+            [sys.executable, "-c", prelude + check + textwrap.dedent(code), *map(str, arguments)],
             env=environment(PYTHONPATH=f"{source}:{ROOT / 'tests'}"),
             cwd=cwd,
             capture_output=True,
