@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 from support.pictures import decoded, encoded, noise, random_box, scene
 
+from onecopy.datasets.image_stores import ImageStore
 from onecopy.imaging import extension, jpeg, render
 from onecopy.imaging.decode import DecodeError, Jpeg, check_whole, open_rgb, read_info
 from onecopy.imaging.resize import Box, crop, resize_exactly
@@ -18,12 +19,8 @@ def with_index(data):
 
 
 def decode_rgb(data):
-    """Return a file's pixels and `info`, by the quickest decoder that reads it."""
-    if parsed := Jpeg.parse(data):
-        info = read_info(data)
-        return parsed.decode(), info
-    image = open_rgb(data)
-    return np.asarray(image), image.info
+    """Return a file's pixels and `info`, as a cache of pixels gets them."""
+    return ImageStore.of("pixels", None, "bilinear")._decode_and_resize(data)
 
 
 def common_jpeg(random, height, width):
@@ -133,14 +130,21 @@ def test_a_damaged_file_gives_pillows_pixels_or_pillows_refusal(kernels):
                 data[at : at + 2] = 0xFF, random.integers(0xC0, 0x100)
             case 2:
                 data = np.delete(data, slice(at, at + random.choice([1, 9, 10000])))
+        payload = with_index(data)
+        parsed = Jpeg.parse(payload)
         try:
             expected = np.asarray(open_rgb(data))
         except DecodeError:
             refusals += 1
             with pytest.raises(DecodeError):
-                decode_rgb(with_index(data))
+                decode_rgb(payload)
+            if parsed:
+                with pytest.raises(DecodeError):
+                    read_info(payload)
+                    parsed.decode()
         else:
-            assert np.array_equal(decode_rgb(with_index(data))[0], expected)
+            assert np.array_equal(decode_rgb(payload)[0], expected)
+            assert not parsed or np.array_equal(parsed.decode(), expected)
     assert 100 < refusals < 500
 
 
