@@ -20,7 +20,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from onecopy.attributes import package_of
 from onecopy.system.generators import (
     Generator,
     PrivateGenerators,
@@ -169,8 +168,7 @@ def _own_bytes(value: object) -> bytes:
 
 def _name(generator: Generator) -> str:
     names = {id(each): name for name, each in global_generators().items()}
-    kind = type(generator)
-    return names.get(id(generator), f"a {package_of(kind)} {kind.__name__} that it holds")
+    return names.get(id(generator), f"a generator that it holds ({type(generator).__name__})")
 
 
 def _other_threads_ns() -> int:

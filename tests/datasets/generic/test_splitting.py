@@ -102,6 +102,45 @@ def test_albumentations_is_cut_before_its_first_draw(albumentations, name):
     assert stats(dataset).cached == 20
 
 
+def test_with_transform_is_called_as_the_sources_albumentations_was(albumentations, name):
+    a = albumentations
+    train = cache(Custom(a.Compose([a.Resize(40, 40), a.RandomCrop(16, 16)]), kaggle), name)
+    steps = [a.CenterCrop(24, 24), a.ToTensorV2()]
+    validation = train.with_transform(a.Compose(steps))
+    expected = Custom(a.Compose([a.Resize(40, 40), *steps]), kaggle)
+    for dataset in (validation, copy.copy(validation), pickle.loads(pickle.dumps(validation))):
+        assert fingerprint(dataset[3]) == fingerprint(expected[3])
+    assert stats(train).cached == 1 and train[3][1].shape == (16, 16)
+
+
+def test_a_new_albumentations_moves_the_mask_and_draws_anew_in_workers(albumentations, name):
+    a = albumentations
+    train = cache(Custom(a.Compose([a.RandomCrop(16, 16)]), kaggle), name)
+    loader = onecopy.Loader(train.with_transform(a.Compose([a.RandomCrop(8, 8)])), 20, num_workers=1)
+    (first, masks), (second, _) = *loader, *loader
+    assert first[..., 0].equal(masks) and masks.shape == (20, 8, 8) and not first.equal(second)
+
+
+@pytest.mark.parametrize("load", [lambda self, i: self.transforms(*with_mask(i)), unpacked])
+def test_with_transform_moves_the_mask_too(load, name):
+    train = cache(Custom(v2.RandomCrop(24), load), name)
+    flip, crop = (v2.Compose([step, v2.ToImage()]) for step in (v2.RandomVerticalFlip(1), v2.CenterCrop(8)))
+    other = train.with_transform(flip)
+    assert other.transform is flip and fingerprint(other[3]) == fingerprint(Custom(flip, load)[3])
+    other.transform = crop
+    expected = next(iter(DataLoader(Custom(crop, load), 20)))
+    for _ in ("misses", "hits"):
+        torch.testing.assert_close(next(iter(onecopy.Loader(other, 20))), expected)
+    assert fingerprint(other.with_transform(None)[3]) == fingerprint(Custom(lambda *both: both, load)[3])
+    assert variants(train) > 1
+
+
+def test_with_transform_refuses_parts_that_would_call_it_in_different_ways(name):
+    both = cache(ConcatDataset([Custom(v2.RandomCrop(24), unpacked), Values([with_mask(0)])]), name)
+    with pytest.raises(OnecopyError, match="Cache each part"):
+        both.with_transform(v2.CenterCrop(8))
+
+
 def test_a_seeded_albumentations_goes_on_with_its_own_draws(albumentations, name):
     a = albumentations
     source, twin = (Custom(a.Compose([a.Resize(40, 40), a.RandomCrop(8, 8)], seed=1), kaggle) for _ in "ab")
@@ -207,6 +246,20 @@ def test_a_refusal_says_what_the_source_did_and_shows_memoize(load, what, name):
     with pytest.raises(RandomSourceError, match=what) as caught:
         cache(Custom(v1.RandomCrop(8), load), name)
     assert "dataset.load = onecopy.memoize(dataset.load)" in caught.value.remedy
+
+
+@pytest.mark.parametrize("library", ["albumentations", "torchvision"])
+def test_a_refusal_names_a_transform_under_another_name(library, albumentations, name):
+    class Tiles(Values):
+        def __getitem__(self, index):
+            image = super().__getitem__(index)
+            return self.aug(image) if library == "torchvision" else self.aug(image=np.array(image))
+
+    source = Tiles([photo(0)] * 4)
+    module = v2 if library == "torchvision" else albumentations
+    source.aug = module.Compose([module.RandomCrop(8, 8)])
+    with pytest.raises(RandomSourceError, match=r"rename self\.aug to self\.transform"):
+        cache(source, name)
 
 
 def test_a_refusal_names_the_library_function_that_reads(folder, name):

@@ -9,7 +9,8 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from onecopy.attributes import attributes, package_of, walk
-from onecopy.datasets.generic.split.pipelines import Step, steps_of
+from onecopy.datasets.generic.split.pipelines import Step, holds_generator, looks_random, steps_of
+from onecopy.datasets.generic.split.stand_ins import transforms_of
 from onecopy.errors import RandomSourceError, warn
 from onecopy.samples import Source
 from onecopy.serialization.bytecode import variable_uses
@@ -48,10 +49,23 @@ def refusal(source: Source, randomness: str) -> RandomSourceError:
     return RandomSourceError(
         f"{type(source).__name__} cannot be cached as a whole, or every epoch would show the same draw: its "
         f"__getitem__ {randomness}.",
-        remedy=f"Cache what it reads instead, in place of cache():\n\n    {memoize_line(source)}\n\n"
-        "Or take the random steps out of it, and pass them as transform= or sample_transform=. To freeze one "
-        "draw knowingly, pass allow_random=True.",
+        remedy="Cache what it reads instead, in place of cache(), and have __getitem__ read through that:\n\n"
+        f"    {memoize_line(source)}\n\n{_other_way(source)} To freeze one draw knowingly, pass "
+        "allow_random=True.",
     )
+
+
+def _other_way(source: Source) -> str:
+    reads = reached_code(type(source), "__getitem__").reads
+    random = [
+        name
+        for name, value in attributes(source).items()
+        if (name,) in reads and callable(value)
+        if any(looks_random(step) or holds_generator(step) for step in steps_of(value))
+    ]
+    if len(random) == 1 and not transforms_of(source):
+        return f"Or rename self.{random[0]} to self.transform, which is where cache() splits a dataset."
+    return "Or take the random steps out of it, and pass them as transform= or sample_transform=."
 
 
 def warn_of_unmoved(geometry: str, transform: Step | None) -> None:

@@ -45,6 +45,7 @@ class CachedDataset(tree.Wrapper):
     """
 
     _is_bare = False  # whether `with_transform` made it
+    _leaves_call_it = False  # whether `_transform` runs in the leaves, on the arguments of the source's own
 
     def __init__(
         self,
@@ -73,14 +74,14 @@ class CachedDataset(tree.Wrapper):
             sample = read_or_substitute(partial(reader.read, inner), index, len(inner))
         else:
             sample = reader.read(inner, index)
-        if self._transform is not None and sample is not None:
+        if self._transform is not None and not self._leaves_call_it and sample is not None:
             sample = transform_first(sample, partial(reader.transform, self._transform))
         if self._sample_transform is not None:
             sample = reader.call("sample_transform=", self._sample_transform, sample)
         return sample
 
     def _after_cache(self) -> list[Transform]:
-        return [] if self._transform is None else [self._transform]
+        return [] if self._transform is None or self._leaves_call_it else [self._transform]
 
     def with_transform(
         self, transform: Transform | None, *, sample_transform: Transform | None = _SAME
@@ -89,7 +90,7 @@ class CachedDataset(tree.Wrapper):
 
         Args:
             transform: Takes the place of `transform=`, and of the steps that were split off a random
-                transform of the source's.
+                transform of the source's. It is called as that was, such as with an image and its mask.
             sample_transform: Takes the place of `sample_transform=`, which otherwise stays.
 
         Example:
@@ -169,8 +170,10 @@ class CachedDataset(tree.Wrapper):
         return [part for part in _parts_of(self._inner) if hasattr(_source_of(part), name)]
 
     def _set_own_transform(self, transform: Transform | None) -> None:
-        self._transform: Transform | None = check_callable("transform", transform)
-        leaves = [] if transform is None else tree.leaves(self._inner)
+        check_callable("transform", transform)
+        self._leaves_call_it = self._is_bare and _replace_random_steps(tree.leaves(self._inner), transform)
+        self._transform: Transform | None = transform
+        leaves = [] if transform is None or self._leaves_call_it else tree.leaves(self._inner)
         found = [leaf._machine_cache.findings for leaf in leaves if isinstance(leaf, CachedSource)]
         if geometry := next((each.geometry for each in found if each.geometry), None):
             warn_of_unmoved(geometry, transform)
@@ -271,6 +274,23 @@ def _assign(parts: list[Any], name: str, transform: Transform | None) -> None:
     for part in parts:
         if not isinstance(part, CachedSource):
             setattr(part, name, transform)
+
+
+def _replace_random_steps(leaves: list[CachedLeaf], transform: Transform | None) -> bool:
+    """Give the leaves a transform, if a source passes its own more than a sample's first element."""
+    splits = {
+        leaf: leaf.random_split for leaf in leaves if isinstance(leaf, CachedSource) and leaf.random_split
+    }
+    if all(split.point.layout != "any" for split in splits.values()):
+        return False
+    if transform is not None and len(splits) < len(leaves):
+        raise UnsupportedError(
+            "only some parts of this dataset call a random transform, so one transform cannot serve all.",
+            remedy="Cache each part, and join what their with_transform() returns.",
+        )
+    for leaf, split in splits.items():
+        leaf.split = None if transform is None else split.followed_by(transform)
+    return True
 
 
 def _reused(part: CachedDataset | CachedLeaf, options: SourceOptions, given: list[str]) -> Source:

@@ -299,10 +299,16 @@ class CachedSource(CachedLeaf):
     def __init__(self, cache: SourceCache) -> None:
         self._machine_cache = cache
         self._length = len(cache.store)
-        self.split = cache.split  # None once `with_transform` has taken the place of those steps
+        self.split = cache.split  # `with_transform` replaces its steps after the cache, or makes it None.
 
     def __len__(self) -> int:
         return self._length
+
+    @property
+    def random_split(self) -> Split | None:
+        """The split that `with_transform` acts on. Any other is part of what the user cached."""
+        split = self._machine_cache.split
+        return split if split is not None and split.point.is_random else None
 
     def __getitem__(self, index: int) -> Any:
         return self._read_through(current_reader.get(), index)
@@ -326,7 +332,7 @@ class CachedSource(CachedLeaf):
             if type(sample) is not Replay:
                 return sample
             return reader.call("__getitem__", partial(cache.replay, index, sample.error), sample.result)
-        if record.is_transformed and self.split is None:
+        if record.is_transformed and self.split is not cache.split:
             raise RandomSourceError(
                 f"{cache.describe(index)} cannot be read without the source's own transform.",
                 remedy="Assign the other transform to a copy of the dataset, in place of with_transform().",
@@ -347,8 +353,6 @@ class CachedSource(CachedLeaf):
 
     def _bare(self) -> CachedSource:
         twin = self._duplicate()
-        if (
-            self.split is not None and self.split.point.is_random
-        ):  # Any other is part of what the user cached.
+        if self.random_split:
             twin.split = None
         return twin

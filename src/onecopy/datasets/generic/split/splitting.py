@@ -12,6 +12,7 @@ the stored format:
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -179,6 +180,12 @@ class Split:
         self.pipeline = Pipeline(transform)
         self._before = self.pipeline.part(0, point.cut) if point.cut else None
         self.after = self.pipeline.part(point.cut)
+
+    def followed_by(self, transform: Step) -> Split:
+        """Return this split with another transform in place of the steps after the cache."""
+        twin = copy.copy(self)
+        twin.after = transform
+        return twin
 
     def load(self, view: Source, index: int) -> Any:
         """Return the record of a sample."""
