@@ -135,6 +135,12 @@ def test_plan_and_warm_read_an_archive(folder, tmp_path, packing):
     assert list(names["dataset"]) == list(onecopy.ImageFolder(folder))
 
 
+def test_plan_names_the_root_where_the_classes_lie_one_level_down(folder, tmp_path):
+    archive = shutil.make_archive(str(tmp_path / "data"), "zip", tmp_path, "photos")
+    with pytest.warns(onecopy.OnecopyWarning, match="pass '.*data.zip/photos' as the root"):
+        invoke("plan", archive)
+
+
 def test_the_commands_read_a_url_and_print_no_credentials(folder, tmp_path):
     with web_server(folder) as server:
         url = server.url.replace("//", "//me:hunter2@")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
+from onecopy.datasets.images.files.listing import warn_of_splits_as_classes
 from onecopy.errors import MissingError
 from onecopy.memory.libc import Bytes
 from onecopy.storage.base import Storage, is_hidden
@@ -23,6 +24,7 @@ def list_images(root: str) -> tuple[Storage, list[str]]:
     paths = [path for _, path, _ in storage.list_files(classes, IMG_EXTENSIONS, [], stat=False)]
     if not paths:
         raise MissingError(f"found no image in the folders inside {storage.root!r}.", remedy=_LAYOUT)
+    warn_of_splits_as_classes(storage.root, classes, paths)
     return storage, paths
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from contextvars import ContextVar
 
@@ -20,6 +20,7 @@ from onecopy.datasets.images.files.listing import (
     list_classes,
     list_rows,
     walk_classes,
+    warn_of_splits_as_classes,
 )
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import FileTable
@@ -34,7 +35,6 @@ from onecopy.storage.roots import open_storage
 from onecopy.stored_names import public
 
 _LAYOUT = "ImageFolder expects ROOT/CLASS/IMAGE; for any other layout, use onecopy.ImageList."
-_SPLITS = {"train", "val", "valid", "validation", "test"}
 # torchvision's hooks get only the root's text, which lacks its credentials and would be resolved anew.
 _being_listed: ContextVar[Storage | None] = ContextVar("being_listed", default=None)
 
@@ -115,7 +115,7 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
             self._use_cache(open_cache(files, options, old, tidy=True))
         self.imgs = self.samples
         if not (opened.local or filtered):
-            _warn_of_splits_as_classes(opened.path, self.classes, files.paths)
+            warn_of_splits_as_classes(opened.path, self.classes, files.paths)
 
     def find_classes(self, directory: str | os.PathLike[str]) -> tuple[list[str], dict[str, int]]:
         """Return the names of the class folders, and their labels. Override it as in torchvision."""
@@ -175,18 +175,6 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
 def _storage_of(directory: str | os.PathLike[str]) -> Storage:
     storage = _being_listed.get()
     return storage if storage and storage.root == os.fsdecode(directory) else open_storage(directory)
-
-
-def _warn_of_splits_as_classes(root: str, classes: list[str], paths: Sequence[str]) -> None:
-    """An archive often holds a folder of its own name, or one for each split, above the classes."""
-    ends = [path.removeprefix(root).strip("/").split("/") for path in (paths[0], paths[-1])] if paths else []
-    looks_so = len(classes) == 1 or _SPLITS.issuperset(map(str.lower, classes))
-    if ends and looks_so and min(map(len, ends)) > 2 and ends[0][:-1] != ends[1][:-1]:
-        inner = "train" if "train" in classes else classes[0]
-        warn(
-            f"the classes of {root!r} are {classes}, and their images lie in folders further down. If those "
-            f"are the classes, pass {os.path.join(root, inner)!r} as the root."
-        )
 
 
 def _warn_of_skipped(paths: list[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import tee
 
@@ -13,6 +13,7 @@ from xxhash import xxh3_128
 
 from onecopy.containers.shared_list import SharedList, write_rows
 from onecopy.datasets.images.files.root import Root
+from onecopy.errors import warn
 from onecopy.memory.blob import Blob, BlobWriter
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
@@ -20,6 +21,8 @@ from onecopy.serialization.keys import fingerprint
 from onecopy.storage.base import FileInfo, Storage
 
 Row = tuple[str, object]
+
+_SPLITS = {"train", "val", "valid", "validation", "test"}
 
 
 @dataclass
@@ -112,3 +115,15 @@ def _read(blob: Blob) -> Listing:
     layouts, (names, portable, digest), labels, skipped = pickle.loads(blob.root)
     rows, sizes, stamps = (SharedList(blob, layout) for layout in layouts)
     return Listing(rows, sizes, stamps, names, portable, digest, set(labels), skipped)
+
+
+def warn_of_splits_as_classes(root: str, classes: list[str], paths: Sequence[str]) -> None:
+    """An archive often holds a folder of its own name, or one for each split, above the classes."""
+    ends = [path.removeprefix(root).strip("/").split("/") for path in (paths[0], paths[-1])] if paths else []
+    looks_so = len(classes) == 1 or _SPLITS.issuperset(map(str.lower, classes))
+    if ends and looks_so and min(map(len, ends)) > 2 and ends[0][:-1] != ends[1][:-1]:
+        inner = "train" if "train" in classes else classes[0]
+        warn(
+            f"the classes of {root!r} are {classes}, and their images lie in folders further down. If those "
+            f"are the classes, pass {os.path.join(root, inner)!r} as the root."
+        )
