@@ -68,9 +68,9 @@ def _column(argument: str, value: object) -> Column:
 
 
 class Table(NamedTuple):
-    """What the first rows of a file show of its columns."""
+    """What the first rows of a table show of its columns."""
 
-    file: str
+    title: str  # what a message calls it
     names: Sequence[str]  # all empty without a header
     first_row: Sequence[str]  # empty where a cell has not been looked at
     with_files: Sequence[int]  # the columns whose cells look like the names of files
@@ -117,7 +117,7 @@ class Table(NamedTuple):
         ]
         if len(shown) > _MOST_SHOWN:
             shown[_MOST_SHOWN - 1 : -1] = ["..."]
-        return ArgumentError(f"{self.file!r} {problem} Its columns are {', '.join(shown)}.", remedy=remedy)
+        return ArgumentError(f"{self.title} {problem} Its columns are {', '.join(shown)}.", remedy=remedy)
 
     def _label_positions(self, wanted: Wanted) -> list[int] | None:
         if isinstance(wanted.labels, slice):

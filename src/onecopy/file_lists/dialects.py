@@ -55,7 +55,9 @@ def sniff(file: str, lines: dict[int, str], wanted: Wanted) -> Dialect:
         width = len(header)  # Otherwise the first column has no name, as in CelebA's lists and R's tables.
     cells = [[row[column] for row in data if len(row) > column] for column in range(width)]
     with_files = [column for column in range(width) if holds_files(cells[column])]
-    table = Table(file, [""] * (width - len(header)) + header, ["".join(c[:1]) for c in cells], with_files)
+    table = Table(
+        repr(file), [""] * (width - len(header)) + header, ["".join(c[:1]) for c in cells], with_files
+    )
     if separator == SPACE:
         _check_single_labels(file, dict(zip(numbers[start:], data)))
     if header:

@@ -70,7 +70,9 @@ def _choose(
     }
     with_files = [at for at, cells in texts.items() if holds_files(cells)]
     first_row = [str(cells[0]) for cells in sample]
-    table = Table(file, names or [""] * len(sample), first_row, with_files or ([] if names else list(texts)))
+    table = Table(
+        repr(file), names or [""] * len(sample), first_row, with_files or ([] if names else list(texts))
+    )
     if len(sample) > 2 and not (names or wanted.is_named):
         raise table.unclear(wanted, otherwise=" The array's shape must be (rows, columns).")
     if not names and len(first := [cells[0] for cells in texts.values()]) == 2:

@@ -47,7 +47,7 @@ def _choose(file: str, table: pyarrow.parquet.ParquetFile, wanted: Wanted) -> li
     }
     with_files = [names.index(name) for name in cells if holds_files(cells[name])]
     first_row = ["".join(cells.get(name, [])[:1]) for name in names]
-    chosen = [names[column] for column in Table(file, names, first_row, with_files).choose(wanted)]
+    chosen = [names[column] for column in Table(repr(file), names, first_row, with_files).choose(wanted)]
     if repeated := [name for name in chosen if names.count(name) > 1]:
         raise ArgumentError(
             f"{file!r} has several columns named {repeated[0]!r}.", remedy="Give each its own name."

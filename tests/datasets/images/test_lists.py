@@ -84,9 +84,30 @@ def test_a_column_that_is_not_there_or_not_named_shows_the_columns(table, folder
 
 def test_rows_with_too_many_columns_name_the_arguments(frame, folder):
     with pytest.raises(OnecopyError, match="path_column and the label_column"):
+        ImageList(frame.itertuples(), folder)
+    with pytest.raises(OnecopyError, match="the data frame has several columns.*'tall'.*Pass label_column="):
         ImageList(frame, folder)
-    with pytest.raises(OnecopyError, match="'tall'.*Pass label_column too"):
-        ImageList(frame, folder, path_column="file")
+
+
+@pytest.mark.parametrize(
+    ("columns", "named"),
+    [
+        (["file"], {}),
+        (["id", "file", "label", "age"], {}),
+        (["age", "label", "file"], {"path_column": "FILE"}),
+        (["age", "tall", "file"], {"label_column": "tall"}),
+    ],
+)
+def test_a_frame_gives_the_rows_of_its_csv(frame, folder, tmp_path, columns, named):
+    frame = frame.rename(columns={"kind": "label"})[columns]
+    frame.to_csv(tmp_path / "list.csv", index=False)
+    rows = ImageList(frame, folder, **named).samples
+    assert rows == ImageList(tmp_path / "list.csv", folder, **named).samples and rows[0][0] == frame.file[0]
+
+
+def test_ids_that_have_lost_their_zeros_are_named_as_the_cause(folder):
+    with pytest.raises(MissingError, match="leading zeros.*dtype=str"):
+        ImageList(pd.DataFrame({"id": [0, 3], "label": 1}), folder / "class0", suffix=".jpg")
 
 
 def test_a_suffix_completes_ids_that_are_numbers(folder, tmp_path):

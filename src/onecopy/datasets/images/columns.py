@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,13 +17,14 @@ from onecopy.datasets.generic.probing import probe_indices
 from onecopy.datasets.images.files.listing import Row
 from onecopy.datasets.images.rows import share_rows
 from onecopy.errors import ArgumentError, SampleError
-from onecopy.file_lists.columns import Column, Wanted
+from onecopy.file_lists.batches import SAMPLE_ROWS
+from onecopy.file_lists.columns import Table, Wanted
+from onecopy.file_lists.names import holds_files
 from onecopy.file_lists.reading import read_file_list
 from onecopy.memory.placement import Placement
 from onecopy.storage.urls import without_credentials
 
 _ROWS_FOR_A_TYPE = 4096
-_MOST_SHOWN = 12
 
 
 def read_rows(files: object, wanted: Wanted, placement: Placement) -> Iterable[Row]:
@@ -39,12 +40,13 @@ def read_rows(files: object, wanted: Wanted, placement: Placement) -> Iterable[R
         raise ArgumentError(
             f"files is a {type(files).__name__}.", remedy="Give a list file, or (path, label) rows."
         )
-    if wanted.is_named:
+    is_frame = hasattr(files, "itertuples")
+    if wanted.is_named or (is_frame and len(files.columns) != 2):  # type: ignore[attr-defined]
         return _checked(_picked(files, wanted))
     if isinstance(files, SharedList) and all(_is_row(files[row]) for row in probe_indices(len(files))):
         return files
-    if hasattr(files, "itertuples"):  # A data frame iterates over its column names.
-        return _checked(files.itertuples(index=False))
+    if is_frame:  # It iterates over its column names.
+        return _checked(files.itertuples(index=False))  # type: ignore[attr-defined]
     return _checked(files.items() if isinstance(files, Mapping) else files)
 
 
@@ -122,52 +124,38 @@ def _checked(rows: Iterable[Any]) -> Iterator[Row]:
 
 
 def _picked(table: Any, wanted: Wanted) -> Iterator[tuple[object, object]]:
-    """Take the wanted columns from a data frame, or from rows that are tuples, lists or dicts."""
+    """Choose columns as in a list file, from a data frame or from rows that are tuples, lists or dicts."""
     is_frame = hasattr(table, "itertuples")
-    rows: Iterator[Any] = iter(table.itertuples(index=False, name=None) if is_frame else table)
-    if (first := next(rows, None)) is None:
+    rest: Iterator[Any] = iter(table.itertuples(index=False, name=None) if is_frame else table)
+    if not (sample := list(islice(rest, SAMPLE_ROWS))):
         return
-    if isinstance(first, str | bytes) or not hasattr(first, "__len__"):
+    if isinstance(first := sample[0], str | bytes) or not hasattr(first, "__len__"):
         raise ArgumentError(
             "the rows have no columns to choose from.", remedy="Leave path_column and label_column out."
         )
-    by_key = isinstance(first, Mapping)
-    names = list(
-        table.columns if is_frame else first if by_key else getattr(first, "_fields", range(len(first)))
-    )
-    path, labels = _positions(names, wanted)
-    fields: Sequence[Any] = names if by_key else range(len(names))
-    for number, row in enumerate(chain([first], rows)):
-        try:
-            found = tuple(row[fields[position]] for position in labels)
-            yield row[fields[path]], (found if wanted.has_several_labels else found[0]) if found else None
-        except (LookupError, TypeError):
-            raise ArgumentError(f"row {number} lacks columns that the first row has.") from None
+    fields = list(first) if isinstance(first, Mapping) else list(range(len(first)))
+    heads = table.columns if is_frame else getattr(first, "_fields", fields)
+    cells = [[_as_text(_cell(row, field, n)) for n, row in enumerate(sample)] for field in fields]
+    path, *labels = Table(
+        "the data frame" if is_frame else "the list",
+        [head if isinstance(head, str) else "" for head in heads],
+        [column[0] for column in cells],
+        [position for position, column in enumerate(cells) if holds_files(column)],
+    ).choose(wanted)
+    for number, row in enumerate(chain(sample, rest)):
+        found = tuple(_cell(row, fields[position], number) for position in labels)
+        yield (
+            _cell(row, fields[path], number),
+            (found if wanted.has_several_labels else found[0]) if found else None,
+        )
 
 
-def _positions(names: list[object], wanted: Wanted) -> tuple[int, list[int]]:
-    shown = ", ".join(map(repr, names[:_MOST_SHOWN])) + ", ..." * (len(names) > _MOST_SHOWN)
+def _cell(row: Any, field: object, number: int) -> object:
+    try:
+        return row[field]
+    except (LookupError, TypeError):
+        raise ArgumentError(f"row {number} lacks columns that the first row has.") from None
 
-    def find(argument: str, column: Column) -> int:
-        if isinstance(column, int) and -len(names) <= column < len(names):
-            return column % len(names)
-        if isinstance(column, str) and column in names:
-            return names.index(column)
-        raise ArgumentError(f"{argument} is {column!r}, and the columns are {shown}.")
 
-    def only_other(argument: str, taken: list[int]) -> list[int]:
-        if len(others := [position for position in range(len(names)) if position not in taken]) > 1:
-            raise ArgumentError(f"the columns are {shown}.", remedy=f"Pass {argument} too.")
-        return others
-
-    path = [] if wanted.path is None else [find("path_column", wanted.path)]
-    if wanted.labels is None:
-        labels = only_other("label_column", path)
-    elif isinstance(wanted.labels, slice):
-        labels = list(range(len(names))[wanted.labels])
-    else:
-        several = wanted.labels if isinstance(wanted.labels, tuple) else [wanted.labels]
-        labels = [find("label_column", column) for column in several]
-    if not (path := path or only_other("path_column", labels)):
-        raise ArgumentError("label_column names every column, which leaves none for the paths.")
-    return path[0], labels
+def _as_text(cell: object) -> str:
+    return os.fsdecode(cell) if isinstance(cell, str | bytes | os.PathLike) else ""

@@ -15,6 +15,7 @@ from onecopy.errors import MissingError, OnecopyError, PassOption, StorageError
 from onecopy.storage.urls import is_url
 
 _MOST_FOLDERS_TRIED = 32
+_MOST_ZEROS_TRIED = 12
 _SUFFIXES = (*IMG_EXTENSIONS, ".JPEG", ".JPG", ".PNG")
 
 
@@ -69,6 +70,10 @@ def _remedies(files: FileTable) -> Iterator[str | PassOption]:
         yield PassOption("suffix", f".{files.suffix}", "with its dot")
     if files.suffix and exists(path.removesuffix(files.suffix)):
         yield "The paths are whole without it, so leave suffix out."
+    if (stem := path.removesuffix(files.suffix)).isdecimal() and any(
+        exists("0" * zeros + stem + files.suffix) for zeros in range(1, _MOST_ZEROS_TRIED + 1)
+    ):
+        yield "The ids have lost their leading zeros. Read them as text, as pandas does with dtype=str."
     if isinstance(label, str) and exists(label + files.suffix):
         yield "The labels name files, so pass path_column and label_column to tell the columns apart."
     if "\\" in path and exists(path.replace("\\", "/")):
