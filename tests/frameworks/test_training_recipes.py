@@ -1,9 +1,11 @@
 """The training recipes of docs/recipes.md run as printed, and are fused."""
 
 import re
+import shutil
 
 import pytest
 import torch
+import torchvision
 from support import photo
 from support.recipes import RECIPES, TRAINING
 
@@ -17,6 +19,7 @@ def run(tmp_path, monkeypatch):
             parents=True, exist_ok=True
         )
         photo(number).save(folder / f"{number}.jpg")
+    shutil.copytree(tmp_path / "data" / "train", tmp_path / "data" / "val")
     monkeypatch.chdir(tmp_path)
 
     def run(title):
@@ -40,6 +43,13 @@ def test_timm(run):
         "33": 2,
     }
     assert next(iter(onecopy.Loader(names["train"], 9)))[0].shape == (9, 3, 224, 224)
+
+
+def test_timms_evaluation_gets_timms_own_pixels(run):
+    names, _ = run("timm's training script")
+    stock = torchvision.datasets.ImageFolder("data/val", names["center"])
+    expected = next(iter(torch.utils.data.DataLoader(stock, 4)))
+    torch.testing.assert_close([each.cpu() for each in names["first_batch"]], expected)
 
 
 def test_presets(run):
