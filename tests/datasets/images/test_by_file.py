@@ -328,7 +328,8 @@ class TestPickles:
         assert torch.equal(pickle.loads(pickle.dumps(dataset))[3][0], images[3])
 
     def test_the_result_of_once_has_shared_rows(self, folder):
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
             dataset = once(ImageFolder)(folder, size=8)
         assert is_shared(dataset.samples.rows) and is_shared(dataset.targets.rows)
         assert list(dataset) == list(ImageFolder(folder, size=8))
