@@ -47,7 +47,7 @@ def instance_dict(value: object) -> dict[Any, Any]:
         if is_a(descriptor, _DESCRIPTORS):
             with suppress(AttributeError, TypeError):
                 found: dict[Any, Any] = descriptor.__get__(value)
-                return found
+                return found if is_a(found, dict) else {}  # A proxy for a class gives a read-only view.
     return {}
 
 

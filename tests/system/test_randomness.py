@@ -1,5 +1,6 @@
 """Draws are noticed wherever the generator is held, and private generators can be seeded."""
 
+import pickle
 import random
 import threading
 import time
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import wrapt
 
 from onecopy.system.generators import PrivateGenerators
 from onecopy.system.randomness import DrawWatch, GeneratorWatch
@@ -167,6 +169,11 @@ def test_many_annotations_hide_no_generator():
     dataset = Holder(Holder(Holder(random.Random(), None), None), None)
     dataset.annotations = {image: [{"box": [0]} for _ in range(100)] for image in range(200)}
     assert PrivateGenerators(dataset)
+    assert PrivateGenerators(pickle.loads(pickle.dumps(dataset)))  # as a spawned worker gets it
+
+
+def test_a_proxy_for_a_class_hides_no_generator():
+    assert PrivateGenerators(Holder(wrapt.ObjectProxy(Holder), random.Random()))
 
 
 def test_generators_in_step_stay_in_step():

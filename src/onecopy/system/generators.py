@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from xxhash import xxh64_intdigest
 
-from onecopy.attributes import ATOMS, package_of
+from onecopy.attributes import ATOMS, instance_dict, package_of
 
 if TYPE_CHECKING:
     import torch
@@ -154,11 +154,7 @@ def bit_generator_of(generator: np.random.Generator | np.random.RandomState) -> 
 def _attributes(holder: object) -> dict[str, object]:
     if type(holder) is dict:
         return holder if len(holder) <= _MOST_MEMBERS else {}
-    try:
-        attributes = object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes if type(attributes) is dict else {}
+    return own if type(own := instance_dict(holder)) is dict else {}
 
 
 def _reachable(roots: Iterable[object]) -> Iterator[tuple[object, object]]:
@@ -197,7 +193,10 @@ def _referents(value: object, most_members: int) -> Iterable[object]:
                 return _attributes(value).values()
     if kind.__name__ == "cython_function_or_method":
         return ()
-    return gc.get_referents(value)
+    # Python may keep attributes in the object or in a dict beside it. They are equally near either way.
+    own = instance_dict(value)
+    near = dict.values(own) if dict.__len__(own) <= most_members else [own]
+    return [*near, *(each for each in gc.get_referents(value) if each is not own)]
 
 
 def _class_referents(kind: type) -> Iterator[object]:
