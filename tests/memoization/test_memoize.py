@@ -381,6 +381,27 @@ def test_static_and_class_methods_and_a_cell_that_runs_twice():
     assert onecopy.memoize(Tools.absolute).__wrapped__ is abs
 
 
+def test_a_class_counts_by_the_attributes_that_are_read_from_it():
+    class Tools:
+        factor = 3
+
+        @classmethod
+        @onecopy.memoize
+        def scale(cls, value):
+            return cls.factor * value
+
+    class Larger(Tools):
+        factor = 5
+
+    scale = onecopy.memoize(lambda kind, value: kind.factor * value)
+    assert (Tools.scale(2), Larger().scale(2), scale(Tools, 2), scale(Larger, 2)) == (6, 10, 6, 10)
+    Tools.factor = 4
+    assert (Tools.scale(2), Larger().scale(2), scale(Tools, 2), scale(Larger, 2)) == (8, 10, 8, 10)
+    convert = onecopy.memoize(lambda *arguments: arguments[0](arguments[1]))
+    assert [type(convert(kind, 2)) for kind in (float, np.int8, str, float)] == [float, np.int8, str, float]
+    assert stats(convert).cached == 3
+
+
 def test_cache_and_share_take_a_dataset_that_memoizes(tmp_path, reader, name):
     class Steady(Decorated):
         def __getitem__(self, index):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
+from onecopy.attributes import is_a
 from onecopy.errors import UnsupportedError
 from onecopy.memoization.call_cache import CallCache, Options
 from onecopy.memoization.dependencies import UNBOUND, Dependencies
@@ -41,9 +42,15 @@ class Memoized(Generic[R]):
         self._cache, self._instance = cache, instance
 
     def __call__(self, /, *args: object, **kwargs: object) -> R:
-        if self._instance is _FIRST_ARGUMENT and args:
+        if args and self._is_instance(args[0]):
             return self._cache.call(args[0], args[1:], kwargs)  # type: ignore[no-any-return]
         return self._cache.call(self._instance, args, kwargs)  # type: ignore[no-any-return]
+
+    def _is_instance(self, first: object) -> bool:
+        """Tell whether a call's first argument is its `self` or `cls`, whose attributes belong in the key."""
+        if self._instance is UNBOUND:  # From Python 3.13, a classmethod passes its class without `__get__`.
+            return is_a(first, type) and type(self.__wrapped__) is types.FunctionType
+        return self._instance is _FIRST_ARGUMENT
 
     def __get__(self, instance: object, owner: type | None = None) -> Memoized[R]:
         if type(self.__wrapped__) is not types.FunctionType:
