@@ -30,7 +30,8 @@ _MOST_ITEMS = 256  # A longer list is data, and no list of steps.
 _MOST_DEPTH = 3  # of lists within lists
 _ORIGINAL = "_onecopy_original"  # on a stand-in's class, in a tuple
 _LISTS = (list, tuple, dict, torch.nn.ModuleList, torch.nn.ModuleDict)
-_HARMLESS_METHODS = {"__init__", "__repr__", "__str__", "__eq__", "__setattr__", "__delattr__", "extra_repr"}
+_DATACLASS_METHODS = {"__init__", "__repr__", "__eq__", "__setattr__", "__delattr__", "__replace__"}
+_HARMLESS_METHODS = _DATACLASS_METHODS | {"__str__", "extra_repr"}
 
 Compile = Callable[[Transform], Node]
 
