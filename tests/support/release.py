@@ -20,6 +20,8 @@ del _fcntl, _os
 
 
 def unpack(folder):
+    if sys.version_info[:3] == (3, 13, 0):
+        pytest.skip(f"release {COMMIT} cannot run on Python 3.13.0, whose Pickler takes no persistent_id")
     archive = subprocess.run(["git", "archive", COMMIT, "src"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"this checkout lacks the history with release {COMMIT}")
