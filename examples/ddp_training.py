@@ -50,4 +50,5 @@ for epoch in range(2):
 
 if dist.get_rank() == 0:
     print(loader.explain())
+del model  # It keeps gloo's threads running, and one that outlives Python can abort the process.
 dist.destroy_process_group()
