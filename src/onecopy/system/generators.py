@@ -193,6 +193,8 @@ def _referents(value: object, most_members: int) -> Iterable[object]:
                 return _attributes(value).values()
     if kind.__name__ == "cython_function_or_method":
         return ()
+    if kind in _CONTAINERS:  # These are most of what a search meets, and have no attributes.
+        return gc.get_referents(value)
     # Python may keep attributes in the object or in a dict beside it. They are equally near either way.
     own = instance_dict(value)
     near = dict.values(own) if dict.__len__(own) <= most_members else [own]
