@@ -10,7 +10,7 @@ WARNINGS := -Werror -Wall -Wextra -Wshadow -Wstrict-prototypes -Wvla -Wundef -Wc
 SANITIZERS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 PYTHON_HEADERS = -isystem $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 # The tests of all that depends on which kernels there are.
-PIXEL_TESTS := tests/imaging tests/transforms tests/batching tests/datasets/images
+PIXEL_TESTS := tests/transforms tests/loader/batching tests/datasets/images
 JOBS ?= 2
 
 .PHONY: demo kernels test lint lint-c stress bench peers fuzz
@@ -23,9 +23,9 @@ demo: .venv/.installed
 kernels: $(KERNELS)
 
 $(KERNELS): setup.py $(wildcard csrc/*.[ch])
-	rm -rf src/onecopy/imaging/_kernels.*.so build/lib.*
+	rm -rf src/onecopy/transforms/imaging/_kernels.*.so build/lib.*
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
-	test -f src/onecopy/imaging/_kernels.*.so
+	test -f src/onecopy/transforms/imaging/_kernels.*.so
 	mkdir -p build && touch $@
 
 test: lint kernels
@@ -50,9 +50,9 @@ test-c: test-sanitized test-damaged test-arm test-no-compiler test-installs
 test-sanitized: .venv/.installed-dev
 	rm -rf build/sanitized
 	CFLAGS="$(SANITIZERS)" $(BIN)/python setup.py --quiet build --build-base build/sanitized --build-lib build/sanitized
-	grep -q __asan_init build/sanitized/onecopy/imaging/_kernels.*.so
+	grep -q __asan_init build/sanitized/onecopy/transforms/imaging/_kernels.*.so
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" ASAN_OPTIONS=detect_leaks=0 \
-		PYTHONMALLOC=malloc PYTHONPATH=build/sanitized $(BIN)/pytest -q --capture=sys tests/imaging
+		PYTHONMALLOC=malloc PYTHONPATH=build/sanitized $(BIN)/pytest -q --capture=sys tests/transforms/imaging
 
 build/seeds: fuzz/seeds.py .venv/.installed-dev $(KERNELS)
 	rm -rf $@
@@ -84,7 +84,7 @@ fuzz: build/seeds
 
 INSTALL = rm -rf build/$@ && $(BIN)/pip install --quiet --no-deps --no-cache-dir --target build/$@
 INSTALLED = PYTHONPATH=$(CURDIR)/build/$@ $(BIN)/python
-DESCRIBE = $(INSTALLED) -c "from onecopy.imaging import extension as e; print(e.describe(), e.__file__)"
+DESCRIBE = $(INSTALLED) -c "from onecopy.transforms.imaging import extension as e; print(e.describe(), e.__file__)"
 
 # The wheel is built from the source archive, so a file that is missing there shows.
 build/dist: .venv/.installed-dev pyproject.toml setup.py $(C_FILES) $(shell find src -name '*.py')

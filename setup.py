@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 STABLE_ABI = sys.version_info >= (3, 11)
 
 kernels = Extension(
-    "onecopy.imaging._kernels",
+    "onecopy.transforms.imaging._kernels",
     sources=sorted(glob("csrc/*.c")),
     depends=sorted(glob("csrc/*.h")),
     libraries=["m"],

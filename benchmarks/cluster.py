@@ -22,7 +22,7 @@ from common import check, finish, status_bytes
 from PIL import Image
 
 import onecopy
-from onecopy.cluster.transfer import CHUNK_BYTES
+from onecopy.fill.cluster.transfer import CHUNK_BYTES
 
 MACHINES = 4
 FILES = 800

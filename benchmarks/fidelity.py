@@ -17,7 +17,7 @@ from torchvision import transforms as t
 from torchvision.transforms import v2
 
 import onecopy
-from onecopy.imaging import extension
+from onecopy.transforms.imaging import extension
 
 BILINEAR, BICUBIC = t.InterpolationMode.BILINEAR, t.InterpolationMode.BICUBIC
 TIMM = {"is_training": True, "interpolation": "bicubic", "normalize": False}

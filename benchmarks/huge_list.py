@@ -19,7 +19,7 @@ from common import in_own_process, status_bytes
 from metadata import imagenet_rows, size_and_lookup, write_npy
 
 import onecopy
-from onecopy.diagnostics.top.processes import total_bytes
+from onecopy.cli.diagnostics.top.processes import total_bytes
 from onecopy.memory.sizes import format_size
 
 LOOKUPS = 200_000

@@ -17,11 +17,11 @@ from common import check, finish
 from PIL import Image
 from torchvision import transforms as t
 
-from onecopy.datasets.image_stores import encode_jpeg
-from onecopy.imaging import extension, jpeg, library_kernels
-from onecopy.imaging.decode import Jpeg
-from onecopy.imaging.render import BICUBIC, BILINEAR, ROW, render
-from onecopy.imaging.resize import resize_exactly
+from onecopy.datasets.images.image_store import encode_jpeg
+from onecopy.transforms.imaging import extension, jpeg, library_kernels
+from onecopy.transforms.imaging.decode import Jpeg
+from onecopy.transforms.imaging.render import BICUBIC, BILINEAR, ROW, render
+from onecopy.transforms.imaging.resize import resize_exactly
 
 SIZE, BATCH, ROUNDS = (224, 224), 64, 7
 RESAMPLING = {BILINEAR: Image.Resampling.BILINEAR, BICUBIC: Image.Resampling.BICUBIC}

@@ -77,7 +77,7 @@ def first_epoch(folder, is_ours):
     """Return the seconds of building the dataset and one epoch, in which an empty cache fills."""
     import torchvision  # noqa: F401
 
-    import onecopy.loading.loader  # noqa: F401
+    import onecopy.loader.loader  # noqa: F401
 
     multiprocessing.set_start_method("fork", force=True)
     started = time.perf_counter()

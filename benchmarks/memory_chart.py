@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import onecopy
-from onecopy.diagnostics.top.readings import Watch
+from onecopy.cli.diagnostics.top.readings import Watch
 from onecopy.memory.sizes import format_size
 
 ROWS, WORKERS, BATCH_SIZE = 2_000_000, 4, 2000

@@ -19,7 +19,7 @@ import numpy as np
 from common import check, in_own_process, status_bytes
 
 import onecopy
-from onecopy.diagnostics.top.processes import measure
+from onecopy.cli.diagnostics.top.processes import measure
 
 MB = 10**6
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}

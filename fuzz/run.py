@@ -20,12 +20,12 @@ import pyarrow.parquet
 from xxhash import xxh3_64_intdigest
 
 with atheris.instrument_imports(include=["onecopy"]):
-    import onecopy.file_lists.writing  # noqa: F401 (read_file_list imports it too late to be instrumented)
+    import onecopy.storage.file_lists.writing  # noqa: F401 (read_file_list imports it too late to be instrumented)
     from onecopy import OnecopyError, read_file_list
-    from onecopy.memory import header
-    from onecopy.memory.placement import Placement
-    from onecopy.memory.records import RecordStore
+    from onecopy.memory.segments import header
+    from onecopy.memory.segments.placement import Placement
     from onecopy.memory.sizes import parse_size
+    from onecopy.memory.stores.records import RecordStore
 
 IDENTITY = header.Identity("samples", "fuzz", "0" * 32, 8, probes=("a", None))
 PAYLOADS = [bytes([index]) * 30 * index for index in range(IDENTITY.slots)]

@@ -10,7 +10,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from onecopy.imaging.jpeg import indexed
+from onecopy.transforms.imaging.jpeg import indexed
 
 SETTINGS = 19  # as in kernels_fuzzer.h
 

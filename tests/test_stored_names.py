@@ -3,30 +3,33 @@ from importlib import import_module
 
 import pytest
 
-from onecopy.serialization.keys import qualified_name
-from onecopy.stored_names import MOVED, RETIRED, Retired
+from onecopy.identity.hashing import qualified_name
+from onecopy.migrations.old_names import MOVED, RETIRED, Retired
+from onecopy.stored_names import STORED, look_up
 
 
-def find(stored):
-    module, _, name = f"onecopy.{stored}".rpartition(".")
-    return getattr(import_module(module), name)
+@pytest.mark.parametrize("stored", STORED)
+def test_a_stored_name_is_found_and_keeps_its_place_in_keys(stored):
+    assert look_up(stored) is look_up(STORED[stored])
+    assert qualified_name(look_up(stored)) == f"onecopy.{stored}"
+    assert pickle.loads(pickle.dumps(look_up(stored))) is look_up(stored)
 
 
-@pytest.mark.parametrize("stored", MOVED)
-def test_a_moved_name_is_found_and_keeps_its_place_in_keys(stored):
-    assert find(stored) is find(MOVED[stored])
-    assert qualified_name(find(stored)) == f"onecopy.{stored}"
-    assert pickle.loads(pickle.dumps(find(stored))) is find(stored)
+@pytest.mark.parametrize("old", MOVED)
+def test_an_old_name_leads_to_todays(old):
+    assert look_up(old) is look_up(MOVED[old])
 
 
-@pytest.mark.parametrize("stored", sorted(RETIRED))
-def test_a_retired_class_loads_as_its_arguments_and_attributes(stored):
-    module, _, name = f"onecopy.{stored}".rpartition(".")
-    old = pickle.loads(f"c{module}\n{name}\n(I7\ntR(Vsize\nI3\ndb.".encode())
-    assert isinstance(old, Retired)
-    assert (type(old).__name__, old.arguments, old.size) == (name, (7,), 3)
+@pytest.mark.parametrize("old", sorted(RETIRED))
+def test_a_retired_class_loads_as_its_arguments_and_attributes(old):
+    module, _, name = f"onecopy.{old}".rpartition(".")
+    loaded = pickle.loads(f"c{module}\n{name}\n(I7\ntR(Vsize\nI3\ndb.".encode())
+    assert isinstance(loaded, Retired)
+    assert (type(loaded).__name__, loaded.arguments, loaded.size) == (name, (7,), 3)
 
 
-def test_an_unknown_name_in_a_former_module_is_missing():
+def test_unknown_names_are_missing():
     with pytest.raises(AttributeError, match="has no attribute 'Unknown'"):
-        find("datasets.cached.Unknown")
+        look_up("datasets.cached.Unknown")
+    with pytest.raises(ModuleNotFoundError):
+        import_module("onecopy.unknown")

@@ -32,41 +32,41 @@ __all__ = [
 
 # Names load on first use, so that the command line and `share` do not pay for importing torch.
 _HOMES = {
-    "CachedDataset": "datasets.generic.cached",
-    "DistributedSampler": "samplers.distributed",
+    "CachedDataset": "results.cached.dataset",
+    "DistributedSampler": "loader.samplers.distributed",
     "ImageFolder": "datasets.images.image_folder",
     "ImageList": "datasets.images.image_list",
-    "Loader": "loading.loader",
-    "MachineSampler": "samplers.machine",
-    "SharedDict": "containers.shared_dict",
-    "SharedList": "containers.shared_list",
-    "audit": "diagnostics.audit.findings",
-    "cache": "datasets.generic.cached",
+    "Loader": "loader.loader",
+    "MachineSampler": "loader.samplers.machine",
+    "SharedDict": "sharing.containers.shared_dict",
+    "SharedList": "sharing.containers.shared_list",
+    "audit": "cli.diagnostics.audit.findings",
+    "cache": "results.cached.dataset",
     "fuse": "transforms.fused",
-    "memoize": "memoization.memoize",
-    "once": "sharing.once",
-    "read_file_list": "file_lists.reading",
+    "memoize": "results.memoized.memoize",
+    "once": "results.once.once",
+    "read_file_list": "storage.file_lists.reading",
     "share": "sharing.share",
     "stats": "datasets.statistics",
     "warm": "fill.warming",
 }
 
 if TYPE_CHECKING:
-    from onecopy.containers.shared_dict import SharedDict
-    from onecopy.containers.shared_list import SharedList
-    from onecopy.datasets.generic.cached import CachedDataset, cache
+    from onecopy.cli.diagnostics.audit.findings import audit
     from onecopy.datasets.images.image_folder import ImageFolder
     from onecopy.datasets.images.image_list import ImageList
     from onecopy.datasets.statistics import stats
-    from onecopy.diagnostics.audit.findings import audit
-    from onecopy.file_lists.reading import read_file_list
     from onecopy.fill.warming import warm
-    from onecopy.loading.loader import Loader
-    from onecopy.memoization.memoize import memoize
-    from onecopy.samplers.distributed import DistributedSampler
-    from onecopy.samplers.machine import MachineSampler
-    from onecopy.sharing.once import once
+    from onecopy.loader.loader import Loader
+    from onecopy.loader.samplers.distributed import DistributedSampler
+    from onecopy.loader.samplers.machine import MachineSampler
+    from onecopy.results.cached.dataset import CachedDataset, cache
+    from onecopy.results.memoized.memoize import memoize
+    from onecopy.results.once.once import once
+    from onecopy.sharing.containers.shared_dict import SharedDict
+    from onecopy.sharing.containers.shared_list import SharedList
     from onecopy.sharing.share import share
+    from onecopy.storage.file_lists.reading import read_file_list
     from onecopy.transforms.fused import fuse
 else:
 

@@ -1,3 +1,3 @@
-from onecopy.cli import main
+from onecopy.cli.app import main
 
 main()

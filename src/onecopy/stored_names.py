@@ -1,15 +1,14 @@
-"""The names under which stored data knows our classes and functions, whatever module holds them today.
+"""The names under which stored data knows our classes and functions, whatever module holds them.
 
-Kept caches and `torch.save` files hold pickles, and a pickle names a module. Keys hold such names too.
-New pickles name `onecopy.ImageFolder` and its like, which no move can break. This file keeps older ones
-readable: a stored name never changes, and is never removed. All names here lie below `onecopy`.
+Records and `torch.save` files hold pickles, and a pickle names a module. Keys hold such names too. So a
+stored name never changes. Those that only earlier releases wrote are in `migrations/old_names.py`.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -18,99 +17,55 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Stored name: today's name.
-MOVED = {
+# Stored name: today's name. All lie below `onecopy`.
+STORED = {
     "datasets.cached.CachedDataset": "CachedDataset",
     "datasets.cached.cache": "cache",
     "datasets.image_folder.ImageFolder": "ImageFolder",
     "datasets.image_list.ImageList": "ImageList",
-    "datasets.result_images._from_jpeg": "datasets.result_images._from_jpeg",
+    "datasets.image_stores.ImageStore": "datasets.images.image_store.ImageStore",
+    "datasets.result_images._from_jpeg": "results.images._from_jpeg",
     "datasets.statistics.stats": "stats",
     "datasets.warming.warm": "warm",
-    "diagnostics.report.Finding": "diagnostics.audit.report.Finding",
-    "diagnostics.report.Report": "diagnostics.audit.report.Report",
-    "loading.epochs.InOrder": "samplers.default.InOrder",
-    "loading.epochs.Shuffled": "samplers.default.Shuffled",
+    "loading.epochs.InOrder": "loader.samplers.default.InOrder",
+    "loading.epochs.Shuffled": "loader.samplers.default.Shuffled",
     "loading.loader.Loader": "Loader",
     "loading.machine_sampler.MachineSampler": "MachineSampler",
     "loading.samplers.DistributedSampler": "DistributedSampler",
-    "memoization.memoize._restore": "memoization.memoize._restore",
-    "sharing.codec._array": "serialization.codec._array",
-    "sharing.codec._image": "serialization.codec._image",
-    "sharing.codec._tensor": "serialization.codec._tensor",
+    "memoization.memoize.Memoized": "results.memoized.memoize.Memoized",
+    "memoization.memoize._restore": "results.memoized.memoize._restore",
+    "memoization.memoize.memoize": "memoize",
+    "sharing.codec._array": "memory.codec._array",
+    "sharing.codec._image": "memory.codec._image",
+    "sharing.codec._tensor": "memory.codec._tensor",
     "sharing.file_lists.read_file_list": "read_file_list",
-    "sharing.once.Once": "sharing.once.Once",
+    "sharing.once.Once": "results.once.once.Once",
     "sharing.once.once": "once",
     "sharing.share.share": "share",
     "sharing.shared_dict.SharedDict": "SharedDict",
-    "sharing.shared_frame._from_arrow": "containers.shared_frame._from_arrow",
+    "sharing.shared_frame._from_arrow": "sharing.containers.shared_frame._from_arrow",
     "sharing.shared_list.SharedList": "SharedList",
 }
-
-# Private classes that old pickles name. Each loads as a `Retired`, for its owner's `__setstate__` to read.
-RETIRED = {
+# Keys alone know these classes so. In a pickle, each name stands for an earlier class.
+_IN_KEYS = (
     "datasets.editable.EditableList",
-    "datasets.edits.SettingsWatch",
-    "datasets.edits.TableWatch",
-    "datasets.files.FileTable",
     "datasets.image_cache.CustomLoaderCache",
     "datasets.image_cache.ImageCache",
-    "datasets.image_dataset.ImageOptions",
-    "datasets.image_dataset._Loading",
-    "datasets.image_stores.ImageForm",
     "datasets.source.CachedSource",
-    "datasets.source.SourceCache",
-    "datasets.splitting.Call",
-    "datasets.splitting.Observer",
-    "datasets.splitting.Split",
-    "imaging.forms.Form",
-    "loading.buffers.Buffers",
-    "loading.device.Destination",
-    "loading.permutation.Permutation",
-    "loading.samplers.Progress",
-}
-
-# Methods of those that old pickles look up, since something held them bound.
-_RETIRED_METHODS = {"datasets.files.FileTable": ["index"]}
+)
 
 _PACKAGE = "onecopy"
-_BY_OWN_NAME = {name.rpartition(".")[2]: f"{_PACKAGE}.{name}" for name in RETIRED} | {
-    today.rpartition(".")[2]: f"{_PACKAGE}.{stored}" for stored, today in MOVED.items()
-}
-_MODULES = {
-    ".".join([_PACKAGE, *name.split(".")[:depth]])
-    for name in [*MOVED, *RETIRED]
-    for depth in range(1, name.count(".") + 1)
-}
-
-
-class Retired:
-    """What an old pickle holds of an object whose class is gone: its attributes, and no behavior.
-
-    `arguments` are those that the pickle gave its constructor, such as a named tuple's fields. The name of
-    its class is the old one.
-    """
-
-    arguments: tuple[Any, ...]
-
-    def __new__(cls, *arguments: object) -> Retired:
-        self = super().__new__(cls)
-        self.arguments = arguments
-        return self
-
-    def __setstate__(self, state: Any) -> None:
-        for attributes in state if isinstance(state, tuple) else [state]:  # Slots come second.
-            vars(self).update(attributes or {})
+_BY_OWN_NAME = {name.rpartition(".")[2]: f"{_PACKAGE}.{name}" for name in [*STORED, *_IN_KEYS]}
 
 
 def public(definition: T) -> T:
-    """Make pickles name a class as users do, such as `onecopy.ImageFolder`."""
+    """Make pickles name a class or function as users do, such as `onecopy.ImageFolder`."""
     definition.__module__ = _PACKAGE
     return definition
 
 
 def pickled_by_stored_name(definition: T) -> T:
-    """Make new pickles name a private function as the stored ones do."""
+    """Make pickles name a private class or function as `STORED` does."""
     named: Any = definition
     named.__module__ = _BY_OWN_NAME[named.__name__].rpartition(".")[0]
     return definition
@@ -122,34 +77,40 @@ def stored_name(module: str, name: str) -> str:
     return _BY_OWN_NAME[name] if is_ours and name in _BY_OWN_NAME else f"{module}.{name}"
 
 
-def former_names(module: str) -> Callable[[str], Any]:
-    """Return the `__getattr__` for a module that still exists, but has lost a name that is listed here."""
-    return partial(_find, module)
+def look_up(name: str) -> Any:
+    """Return what has a name below `onecopy` today."""
+    home, _, last = f"{_PACKAGE}.{name}".rpartition(".")
+    return getattr(import_module(home), last)
 
 
-@cache
 def _find(module: str, name: str) -> Any:
-    stored = f"{module}.{name}".removeprefix(f"{_PACKAGE}.")
-    if stored in RETIRED:
-        return type(
-            name, (Retired,), {"__module__": module, **dict.fromkeys(_RETIRED_METHODS.get(stored, ()))}
-        )
-    if stored not in MOVED:
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    home, _, today = f"{_PACKAGE}.{MOVED[stored]}".rpartition(".")
-    return getattr(import_module(home), today)
+    if (stored := f"{module}.{name}") in STORED:
+        return look_up(STORED[stored])
+    if name.startswith("__"):  # Tools ask every module for these.
+        raise AttributeError(name)
+    from onecopy.migrations import old_names
+
+    return old_names.find(stored)
 
 
-class _FormerModules(MetaPathFinder, Loader):
+class _StoredModules(MetaPathFinder, Loader):
     """Supplies the modules that only stored data imports. `torch.load` has no other hook for them."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in _MODULES else None
+        package, _, module = name.partition(".")
+        if package != _PACKAGE:
+            return None
+        if not any(stored.startswith(f"{module}.") for stored in STORED):
+            from onecopy.migrations import old_names
+
+            if not old_names.has_module(module):
+                return None
+        return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = former_names(module.__name__)
+        vars(module)["__getattr__"] = partial(_find, module.__name__.partition(".")[2])
 
 
-sys.meta_path.append(_FormerModules())
+sys.meta_path.append(_StoredModules())

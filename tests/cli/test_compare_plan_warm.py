@@ -12,7 +12,7 @@ from support.servers import web_server
 from typer.testing import CliRunner
 
 import onecopy
-from onecopy.cli import app
+from onecopy.cli.app import app
 from onecopy.cli.compare import _stage
 from onecopy.cli.compare_rank import ram_bytes
 from onecopy.cli.files import list_images

@@ -5,7 +5,7 @@ import resource
 import pytest
 from support.running import onecopy
 
-from onecopy.diagnostics.doctor.checks import logind_removes_ipc
+from onecopy.cli.diagnostics.doctor.checks import logind_removes_ipc
 
 CHECKS = "memfd,discovery,/dev/shm,cgroup limit,open files,kept directory,RemoveIPC,decoders,kernels,CUDA"
 

@@ -7,11 +7,11 @@ import pytest
 from support.running import job, onecopy
 from support.stores import Rows, fill, new_identity
 
-from onecopy.memory.header import Identity
 from onecopy.memory.inventory import inventory
-from onecopy.memory.keyed import KeyedStore, ListedStore
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.keyed import KeyedStore, ListedStore
+from onecopy.memory.stores.records import RecordStore
 
 
 def keep(name, directory, *, total=10, cached=3):

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from support.running import command_line, job, onecopy
 
-from onecopy.diagnostics.top.readings import Watch
+from onecopy.cli.diagnostics.top.readings import Watch
 from onecopy.errors import OnecopyError
 
 HOSTILE = "[red]x[/blue] \x1b[31m:smile:"

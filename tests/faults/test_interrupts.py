@@ -15,9 +15,9 @@ import support
 from support.faults import Bell, Numbered, count, forked, held, in_new_interpreter, wait_until
 
 import onecopy
-from onecopy.memory.header import Identity
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.records import RecordStore
 
 
 class Slow(Numbered):

@@ -13,8 +13,8 @@ from support.faults import Bell, Child, count, forked, held, in_new_interpreter,
 from support.stores import Rows, fill, key_of, new_identity, payload_of, read
 
 from onecopy import OnecopyWarning
-from onecopy.memory.keyed import KeyedStore, ListedStore
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.keyed import KeyedStore, ListedStore
 
 ENTRIES = 1500  # The index grows twice on the way.
 

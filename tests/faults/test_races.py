@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from support.faults import Bell, Child, Numbered, count, forked, held, in_new_interpreter, wait_until
 
 import onecopy
-from onecopy.memory.header import Identity
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.records import RecordStore
 
 
 def job(name, directory, seed, go, opened, leave):

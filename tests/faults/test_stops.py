@@ -9,10 +9,10 @@ from support.faults import Child, forked
 from support.stores import new_identity
 
 import onecopy
-from onecopy.memory.folder import Folder
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
-from onecopy.memory.segment import WRITE_BYTE
+from onecopy.memory.segments.folder import Folder
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.segments.segment import WRITE_BYTE
+from onecopy.memory.stores.records import RecordStore
 
 
 def stop():

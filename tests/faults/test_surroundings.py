@@ -9,7 +9,7 @@ from support.faults import Bell, Child, Numbered, forked, mount, private_tmpfs, 
 from torch.utils.data import DataLoader
 
 import onecopy
-from onecopy.memory.folder import folder_path
+from onecopy.memory.segments.folder import folder_path
 
 STRANGER = 54321
 

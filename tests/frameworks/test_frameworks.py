@@ -90,10 +90,10 @@ def test_the_trainer_resumes_with_other_samplers(order):
     assert_fresh_whole_epochs([[batch for run in runs for batch in run[rank][0]] for rank in range(2)])
 
 
-@pytest.mark.parametrize("when", ["onecopy.Loader", "importlib.reload(onecopy.loading.loader).Loader"])
+@pytest.mark.parametrize("when", ["onecopy.Loader", "importlib.reload(onecopy.loader.loader).Loader"])
 def test_the_trainer_keeps_a_loaders_arguments_whenever_it_is_imported(when):
     recipe = RECIPES["Lightning Trainer"].replace("onecopy.Loader(train,", f"{when}(train, seed=5,")
-    recipe = f"import importlib, onecopy.loading.loader\n{recipe}assert trainer.train_dataloader.seed == 5"
+    recipe = f"import importlib, onecopy.loader.loader\n{recipe}assert trainer.train_dataloader.seed == 5"
     assert_fresh_whole_epochs([batches for batches, _, _ in train_by(recipe)])
 
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 
 import onecopy
-from onecopy.serialization.keys import fingerprint
+from onecopy.identity.hashing import fingerprint
 
 COUNT = 12
 

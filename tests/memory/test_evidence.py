@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from onecopy.memory.header import Identity
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.records import RecordStore
 
 FIRST, SECOND = "0" * 31 + "1", "f" * 32
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 import onecopy
 from onecopy.datasets.images.format_1 import Format1Cache
-from onecopy.memory.folder import folder_path
+from onecopy.memory.segments.folder import folder_path
 
 PIXELS = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
 ROWS = [(f"cats/{number}.jpg", number % 3) for number in range(600)]

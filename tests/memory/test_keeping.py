@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset
 
 import onecopy
 from onecopy import OnecopyError, OnecopyWarning
-from onecopy.memory.header import HEADER_BYTES
+from onecopy.memory.segments.header import HEADER_BYTES
 
 BODY = 65536
 

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from support.stores import fill, key_of, keys_of, new_identity, payload_of, read
 
 from onecopy import OnecopyError, OnecopyWarning
-from onecopy.memory.header import HEADER_BYTES
 from onecopy.memory.inventory import inventory
-from onecopy.memory.keyed import KeyedStore
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.header import HEADER_BYTES
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.keyed import KeyedStore
 
 
 def kept(identity, directory, **more):

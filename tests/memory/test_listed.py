@@ -10,9 +10,9 @@ from support.stores import Rows, key_of, new_identity, payload_of
 
 from onecopy import OnecopyWarning
 from onecopy.memory.inventory import inventory
-from onecopy.memory.keyed import KeyedStore, ListedStore
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.keyed import KeyedStore, ListedStore
+from onecopy.memory.stores.records import RecordStore
 
 SIZE = 9000
 

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onecopy import OnecopyError, OnecopyWarning
-from onecopy.memory.header import HEADER_BYTES, Identity
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import MAX_RECORD_BYTES, MAX_SAMPLES, RecordStore
+from onecopy.memory.segments.header import HEADER_BYTES, Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.records import MAX_RECORD_BYTES, MAX_SAMPLES, RecordStore
 
 SLOTS = 8
 slots = st.integers(0, SLOTS - 1)

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import CocoDetection
 
 from onecopy import OnecopyError, SharedDict, SharedList, share
-from onecopy.containers.read_only import is_shared
 from onecopy.memory.inventory import inventory
+from onecopy.memory.stores.blob import is_shared
 
 ROWS = [(f"{i}.jpg", i % 10) for i in range(1000)]
 

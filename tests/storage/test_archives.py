@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from onecopy.errors import MissingError, OnecopyWarning, StorageError, UnsupportedError
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
 from onecopy.storage.archives import tar
 from onecopy.storage.roots import open_storage
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 _PRELUDE = """
 import os, signal, sys
-from onecopy.memory.header import Identity
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.records import RecordStore
 
 def store(name, *, cached=3, total=10, size=1000, **placement):
     identity = Identity("samples", name, os.urandom(16).hex(), total)

@@ -5,7 +5,7 @@ import os
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from onecopy.memory.header import Identity
+from onecopy.memory.segments.header import Identity
 
 
 def new_identity(name=None, slots=0, **more):

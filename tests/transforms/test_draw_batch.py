@@ -7,8 +7,8 @@ from support import photo
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from onecopy.imaging.forms import RGB, STORAGE_DTYPES
-from onecopy.imaging.render import ROW, render
+from onecopy.transforms.imaging.forms import RGB, STORAGE_DTYPES
+from onecopy.transforms.imaging.render import ROW, render
 from onecopy.transforms.lazy_image import LazyImage
 from onecopy.transforms.pipeline import Pipeline
 from onecopy.transforms.random_source import RandomSource

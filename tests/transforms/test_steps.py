@@ -9,7 +9,7 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 import onecopy
-from onecopy.imaging import extension
+from onecopy.transforms.imaging import extension
 from onecopy.transforms.steps import known
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onecopy.errors import MissingError, StorageError
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
 from onecopy.memory.sizes import format_size
 from onecopy.text import printable
 
 if TYPE_CHECKING:
-    from onecopy.memory.inventory import Entry
+    from onecopy.memory.inventory import CacheEntry
 
 Directory = Annotated[
     str | None,
@@ -58,7 +58,7 @@ def ls(
     console.print(table)
 
 
-def _cells(entry: "Entry") -> tuple[str, ...]:
+def _cells(entry: "CacheEntry") -> tuple[str, ...]:
     from onecopy.cli.output import format_fill
 
     return (
@@ -100,7 +100,7 @@ def rm(
         raise StorageError(" ".join(dict.fromkeys(refusals)))
 
 
-def _entries(directory: str | None) -> "list[Entry]":
+def _entries(directory: str | None) -> "list[CacheEntry]":
     from onecopy.memory.inventory import inventory
 
     place = Placement.of(directory=directory).directory
@@ -111,8 +111,8 @@ def _entries(directory: str | None) -> "list[Entry]":
     return inventory(place)
 
 
-def _named(name: str, directory: str | None) -> "list[Entry]":
-    from onecopy.memory.folder import folder_path
+def _named(name: str, directory: str | None) -> "list[CacheEntry]":
+    from onecopy.memory.segments.folder import folder_path
     from onecopy.storage.urls import is_url, without_credentials
 
     entries = _entries(directory)
@@ -138,7 +138,7 @@ def _named(name: str, directory: str | None) -> "list[Entry]":
     )
 
 
-def _paths(entry: "Entry") -> list[str]:
+def _paths(entry: "CacheEntry") -> list[str]:
     """Return an image cache's root, and the cache's own file, which tells apart two of one name."""
     paths = [path for path in (entry.name, entry.path) if path and os.path.isabs(path) and "\0" not in path]
     return [os.path.realpath(path) for path in paths]
@@ -148,7 +148,7 @@ def _folder_of(path: str) -> str:
     return os.path.realpath(os.path.dirname(path))
 
 
-def _users(entry: "Entry") -> str:
+def _users(entry: "CacheEntry") -> str:
     pids = sorted(entry.pids)
     if not pids:
         return "processes that are hidden from this one, as in another container"

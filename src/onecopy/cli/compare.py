@@ -91,7 +91,7 @@ def _own_photos(root: Path) -> str:
 def _stage(storage: "Storage", files: list[str], samples: int, root: Path, progress: "Progress") -> Path:
     """Copy an epoch's worth of files, so that every way reads the same ones from the page cache."""
     from onecopy.cli.files import read_files
-    from onecopy.imaging.decode import check_whole
+    from onecopy.transforms.imaging.decode import check_whole
 
     (root / "images").mkdir(parents=True)
     copies: dict[str, list[int]] = {}

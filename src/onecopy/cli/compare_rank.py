@@ -14,11 +14,11 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision import datasets, transforms
 
+from onecopy.cli.diagnostics.top.processes import measure
 from onecopy.datasets.images.image_folder import ImageFolder
-from onecopy.diagnostics.top.processes import measure
-from onecopy.loading.loader import Loader
+from onecopy.loader.loader import Loader
+from onecopy.loader.samplers import distributed as samplers
 from onecopy.memory.inventory import segments_behind
-from onecopy.samplers import distributed as samplers
 
 SIZE, BATCH_SIZE = 256, 64
 

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from onecopy.cli.caches import Directory
-from onecopy.diagnostics.doctor.results import REPORT_IT, Result
-from onecopy.memory.placement import Placement
+from onecopy.cli.diagnostics.doctor.results import REPORT_IT, CheckResult
+from onecopy.memory.segments.placement import Placement
 from onecopy.text import printable
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
@@ -43,9 +43,9 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _results(directory: str | None) -> list[Result]:
+def _results(directory: str | None) -> list[CheckResult]:
     try:
-        from onecopy.diagnostics.doctor.checks import run_checks
+        from onecopy.cli.diagnostics.doctor.checks import run_checks
     except Exception as error:
-        return [Result("libraries", "failed", f"{type(error).__name__}: {error}", REPORT_IT)]
+        return [CheckResult("libraries", "failed", f"{type(error).__name__}: {error}", REPORT_IT)]
     return run_checks(directory)

@@ -11,7 +11,7 @@ from rich.table import Table
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from onecopy.memory.inventory import Entry
+    from onecopy.memory.inventory import CacheEntry
 
 _PIPE_COLUMNS = 120
 
@@ -37,7 +37,7 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def format_fill(entry: "Entry") -> str:
+def format_fill(entry: "CacheEntry") -> str:
     if entry.cached is None:
         return "-"
     if entry.total is None:

@@ -85,7 +85,7 @@ def plan(
 
 def _read_sample(storage: "Storage", paths: list[str]) -> "list[Bytes]":
     from onecopy.cli.files import read_files
-    from onecopy.imaging.decode import open_rgb
+    from onecopy.transforms.imaging.decode import open_rgb
 
     files = []
     for path, data in read_files(storage, paths):
@@ -104,9 +104,9 @@ def _read_sample(storage: "Storage", paths: list[str]) -> "list[Bytes]":
 
 
 def _measure(store: str, size: int | None, files: "list[Bytes]", count: int, spare: int) -> Option:
-    from onecopy.datasets.image_stores import ImageStore
-    from onecopy.imaging.decode import Jpeg
-    from onecopy.serialization.codec import join
+    from onecopy.datasets.images.image_store import ImageStore
+    from onecopy.memory.codec import join
+    from onecopy.transforms.imaging.decode import Jpeg
 
     image_store, nbytes, seconds = ImageStore.of(store, size, "bilinear"), 0, 0.0
     for data in files:

@@ -14,8 +14,8 @@ from onecopy.cli.signals import termination_as_interrupt
 from onecopy.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from onecopy.diagnostics.top.chart import Chart
-    from onecopy.diagnostics.top.readings import Watch
+    from onecopy.cli.diagnostics.top.chart import Chart
+    from onecopy.cli.diagnostics.top.readings import Watch
 
 _NO_JOB = "No PyTorch job of yours is running. Start one, or name any process: onecopy top PID"
 
@@ -33,10 +33,10 @@ def top(
     duration: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this long.")] = None,
 ) -> None:
     """Show what a training job's processes share, what they copy, and the true total."""
+    from onecopy.cli.diagnostics.top.advice import advise
+    from onecopy.cli.diagnostics.top.chart import Chart
+    from onecopy.cli.diagnostics.top.readings import Watch
     from onecopy.cli.output import print_json
-    from onecopy.diagnostics.top.advice import advise
-    from onecopy.diagnostics.top.chart import Chart
-    from onecopy.diagnostics.top.readings import Watch
 
     if not 0 < interval <= 86400:
         raise ArgumentError(

@@ -4,10 +4,10 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from onecopy.cli.diagnostics.top.advice import advise
+from onecopy.cli.diagnostics.top.readings import Reading, Row
 from onecopy.cli.output import format_fill, make_table
-from onecopy.diagnostics.top.advice import advise
-from onecopy.diagnostics.top.readings import Reading, Row
-from onecopy.memory.inventory import Entry
+from onecopy.memory.inventory import CacheEntry
 from onecopy.memory.sizes import format_size
 from onecopy.text import printable
 
@@ -97,7 +97,7 @@ def _total(reading: Reading) -> Text:
     return Text.assemble((f"True total {format_size(reading.total_bytes)}", "bold"), f" of {limit}{trend}")
 
 
-def _cache(cache: Entry) -> Text:
+def _cache(cache: CacheEntry) -> Text:
     size = f"{format_size(cache.nbytes)}{'' if cache.in_ram else ' on disk'}"
     if cache.cached is None:
         return Text(f"Shared {printable(cache.name)}: {size}")

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from onecopy.datasets.failures import load_error
 from onecopy.datasets.reader import AS_WRITTEN, current_reader
 from onecopy.errors import EditedSourceError, RandomSourceError, SampleError
+from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.records import RecordStore
-from onecopy.serialization import codec
+from onecopy.memory.stores.records import RecordStore
 from onecopy.storage.base import Storage
 
 T = TypeVar("T")

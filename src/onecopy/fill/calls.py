@@ -19,9 +19,9 @@ from onecopy.fill.concurrency import estimate_bytes
 from onecopy.fill.filler import Signals
 from onecopy.fill.progress import showing_count
 from onecopy.fill.runners import Loads, Outcome, check_workers, run_here, run_in_processes, run_on_threads
+from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.storage.folder import LocalFolder
 from onecopy.system.cpus import ranks_on_machine
-from onecopy.system.randomness import GeneratorWatch
 
 T = TypeVar("T")
 

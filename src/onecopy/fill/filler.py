@@ -14,20 +14,20 @@ from onecopy.datasets.sample_cache import SampleCache
 from onecopy.datasets.statistics import stats_of
 from onecopy.datasets.tree import Selection
 from onecopy.errors import OnecopyError, SampleError, warn
-from onecopy.fill.plan import FillPlan, Samples, Stopped, Task, count_quickly
+from onecopy.fill.plan import FillPlan, FillTask, Samples, Stopped, count_quickly
 from onecopy.fill.read_ahead import ReadAhead
 from onecopy.fill.runners import Loads, Outcome, run_in_processes, run_on_threads
+from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.memory.libc import Buffer
 from onecopy.storage.base import Storage
 from onecopy.system.cpus import cpus_for_process
 from onecopy.system.processes import is_stopped
-from onecopy.system.randomness import GeneratorWatch
 
 PATIENCE_SECONDS = 10.0  # with a process that is running, but stores nothing
 _POLL_SECONDS = 0.02
 _CHECK_SECONDS = 1.0
 
-Take = Callable[[int], list[Task]]
+Take = Callable[[int], list[FillTask]]
 
 
 class Signals:
@@ -66,7 +66,7 @@ class _Filler:
         self._workers = workers
         self._signals = signals
         self._ended = False
-        self._failed: set[Task] = set()
+        self._failed: set[FillTask] = set()
         self.full = {number for number, cache in enumerate(self._caches) if cache.store.full}
 
     def run(self) -> None:
@@ -90,7 +90,7 @@ class _Filler:
             runs = (run for block in samples.blocks for run in samples.missing(block, skip_substituted=True))
             tasks, lock = map(samples.task, map(int, chain.from_iterable(runs))), threading.Lock()
 
-            def take(count: int) -> list[Task]:
+            def take(count: int) -> list[FillTask]:
                 with lock:
                     return list(islice(tasks, count))
 
@@ -132,7 +132,7 @@ class _Filler:
                 return
 
     def _load(self, take_any: Take, count: int) -> None:
-        def take(count: int) -> list[Task]:
+        def take(count: int) -> list[FillTask]:
             while not self._is_over() and (tasks := take_any(count)):
                 if wanted := [task for task in tasks if self._is_wanted(task)]:
                     return wanted
@@ -148,24 +148,24 @@ class _Filler:
             else:
                 run_in_processes(loads, self._workers, started=self._signals.launched.set)
 
-    def _is_wanted(self, task: Task) -> bool:
+    def _is_wanted(self, task: FillTask) -> bool:
         return task.part not in self.full and not self._caches[task.part].store.has(task.slot)
 
-    def _read_files(self, loads: Loads[Task], storage: Storage) -> None:
+    def _read_files(self, loads: Loads[FillTask], storage: Storage) -> None:
         """Keep many reads in flight, while only as many threads decode as there are cores for."""
 
-        def size_of(task: Task) -> int:
+        def size_of(task: FillTask) -> int:
             cache = self._caches[task.part]
             return cache.storage.size_hint(cache.path(task.slot)) if cache.storage else 0
 
-        def fetch(task: Task) -> object:
+        def fetch(task: FillTask) -> object:
             try:
                 with storage.sequential_access():
                     return self._caches[task.part].fetch(task.slot)
             except SampleError as error:
                 return error
 
-        def store(item: tuple[Task, object]) -> Outcome:
+        def store(item: tuple[FillTask, object]) -> Outcome:
             (part, slot), fetched = item
             if isinstance(fetched, SampleError):
                 return Outcome(error=fetched)
@@ -179,7 +179,7 @@ class _Filler:
             stores = Loads(loads.count, ahead.take, store, lambda item, outcome: self._done(item[0], outcome))
             run_on_threads(stores, decoders)
 
-    def _done(self, task: Task, outcome: Outcome) -> None:
+    def _done(self, task: FillTask, outcome: Outcome) -> None:
         if outcome.full:
             self.full.add(task.part)
         if (error := outcome.error) is None:
@@ -193,7 +193,7 @@ class _Filler:
                 raise broken_source_error(FAILURES_IN_A_ROW, start, error) from error
 
 
-def _fill(caches: list[SampleCache], task: Task) -> Outcome:
+def _fill(caches: list[SampleCache], task: FillTask) -> Outcome:
     cache = caches[task.part]
     return _outcome(cache, partial(cache.fill, task.slot))
 

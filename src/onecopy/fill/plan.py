@@ -22,11 +22,11 @@ from numpy.typing import NDArray
 from onecopy.datasets.leaf import Indices
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.datasets.tree import Selection
-from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.memory.header import Identity, State
-from onecopy.memory.placement import Placement
-from onecopy.memory.segment import WORKING_BYTE, WRITE_BYTE
-from onecopy.serialization.keys import fingerprint
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.header import Identity, State
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.segments.segment import WORKING_BYTE, WRITE_BYTE
+from onecopy.memory.stores.blob import Blob, BlobWriter
 from onecopy.system import locks
 from onecopy.system.waiting import holders
 
@@ -35,7 +35,7 @@ BLOCK_SAMPLES = 1 << 22
 _LONG_LIST, _FIRST_BLOCK_SAMPLES = 1 << 16, 256
 
 
-class Task(NamedTuple):
+class FillTask(NamedTuple):
     part: int
     slot: int
 
@@ -64,10 +64,10 @@ class Samples:
             bounds = [*first, *range(BLOCK_SAMPLES, total, BLOCK_SAMPLES), total]
             self.blocks = [range(start, end) for start, end in pairwise(sorted(set(bounds)))]
 
-    def task(self, number: int) -> Task:
+    def task(self, number: int) -> FillTask:
         part = bisect_right(self._starts, number) - 1
         slots, position = self.parts[part].slots, number - self._starts[part]
-        return Task(part, position if slots is None else int(slots[position]))
+        return FillTask(part, position if slots is None else int(slots[position]))
 
     def missing(self, block: range, *, skip_substituted: bool = False) -> Iterator[Indices]:
         """Yield the numbers of a block's samples that are not cached, in the order of their storage."""
@@ -101,7 +101,7 @@ class FillPlan:
         self._state, _ = self._segment.map_front()
         self._lock = self._segment.lock(WRITE_BYTE)
 
-    def take(self, count: int) -> list[Task]:
+    def take(self, count: int) -> list[FillTask]:
         start = self._lock.call(self._advance, count)
         if start + count > self._ends[-1]:
             with self._extending:
@@ -143,7 +143,7 @@ class FillPlan:
             writer.append((numbers - block.start).astype(np.uint32).view(np.uint8), align=4)
         return b"%d" % writer.size
 
-    def _task_at(self, cursor: int) -> Task:
+    def _task_at(self, cursor: int) -> FillTask:
         block = bisect_right(self._ends, cursor) - 1
         offset = self._lists[block].item(cursor - self._ends[block])
         return self._samples.task(self._samples.blocks[block].start + offset)

@@ -12,9 +12,9 @@ from datetime import timedelta
 from onecopy.datasets.statistics import Stats
 from onecopy.datasets.tree import Selection
 from onecopy.fill.plan import count_quickly
-from onecopy.memory.segment import REPORT_BYTE
+from onecopy.identity.draws.watching import GeneratorWatch
+from onecopy.memory.segments.segment import REPORT_BYTE
 from onecopy.memory.sizes import format_size
-from onecopy.system.randomness import GeneratorWatch
 from onecopy.text import printable
 
 with GeneratorWatch():  # Importing rich draws from Python's generator.

@@ -9,18 +9,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from onecopy.cluster.agreement import agree
-from onecopy.cluster.exchange import Exchange
-from onecopy.cluster.machines import machine_id, number_machines
-from onecopy.cluster.rendezvous import join_rendezvous
 from onecopy.datasets.statistics import Stats, stats_of
 from onecopy.datasets.tree import Selection, leaves, machine_indices, selections
 from onecopy.errors import ArgumentError, UnsupportedError, warn
 from onecopy.fill.calls import read_each
+from onecopy.fill.cluster.agreement import agree
+from onecopy.fill.cluster.exchange import Exchange
+from onecopy.fill.cluster.machines import machine_id, number_machines
+from onecopy.fill.cluster.rendezvous import join_rendezvous
 from onecopy.fill.filler import Signals, fill
 from onecopy.fill.progress import showing_progress
 from onecopy.fill.runners import check_workers
-from onecopy.serialization.keys import fingerprint
+from onecopy.identity.hashing import fingerprint
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

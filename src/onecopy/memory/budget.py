@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from xxhash import xxh3_64_intdigest
 
 from onecopy.errors import StorageError
-from onecopy.memory.folder import Folder
+from onecopy.memory.segments.folder import Folder
 from onecopy.system import locks
 from onecopy.system.cgroups import MemoryLimit, limited_groups, memory_limits
 from onecopy.system.cpus import ranks_on_machine

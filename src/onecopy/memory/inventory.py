@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from onecopy.errors import StorageError
-from onecopy.memory import discovery, folder, header
-from onecopy.memory.folder import KEPT, LIVE, Folder
-from onecopy.memory.keyed.index import Slot, Table
-from onecopy.memory.records import count_slots
+from onecopy.memory.segments import discovery, folder, header
+from onecopy.memory.segments.folder import KEPT, LIVE, Folder
+from onecopy.memory.stores.keyed.index import CellTable, Slot
+from onecopy.memory.stores.records import count_slots
 from onecopy.system.mounts import mount_of
 from onecopy.system.processes import open_files, own_pids
 
@@ -31,7 +31,7 @@ class Descriptor(NamedTuple):
 
 
 @dataclass
-class Entry:
+class CacheEntry:
     name: str
     kind: str
     form: str  # how samples are stored, where the cache says
@@ -57,7 +57,7 @@ class Entry:
         }
 
 
-def inventory(directory: str | None = None) -> list[Entry]:
+def inventory(directory: str | None = None) -> list[CacheEntry]:
     """List the segments that the user's processes hold, and those kept by default or in `directory`."""
     places = [place for place in {None, directory} if os.path.isdir(folder.folder_path(place))]
     files = [entry for place in places for entry in _files(place)]
@@ -68,7 +68,7 @@ def descriptors(pids: Iterable[int]) -> list[Descriptor]:
     return [Descriptor(pid, link, target) for pid in pids for link, target in open_files(pid)]
 
 
-def segments_behind(held: Iterable[Descriptor], known: Iterable[Entry] = ()) -> list[Entry]:
+def segments_behind(held: Iterable[Descriptor], known: Iterable[CacheEntry] = ()) -> list[CacheEntry]:
     """List the segments that some descriptors name, along with the `known` ones, largest first."""
     entries = {entry.inode: entry for entry in known}
     for pid, link, target in held:
@@ -93,7 +93,7 @@ def segments_behind(held: Iterable[Descriptor], known: Iterable[Entry] = ()) -> 
     return sorted(shown, key=lambda entry: (-entry.nbytes, entry.name))
 
 
-def remove(entry: Entry, *, force: bool) -> bool:
+def remove(entry: CacheEntry, *, force: bool) -> bool:
     """Remove a segment's file. Returns False if it has none, or is in use and not forced."""
     if entry.path is None:
         return False
@@ -101,7 +101,7 @@ def remove(entry: Entry, *, force: bool) -> bool:
         return home.remove(os.path.basename(entry.path), force=force)
 
 
-def _files(directory: str | None) -> list[Entry]:
+def _files(directory: str | None) -> list[CacheEntry]:
     found = []
     with closing(Folder(directory)) as home:
         for name in home.names(KEPT, LIVE):
@@ -123,7 +123,7 @@ def names_a_segment(target: str) -> bool:
     return is_file or target.startswith(discovery.MEMFD_PREFIX)
 
 
-def _describe(fd: int, target: str) -> Entry:
+def _describe(fd: int, target: str) -> CacheEntry:
     status = os.fstat(fd)
     total = cached = sample_bytes = None
     form = part_of = ""
@@ -135,7 +135,7 @@ def _describe(fd: int, target: str) -> Entry:
             slots = np.frombuffer(os.pread(fd, 8 * len(Slot), header.HEADER_BYTES), np.uint64).tolist()
             cached, longest = slots[Slot.ENTRIES], slots[Slot.LONGEST_LISTING]
             total = max(cached, longest) if longest else None
-            body_bytes -= slots[Slot.FREED_BYTES] + Table.from_word(slots[Slot.TABLE]).extent[1]
+            body_bytes -= slots[Slot.FREED_BYTES] + CellTable.from_word(slots[Slot.TABLE]).extent[1]
         elif kind in _SAMPLE_KINDS:
             total, cached = identity.slots, _count_cached(fd, identity.slots)
         elif kind == header.SLOTS_KIND:
@@ -143,7 +143,7 @@ def _describe(fd: int, target: str) -> Entry:
         sample_bytes = max(body_bytes, 0) // cached if cached else None
     except StorageError:
         name, kind = os.path.basename(target), "unreadable"
-    return Entry(
+    return CacheEntry(
         name=name,
         kind=kind,
         total=total,

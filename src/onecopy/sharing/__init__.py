@@ -1,1 +1,1 @@
-"""`share` and `once`: moving the large parts of a value into shared containers."""
+"""`share`: moving the large parts of a value into shared containers."""

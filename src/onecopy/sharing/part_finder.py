@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from onecopy.attributes import can_copy, is_a, members, package_of
-from onecopy.containers.read_only import is_shared
 from onecopy.errors import UnsupportedError
-from onecopy.memory.blob import BlobWriter
-from onecopy.serialization.pickled_rows import MAX_DEPTH
-from onecopy.sharing.parts import LARGE_ITEMS, Record, is_large, kind_of, rows_of, write_part
+from onecopy.memory.stores.blob import BlobWriter, is_shared
+from onecopy.sharing.containers.pickled_rows import MAX_DEPTH
+from onecopy.sharing.parts import LARGE_ITEMS, PartRecord, is_large, kind_of, rows_of, write_part
 
 # A row is copied at each read. That will not do for the columns in {"paths": [...], "labels": array}.
 _MOST_COLUMNS = 64
@@ -42,7 +41,7 @@ class Part:
     name: str
     inner: dict[int, Any] = field(default_factory=dict)  # rows that are shared by themselves, by position
 
-    def write(self, writer: BlobWriter) -> Record:
+    def write(self, writer: BlobWriter) -> PartRecord:
         try:
             return write_part(writer, self.value, self.kind, self.inner)
         except UnsupportedError as error:

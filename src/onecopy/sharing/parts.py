@@ -12,16 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from onecopy.containers.key_hashes import is_key_type
-from onecopy.containers.read_only import is_shared
-from onecopy.containers.shared_array import SharedArray, open_array, write_array
-from onecopy.containers.shared_dict import SharedDict, write_items
-from onecopy.containers.shared_list import SharedList, write_rows
-from onecopy.containers.shared_objects import SharedObjects, object_rows
-from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.serialization.codec import is_image, is_plain_tensor
+from onecopy.memory.codec import is_image, is_plain_tensor
+from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
+from onecopy.sharing.containers.key_hashes import is_key_type
+from onecopy.sharing.containers.shared_array import SharedArray, open_array, write_array
+from onecopy.sharing.containers.shared_dict import SharedDict, write_items
+from onecopy.sharing.containers.shared_list import SharedList, write_rows
+from onecopy.sharing.containers.shared_objects import SharedObjects, object_rows
 
-Record = tuple[Any, ...]
+PartRecord = tuple[Any, ...]
 
 LARGE_ITEMS = 512
 LARGE_BYTES = 16 << 10
@@ -94,7 +93,7 @@ def rows_of(value: Any, kind: str) -> Iterable[Any]:
     return rows
 
 
-def write_part(writer: BlobWriter, value: Any, kind: str, left_out: Collection[int]) -> Record:
+def write_part(writer: BlobWriter, value: Any, kind: str, left_out: Collection[int]) -> PartRecord:
     """Write a part. `left_out` are the positions of rows that are shared by themselves."""
     if kind in ("list", "dict"):
         rows = rows_of(value, kind)
@@ -107,15 +106,15 @@ def write_part(writer: BlobWriter, value: Any, kind: str, left_out: Collection[i
     if kind == "array":
         return kind, write_array(writer, value), np.lib.format.dtype_to_descr(value.dtype), value.shape
     if kind == "tensor":
-        from onecopy.containers.shared_tensor import write_tensor
+        from onecopy.sharing.containers.shared_tensor import write_tensor
 
         return kind, write_tensor(writer, value), str(value.dtype).removeprefix("torch."), tuple(value.shape)
-    from onecopy.containers.shared_frame import write_frame
+    from onecopy.sharing.containers.shared_frame import write_frame
 
     return kind, *write_frame(writer, value)
 
 
-def open_part(blob: Blob, record: Record, inner: dict[int, Any]) -> Any:
+def open_part(blob: Blob, record: PartRecord, inner: dict[int, Any]) -> Any:
     """Return the shared value. `inner` holds the rows that were left out."""
     kind, place, *rest = record
     if kind in ("list", "dict"):
@@ -125,9 +124,9 @@ def open_part(blob: Blob, record: Record, inner: dict[int, Any]) -> Any:
     if kind == "array":
         return open_array(blob, place, np.lib.format.descr_to_dtype(rest[0]), rest[1])
     if kind == "tensor":
-        from onecopy.containers.shared_tensor import open_tensor
+        from onecopy.sharing.containers.shared_tensor import open_tensor
 
         return open_tensor(blob, place, *rest)
-    from onecopy.containers.shared_frame import open_frame
+    from onecopy.sharing.containers.shared_frame import open_frame
 
     return open_frame(blob, place, *rest)

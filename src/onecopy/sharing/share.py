@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from onecopy.attributes import copy_with
-from onecopy.containers.read_only import is_shared
 from onecopy.errors import UnsupportedError
-from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.memory.header import Identity
-from onecopy.memory.placement import Placement
-from onecopy.serialization.keys import fingerprint
-from onecopy.serialization.pickled_rows import decode_row, encode_row
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
+from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.part_finder import Part, PartFinder
-from onecopy.sharing.parts import Record, estimate_bytes, open_part
+from onecopy.sharing.parts import PartRecord, estimate_bytes, open_part
 
 # The largest parts get a segment each, so that ranks which differ in one part still share the others.
 # The rest lie together, since each segment takes descriptors.
@@ -51,7 +50,7 @@ def share(obj: object) -> Any:
     return _Rebuilder(finder, stored).convert(finder.root)
 
 
-def _store(parts: list[Part], placement: Placement) -> Iterator[tuple[Blob, Record]]:
+def _store(parts: list[Part], placement: Placement) -> Iterator[tuple[Blob, PartRecord]]:
     def build(writer: BlobWriter) -> bytes:
         return encode_row([part.write(writer) for part in parts], 0)
 
@@ -68,7 +67,7 @@ def _store(parts: list[Part], placement: Placement) -> Iterator[tuple[Blob, Reco
 class _Rebuilder:
     """Copies the objects that lead to a part. Everything else is the original's own, so aliases hold."""
 
-    def __init__(self, finder: PartFinder, stored: dict[int, tuple[Blob, Record]]) -> None:
+    def __init__(self, finder: PartFinder, stored: dict[int, tuple[Blob, PartRecord]]) -> None:
         self._parts = finder.parts
         self._holders = finder.holders()
         self._stored = stored

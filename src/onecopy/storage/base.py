@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from onecopy.memory.libc import Bytes
-from onecopy.memory.records import MAX_RECORD_BYTES
 from onecopy.memory.sizes import format_size
+from onecopy.memory.stores.records import MAX_RECORD_BYTES
 from onecopy.storage.urls import is_url
 from onecopy.system.threads import READS_IN_FLIGHT, map_io
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from onecopy.errors import ArgumentError, MissingError, UnsupportedError
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
 from onecopy.storage import client
 from onecopy.storage.archives.archive import SUFFIXES, OnListed
 from onecopy.storage.archives.source import ArchiveFile, LocalFile, RemoteFile

@@ -1,1 +1,1 @@
-"""What Linux, Python and torch provide: mounts, cgroups, CPUs, threads, workers, random generators."""
+"""What Linux, Python and torch provide: mounts, cgroups, CPUs, locks, threads and processes."""

@@ -8,9 +8,9 @@ from typing import Any
 
 from onecopy.attributes import is_a
 from onecopy.errors import UnsupportedError
-from onecopy.imaging.forms import RGB
 from onecopy.stored_names import public
 from onecopy.text import Explanation
+from onecopy.transforms.imaging.forms import RGB
 from onecopy.transforms.node import Transform
 from onecopy.transforms.pipeline import Pipeline, Precompiled
 

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torchvision import tv_tensors
 
-from onecopy.imaging.forms import ImageType
-from onecopy.imaging.table import FILTERS, NEAREST
 from onecopy.transforms.elementwise import Numbers, anywhere, where
+from onecopy.transforms.imaging.forms import ImageType
+from onecopy.transforms.imaging.table import FILTERS, NEAREST
 from onecopy.transforms.masks import NUMPY_DTYPES, MaskArray, real
 
 Color = tuple[int, ...]  # a byte for each channel

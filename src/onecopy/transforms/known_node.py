@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from onecopy.imaging.forms import ImageType, size_of
 from onecopy.transforms.geometry import Geometry, Unfusable
+from onecopy.transforms.imaging.forms import ImageType, size_of
 from onecopy.transforms.lazy_image import LazyImage
 from onecopy.transforms.masks import MaskArray
 from onecopy.transforms.node import Node, Trace

@@ -11,13 +11,21 @@ from numpy.typing import NDArray
 from PIL import Image
 from torchvision import tv_tensors
 
-from onecopy.imaging.decode import Jpeg
-from onecopy.imaging.forms import RGB, STORAGE_DTYPES, AnyImage, ImageType, pixels_of, size_of, to_pil
-from onecopy.imaging.render import FILTERS, render_image
-from onecopy.imaging.resize import Box
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import tree_map_only
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging.decode import Jpeg
+from onecopy.transforms.imaging.forms import (
+    RGB,
+    STORAGE_DTYPES,
+    AnyImage,
+    ImageType,
+    pixels_of,
+    size_of,
+    to_pil,
+)
+from onecopy.transforms.imaging.render import FILTERS, render_image
+from onecopy.transforms.imaging.resize import Box
 
 # A source may wait for its batch if it has at most this many times the pixels of its result.
 _MOST_WAITING_RATIO = 4

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torchvision import tv_tensors
 
-from onecopy.imaging.table import nearest_inputs
+from onecopy.transforms.imaging.table import nearest_inputs
 
 NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from onecopy.attributes import package_of
-from onecopy.imaging.forms import ImageType
 from onecopy.transforms.geometry import Geometry, Unfusable
+from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.sample import Sample, Signature
 

@@ -19,13 +19,13 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional
 
-from onecopy.imaging import color, geometry
-from onecopy.imaging.forms import ImageType
-from onecopy.imaging.render import FILTERS
-from onecopy.imaging.resize import Box
 from onecopy.memory.libc import Bytes
 from onecopy.transforms.elementwise import Numbers, anywhere, positive_part, rounded
 from onecopy.transforms.geometry import Color, Unfusable
+from onecopy.transforms.imaging import color, geometry
+from onecopy.transforms.imaging.forms import ImageType
+from onecopy.transforms.imaging.render import FILTERS
+from onecopy.transforms.imaging.resize import Box
 from onecopy.transforms.lazy_image import LazyImage, Patch
 from onecopy.transforms.masks import MaskArray, real
 

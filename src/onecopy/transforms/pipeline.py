@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from torchvision.transforms import Compose
 
 from onecopy.attributes import is_a
-from onecopy.imaging.forms import ImageType
 from onecopy.system.torch_internals import tree_flatten
 from onecopy.text import printable
 from onecopy.transforms.containers import CONTAINERS
 from onecopy.transforms.geometry import Geometry, MaskGeometry, Unfusable
+from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.known_node import KnownNode
 from onecopy.transforms.lazy_image import finished
 from onecopy.transforms.node import Node, Trace, Transform

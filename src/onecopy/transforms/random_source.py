@@ -22,7 +22,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from xxhash import xxh3_128_digest, xxh64_intdigest
 
-from onecopy.system.randomness import GeneratorWatch
+from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.transforms.elementwise import Numbers, truncated
 
 # The constants of splitmix64, which hashes a counter that advances by `_STEP`.

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from onecopy.imaging.forms import ImageType, image_type_of
 from onecopy.samples import SCALARS
 from onecopy.system.torch_internals import tree_flatten, tree_unflatten
+from onecopy.transforms.imaging.forms import ImageType, image_type_of
 from onecopy.transforms.lazy_image import LazyImage
 from onecopy.transforms.masks import MaskArray, as_mask_array
 from onecopy.transforms.random_source import Generators

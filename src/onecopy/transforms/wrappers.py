@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from onecopy.attributes import attributes, can_copy, copy_with, is_a, package_of
-from onecopy.system.generators import is_users_module, names_in
+from onecopy.identity.draws.generators import is_users_module, names_in
 from onecopy.transforms.node import Node, Trace, Transform
 from onecopy.transforms.random_source import GLOBAL_GENERATORS
 from onecopy.transforms.sample import Sample

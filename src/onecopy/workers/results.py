@@ -49,7 +49,7 @@ class NewBuffer:
     nbytes: int
 
 
-class Part(NamedTuple):
+class ArrayPart(NamedTuple):
     """Where in a buffer the bytes of one array lie."""
 
     loan: int
@@ -60,8 +60,8 @@ class Part(NamedTuple):
 
 @dataclass
 class Packed:
-    pickled: bytes | Part
-    parts: list[Part]
+    pickled: bytes | ArrayPart
+    parts: list[ArrayPart]
     reusable: set[int]  # the addresses of the buffers that the worker may lend again
 
 
@@ -97,7 +97,7 @@ class Sender:
         return np.asarray(lease)
 
     def pack(self, result: object) -> Packed:
-        parts: list[Part] = []
+        parts: list[ArrayPart] = []
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
             if buffer.raw().nbytes < LEAST_SHARED_BYTES:
@@ -109,7 +109,9 @@ class Sender:
         _Pickler(file, 5, True, stays_in_pickle).dump(result)
         is_large = file.tell() >= LEAST_SHARED_BYTES
         pickled = self._share(np.frombuffer(file.getbuffer(), np.uint8)) if is_large else file.getvalue()
-        lent = {part.loan: self._taken[part.loan] for part in (*parts, pickled) if isinstance(part, Part)}
+        lent = {
+            part.loan: self._taken[part.loan] for part in (*parts, pickled) if isinstance(part, ArrayPart)
+        }
         self._taken, reusable = {}, self._recycler.addresses()
         self._lent.update(lent)
         for loan, lease in list(self._lent.items()):
@@ -122,10 +124,10 @@ class Sender:
             if (lease := self._lent.pop(loan, None)) and not is_reusable:
                 self._recycler.disown(lease.memory)
 
-    def _share(self, data: Bytes) -> Part:
+    def _share(self, data: Bytes) -> ArrayPart:
         for loan, lease in self._taken.items():
             if 0 <= (offset := data.ctypes.data - lease.memory.ctypes.data) < len(lease.memory):
-                return Part(loan, lease.memory.ctypes.data, offset, len(data))
+                return ArrayPart(loan, lease.memory.ctypes.data, offset, len(data))
         copy = self.take(len(data))
         copy[:] = data
         return self._share(copy)
@@ -160,14 +162,14 @@ class Receiver:
     def unpack(self, packed: Packed) -> Any:
         leases: dict[int, Lease] = {}
 
-        def view(part: Part) -> memoryview:
+        def view(part: ArrayPart) -> memoryview:
             if part.loan not in leases:
                 memory = self._mapped[part.address]
                 leases[part.loan] = lease = Lease(memory, len(memory))
                 self._loans[part.loan] = _Loan(part.address, weakref.ref(lease), _forks)
             return np.asarray(leases[part.loan])[part.offset : part.offset + part.nbytes].data
 
-        pickled = view(packed.pickled) if isinstance(packed.pickled, Part) else packed.pickled
+        pickled = view(packed.pickled) if isinstance(packed.pickled, ArrayPart) else packed.pickled
         buffers = [view(part) for part in packed.parts]
         self._mapped = {address: self._mapped[address] for address in packed.reusable}
         for number, loan in list(self._loans.items()):

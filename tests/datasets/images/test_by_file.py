@@ -21,9 +21,9 @@ from torchvision import datasets
 from torchvision import transforms as v1
 
 from onecopy import ImageFolder, ImageList, OnecopyWarning, once, stats, warm
-from onecopy.containers.read_only import is_shared
-from onecopy.imaging import extension, jpeg
 from onecopy.memory.inventory import inventory
+from onecopy.memory.stores.blob import is_shared
+from onecopy.transforms.imaging import extension, jpeg
 
 _opened = []
 sys.addaudithook(

@@ -263,7 +263,7 @@ def test_ranks_that_construct_together_share_one_pass(folder):
     # The first rank is held inside its pass until the second has joined it.
     code = """
         import sys, onecopy
-        from onecopy.memory import blob
+        from onecopy.memory.stores import blob
         def hook(event, arguments):
             if event == "os.scandir" and str(arguments[0]).endswith("class0"):
                 print("scanning", flush=True), sys.stdin.readline()

@@ -5,7 +5,7 @@ import os
 import pytest
 from support import make_folder, photo
 
-from onecopy.memory.folder import folder_path
+from onecopy.memory.segments.folder import folder_path
 
 # Both sides run this.
 PROGRAM = """

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onecopy.datasets.failures import read_or_substitute
-from onecopy.datasets.generic.probing import probe_indices
 from onecopy.datasets.images import pickling
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.columns import label_tensor
@@ -22,9 +21,10 @@ from onecopy.datasets.images.rows import EditableList
 from onecopy.datasets.leaf import CachedLeaf, Indices, Transform, check_index
 from onecopy.datasets.reader import Reader, current_reader
 from onecopy.errors import UnsupportedError
-from onecopy.memory.placement import Placement
+from onecopy.identity.hashing import fingerprint, qualified_name
+from onecopy.identity.probes import probe_indices
+from onecopy.memory.segments.placement import Placement
 from onecopy.samples import check_callable
-from onecopy.serialization.keys import fingerprint, qualified_name
 
 DatasetT = TypeVar("DatasetT", bound="ImageDataset")
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import os
 
 from onecopy.datasets.failures import load_error
-from onecopy.datasets.image_stores import is_clipped
 from onecopy.datasets.images.files.dead_records import remove_dead_records
 from onecopy.datasets.images.files.table import NO_FILE, FileTable
-from onecopy.datasets.images.options import Options
+from onecopy.datasets.images.image_store import is_clipped
+from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import SampleError, StorageError, warn
-from onecopy.imaging.decode import open_rgb
-from onecopy.imaging.jpeg import file_of
-from onecopy.memory.header import State
-from onecopy.memory.keyed import ListedStore
+from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.records import RecordStore
-from onecopy.serialization import codec
+from onecopy.memory.segments.header import State
+from onecopy.memory.stores.keyed import ListedStore
+from onecopy.memory.stores.records import RecordStore
 from onecopy.storage.base import FileInfo, Storage
+from onecopy.transforms.imaging.decode import open_rgb
+from onecopy.transforms.imaging.jpeg import file_of
 
 
 class ImageCache(SampleCache):
@@ -26,7 +26,7 @@ class ImageCache(SampleCache):
 
     thread_safe = True
 
-    def __init__(self, store: RecordStore, files: FileTable, options: Options) -> None:
+    def __init__(self, store: RecordStore, files: FileTable, options: ImageOptions) -> None:
         super().__init__(store)
         self.files = files
         self.options = options

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from onecopy.containers.shared_list import SharedList
-from onecopy.datasets.generic.probing import probe_indices
 from onecopy.datasets.images.files.listing import Row
 from onecopy.datasets.images.rows import share_rows
 from onecopy.errors import ArgumentError, SampleError
-from onecopy.file_lists.batches import SAMPLE_ROWS
-from onecopy.file_lists.columns import Table, Wanted
-from onecopy.file_lists.names import holds_files
-from onecopy.file_lists.reading import read_file_list
-from onecopy.memory.placement import Placement
+from onecopy.identity.probes import probe_indices
+from onecopy.memory.segments.placement import Placement
+from onecopy.sharing.containers.shared_list import SharedList
+from onecopy.storage.file_lists.batches import SAMPLE_ROWS
+from onecopy.storage.file_lists.columns import Table, Wanted
+from onecopy.storage.file_lists.names import holds_files
+from onecopy.storage.file_lists.reading import read_file_list
 from onecopy.storage.urls import without_credentials
 
 _ROWS_FOR_A_TYPE = 4096

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from onecopy.datasets.image_stores import is_clipped
 from onecopy.datasets.images.files.table import encoded, key_of
+from onecopy.datasets.images.image_store import is_clipped
 from onecopy.datasets.images.opening import store_identity
-from onecopy.datasets.images.options import Options
-from onecopy.memory.keyed import KeyedStore
+from onecopy.datasets.images.options import ImageOptions
 from onecopy.memory.libc import Bytes
+from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.storage.archives.archive import Archive
 from onecopy.storage.base import FileInfo, is_hidden
 from onecopy.system.cpus import cpus_for_process
@@ -30,7 +30,7 @@ class EarlyFill:
     nothing unless all of the archive fits, since a sampler may want only a part.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ImageOptions) -> None:
         self._options = options
         self._store: KeyedStore | None = None
         self._is_off = options.loader is not None or options.image_store.store != "file"

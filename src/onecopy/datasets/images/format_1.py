@@ -10,19 +10,19 @@ import os
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from onecopy.containers.shared_list import SharedList
-from onecopy.datasets.generic.probing import probe_indices
 from onecopy.datasets.images.files.listing import Listing
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import BY_MTIME, READ_BEFORE, FileTable
-from onecopy.datasets.images.options import Options
-from onecopy.memory import folder
-from onecopy.memory.header import Identity
-from onecopy.memory.keyed import ListedStore
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
-from onecopy.memory.segment import BUILD_BYTE, Segment
-from onecopy.serialization.keys import file_stamp, fingerprint, qualified_name
+from onecopy.datasets.images.options import ImageOptions
+from onecopy.identity.hashing import file_stamp, fingerprint, qualified_name
+from onecopy.identity.probes import probe_indices
+from onecopy.memory.segments import folder
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.segments.segment import BUILD_BYTE, Segment
+from onecopy.memory.stores.keyed import ListedStore
+from onecopy.memory.stores.records import RecordStore
+from onecopy.sharing.containers.shared_list import SharedList
 
 _WORKING_ROOM_BYTES = 256 << 20  # What a move needs at a time, while the old file gives its room back.
 
@@ -37,13 +37,13 @@ class Format1Cache:
     is_probed: bool = False  # whether `identity` has all its probes
 
     @classmethod
-    def of_folder(cls, name: str, listing: Listing, options: Options, *, filtered: bool) -> Format1Cache:
+    def of_folder(cls, name: str, listing: Listing, options: ImageOptions, *, filtered: bool) -> Format1Cache:
         lineage = listing.names_digest if filtered else ""
         identity = Identity("images", name, listing.digest, len(listing.rows), lineage=lineage)
         return cls._with_options(identity, options)
 
     @classmethod
-    def of_list(cls, files: FileTable, options: Options) -> Format1Cache:
+    def of_list(cls, files: FileTable, options: ImageOptions) -> Format1Cache:
         root, rows = files.root, files.shared_rows
         key = fingerprint(rows)
         identity = Identity("images", _name_of_list(root, rows), key, len(rows), lineage=key)
@@ -52,7 +52,7 @@ class Format1Cache:
 
     @classmethod
     def _with_options(
-        cls, identity: Identity, options: Options, probed_files: tuple[str, ...] = ()
+        cls, identity: Identity, options: ImageOptions, probed_files: tuple[str, ...] = ()
     ) -> Format1Cache:
         how: list[object] = [identity.name, options.image_store.key]
         if (loader := options.loader) is not None:

@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from torchvision import datasets
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from onecopy.datasets.image_stores import Interpolation, Size
 from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.early_fill import EarlyFill
 from onecopy.datasets.images.files.listing import (
@@ -25,11 +24,12 @@ from onecopy.datasets.images.files.listing import (
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import FileTable
 from onecopy.datasets.images.format_1 import Format1Cache
+from onecopy.datasets.images.image_store import Interpolation, Size
 from onecopy.datasets.images.opening import open_cache
-from onecopy.datasets.images.options import FileLoader, Options
+from onecopy.datasets.images.options import FileLoader, ImageOptions
 from onecopy.datasets.leaf import Transform
 from onecopy.errors import ArgumentError, MissingError, PassOption, warn
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
 from onecopy.storage.base import Storage, is_hidden
 from onecopy.storage.roots import open_storage
 from onecopy.stored_names import public
@@ -87,7 +87,7 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
     ) -> None:
         self._check_places(root, transform)
         placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory)
-        options = Options.of(loader, size, interpolation, store, version, on_error, placement)
+        options = ImageOptions.of(loader, size, interpolation, store, version, on_error, placement)
         filtered = is_valid_file is not None or any(
             getattr(type(self), method) is not getattr(ImageFolder, method)
             for method in ("find_classes", "make_dataset")

@@ -11,20 +11,20 @@ from typing import Any
 
 from torchvision.datasets import VisionDataset
 
-from onecopy.datasets.image_stores import Interpolation, Size
 from onecopy.datasets.images import columns
 from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.files import absent
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import FileTable
 from onecopy.datasets.images.format_1 import Format1Cache
+from onecopy.datasets.images.image_store import Interpolation, Size
 from onecopy.datasets.images.opening import open_cache
-from onecopy.datasets.images.options import FileLoader, Options
+from onecopy.datasets.images.options import FileLoader, ImageOptions
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
 from onecopy.datasets.leaf import Transform
 from onecopy.errors import ArgumentError, MissingError, OnecopyError, PassOption, warn
-from onecopy.file_lists.columns import Column, LabelColumns, Wanted
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
+from onecopy.storage.file_lists.columns import Column, LabelColumns, Wanted
 from onecopy.stored_names import public
 
 
@@ -91,7 +91,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         if not isinstance(suffix, str):
             raise ArgumentError(f"suffix is {suffix!r}.", remedy="Give text, such as '.jpg'.")
         placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory)
-        options = Options.of(loader, size, interpolation, store, version, on_error, placement)
+        options = ImageOptions.of(loader, size, interpolation, store, version, on_error, placement)
         wanted = Wanted.of(path_column, label_column)
         opened = Root.open(root or "", placement, rows_are_relative=True)
         shown = opened.path if isinstance(root, str) else root

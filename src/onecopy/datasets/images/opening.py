@@ -14,15 +14,15 @@ from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.files.dead_records import remove_dead_records
 from onecopy.datasets.images.files.table import FileTable
 from onecopy.datasets.images.format_1 import Format1Cache
-from onecopy.datasets.images.options import Options
+from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.own_loader.cache import CustomLoaderCache
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
 from onecopy.errors import StorageError, UnsupportedError
-from onecopy.memory.header import Identity, State
-from onecopy.memory.keyed import KeyedStore, ListedStore
-from onecopy.memory.placement import Placement
-from onecopy.memory.records import RecordStore
-from onecopy.serialization.keys import fingerprint
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.header import Identity, State
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.keyed import KeyedStore, ListedStore
+from onecopy.memory.stores.records import RecordStore
 from onecopy.storage.urls import is_url
 
 _ROWS_FOR_A_NAME = 1024
@@ -30,7 +30,7 @@ _LEVELS_ABOVE = 3
 
 
 def open_cache(
-    files: FileTable, options: Options, old: Format1Cache | None = None, *, tidy: bool = False
+    files: FileTable, options: ImageOptions, old: Format1Cache | None = None, *, tidy: bool = False
 ) -> ImageCache:
     """Open a dataset's cache. If `old` has been kept, its images move into it.
 
@@ -54,7 +54,7 @@ def open_cache(
     return CustomLoaderCache(store, files, options, options.loader)
 
 
-def store_identity(name: str, options: Options, loader: object = None, number: int = 0) -> Identity:
+def store_identity(name: str, options: ImageOptions, loader: object = None, number: int = 0) -> Identity:
     """Describe the store of a root. `number` tells apart those of loaders that look alike."""
     key = fingerprint([name, [options.image_store.key, options.version, loader], number])
     form = options.image_store.describe(own_loader=loader is not None)
@@ -62,7 +62,7 @@ def store_identity(name: str, options: Options, loader: object = None, number: i
 
 
 def _take_over(
-    old: Format1Cache, files: FileTable, options: Options, probes: LoaderProbes | None
+    old: Format1Cache, files: FileTable, options: ImageOptions, probes: LoaderProbes | None
 ) -> RecordStore:
     try:  # What was kept stays kept, even where this call does not ask for it.
         new = _open_store(files, replace(options, placement=replace(options.placement, keep=True)), probes)
@@ -78,7 +78,7 @@ def _take_over(
 
 
 def _open_store(
-    files: FileTable, options: Options, probes: LoaderProbes | None, *, tidy: bool = False
+    files: FileTable, options: ImageOptions, probes: LoaderProbes | None, *, tidy: bool = False
 ) -> ListedStore:
     names, number, discarded = _names(files), 0, False
     while True:

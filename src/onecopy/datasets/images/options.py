@@ -9,17 +9,17 @@ from typing import Any
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from onecopy.datasets.failures import check_on_error
-from onecopy.datasets.image_stores import ImageStore, Interpolation, Size
+from onecopy.datasets.images.image_store import ImageStore, Interpolation, Size
 from onecopy.errors import ArgumentError
-from onecopy.memory.placement import Placement
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.placement import Placement
 from onecopy.samples import check_callable
-from onecopy.serialization.keys import fingerprint
 
 FileLoader = Callable[[str], object]
 
 
 @dataclass(frozen=True)
-class Options:
+class ImageOptions:
     image_store: ImageStore
     loader: FileLoader | None
     version: str  # a digest
@@ -38,7 +38,7 @@ class Options:
         version: object,
         on_error: str,
         placement: Placement,
-    ) -> Options:
+    ) -> ImageOptions:
         loader = None if loader in (default_loader, pil_loader) else check_callable("loader", loader)
         if loader is not None and store == "file":
             raise ArgumentError(
@@ -55,7 +55,7 @@ class Options:
         """Where rows and indexes go, which are cheap to make again."""
         return Placement(directory=self.placement.directory)
 
-    def placed(self, placement: Placement) -> Options:
+    def placed(self, placement: Placement) -> ImageOptions:
         """Take over the placement arguments that are not at their defaults."""
         defaults = asdict(Placement.of())
         given = {name: value for name, value in asdict(placement).items() if value != defaults[name]}
@@ -67,7 +67,7 @@ class Options:
         return {**vars(self), "image_store": asdict(self.image_store), "placement": placement}
 
     @classmethod
-    def from_arguments(cls, arguments: dict[str, Any]) -> Options:
+    def from_arguments(cls, arguments: dict[str, Any]) -> ImageOptions:
         image_store, placement = (
             ImageStore(**arguments["image_store"]),
             Placement.of(**arguments["placement"]),

@@ -9,18 +9,18 @@ import os
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
-from onecopy.containers.shared_list import SharedList
-from onecopy.datasets.image_stores import ImageStore
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.files.listing import listing_of
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import FileTable
 from onecopy.datasets.images.format_1 import Format1Cache
+from onecopy.datasets.images.image_store import ImageStore
 from onecopy.datasets.images.opening import open_cache
-from onecopy.datasets.images.options import Options
+from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.rows import EditableList, share_rows
+from onecopy.migrations.old_names import Retired
+from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.storage.base import FileInfo
-from onecopy.stored_names import Retired
 
 if TYPE_CHECKING:
     from onecopy.datasets.images.base import ImageDataset
@@ -96,7 +96,7 @@ def _reopen(
     stamps: list[int] | None = None,
     old: Format1Cache | None = None,
 ) -> ImageCache:
-    options = Options.from_arguments(option_arguments)
+    options = ImageOptions.from_arguments(option_arguments)
     root = Root.from_arguments(root_arguments, options.placement)
     if stamps is not None:
         listing = listing_of(root, zip(rows, (FileInfo(-1, stamp) for stamp in stamps)), options.transient)
@@ -113,7 +113,7 @@ def _upgraded(state: State) -> State:
     is_folder, given = "_portable_digest" in state, os.path.expanduser(os.fsdecode(state["root"] or ""))
     path = given if is_folder else given and files.base
     root = Root(path, files.base, local=True, rows_are_relative=not is_folder, name="")
-    options = Options(
+    options = ImageOptions(
         ImageStore(form.store, form.size, form.interpolation),
         getattr(cache, "_loader", None),
         segment.identity.version,

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from onecopy.containers.shared_list import SharedList, write_rows
-from onecopy.memory.blob import Blob
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.blob import Blob
+from onecopy.sharing.containers.shared_list import SharedList, write_rows
 
 
 def share_rows(rows: Iterable[object], placement: Placement) -> SharedList:

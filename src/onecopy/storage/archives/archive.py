@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from onecopy.errors import MissingError, StorageError, UnsupportedError, warn
 from onecopy.memory.libc import Bytes
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
 from onecopy.storage import client
 from onecopy.storage.archives.index import FOLDER, ArchiveIndex, Member, Members
 from onecopy.storage.archives.source import ArchiveFile

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.memory.header import Identity
-from onecopy.memory.placement import Placement
-from onecopy.serialization.keys import fingerprint
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.blob import Blob, BlobWriter
 from onecopy.storage.archives.source import ArchiveFile
 
 _LAYOUT_VERSION = 1

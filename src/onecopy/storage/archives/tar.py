@@ -18,7 +18,7 @@ import numpy as np
 
 from onecopy.errors import StorageError
 from onecopy.memory.libc import Bytes
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
 from onecopy.storage.archives.archive import LINK, Archive, damaged
 from onecopy.storage.archives.index import FOLDER, Member, Members
 from onecopy.storage.archives.source import ArchiveFile, StreamingReader

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from PIL import Image
 from torchvision.transforms import v2
 
-from onecopy.imaging.forms import ImageType
 from onecopy.system.torch_internals import has_hooks
 from onecopy.transforms.geometry import Geometry, Unfusable
+from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Annotation, Fill, Operation
 from onecopy.transforms.random_source import Generators
 

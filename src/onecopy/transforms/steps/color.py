@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onecopy.imaging import color
-from onecopy.imaging.forms import ImageType
 from onecopy.memory.libc import Bytes
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging import color
+from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Adjust, Operation
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import (

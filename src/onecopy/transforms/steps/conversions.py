@@ -7,8 +7,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torchvision import tv_tensors
 
-from onecopy.imaging.forms import STORAGE_DTYPES, Floats, ImageType
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging.forms import STORAGE_DTYPES, Floats, ImageType
 from onecopy.transforms.masks import NUMPY_DTYPES, MaskArray, real
 from onecopy.transforms.operations import CLASSES, Annotation, NormalizePatches
 from onecopy.transforms.random_source import Generators

@@ -11,11 +11,11 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from onecopy.imaging import color
-from onecopy.imaging.forms import ImageType
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import augmentation_policies, augmentation_space
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging import color
+from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Adjust, Operation
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, require, require_bytes

@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from onecopy.imaging.forms import ImageType
-from onecopy.imaging.resize import MODES
 from onecopy.transforms import operations
 from onecopy.transforms.elementwise import Numbers, everywhere, rounded, truncated, where
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging.forms import ImageType
+from onecopy.transforms.imaging.resize import MODES
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import (
     LibraryTransform,

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from onecopy.imaging import color, geometry
-from onecopy.imaging.forms import ImageType
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging import color, geometry
+from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Adjust, Operation
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, is_unpatched, require

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
 
-from onecopy.imaging import geometry
-from onecopy.imaging.forms import ImageType
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging import geometry
+from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Fill, Perspective, Warp
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import (

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from onecopy.datasets.generic.probing import probe_indices
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import FileTable
 from onecopy.errors import MissingError, OnecopyError, PassOption, StorageError
+from onecopy.identity.probes import probe_indices
 from onecopy.storage.urls import is_url
 
 _MOST_FOLDERS_TRIED = 32

@@ -8,7 +8,7 @@ from itertools import islice
 
 from onecopy.datasets.images.files.table import NO_FILE, READ_BEFORE
 from onecopy.errors import OnecopyError
-from onecopy.memory.keyed import KeyedStore
+from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.storage.base import Storage
 from onecopy.system.threads import map_io
 

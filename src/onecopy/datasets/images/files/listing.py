@@ -11,13 +11,13 @@ from itertools import tee
 
 from xxhash import xxh3_128
 
-from onecopy.containers.shared_list import SharedList, write_rows
 from onecopy.datasets.images.files.root import Root
 from onecopy.errors import warn
-from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.memory.header import Identity
-from onecopy.memory.placement import Placement
-from onecopy.serialization.keys import fingerprint
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.blob import Blob, BlobWriter
+from onecopy.sharing.containers.shared_list import SharedList, write_rows
 from onecopy.storage.base import FileInfo, Storage
 
 Row = tuple[str, object]

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from onecopy.datasets.leaf import Indices
-from onecopy.memory.blob import Blob, BlobWriter
-from onecopy.memory.header import Identity
-from onecopy.memory.placement import Placement
-from onecopy.serialization.keys import fingerprint
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.blob import Blob, BlobWriter
 
 
 class PathIndex:

@@ -6,7 +6,7 @@ import os
 from functools import cached_property
 from typing import Any
 
-from onecopy.memory.placement import Placement
+from onecopy.memory.segments.placement import Placement
 from onecopy.storage.archives.archive import OnListed
 from onecopy.storage.base import Storage
 from onecopy.storage.folder import LocalFolder

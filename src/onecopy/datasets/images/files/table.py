@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from onecopy.containers.shared_list import SharedList
-from onecopy.datasets.generic.probing import probe_indices
 from onecopy.datasets.images.files.listing import Listing
 from onecopy.datasets.images.files.path_index import PathIndex
 from onecopy.datasets.images.files.root import Root
-from onecopy.datasets.images.options import Options
+from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.rows import with_suffix
 from onecopy.datasets.leaf import Indices
-from onecopy.serialization.keys import fingerprint
+from onecopy.identity.hashing import fingerprint
+from onecopy.identity.probes import probe_indices
+from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.storage.base import MISSING, FileInfo
 from onecopy.storage.folder import file_info
 from onecopy.storage.urls import without_credentials
@@ -41,7 +41,7 @@ class FileTable:
     """
 
     def __init__(
-        self, root: Root, rows: SharedList, options: Options, listing: Listing | None = None
+        self, root: Root, rows: SharedList, options: ImageOptions, listing: Listing | None = None
     ) -> None:
         self.root = root
         self.suffix = options.suffix

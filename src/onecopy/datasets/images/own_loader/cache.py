@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onecopy.datasets.generic.records import encode_sample
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.files.table import FileTable, local_info
-from onecopy.datasets.images.options import FileLoader, Options
+from onecopy.datasets.images.options import FileLoader, ImageOptions
 from onecopy.datasets.images.own_loader.probes import knows_loader
 from onecopy.errors import UnsupportedError, warn
-from onecopy.memory.header import State
-from onecopy.memory.keyed import ListedStore
+from onecopy.identity.code import reached_code
+from onecopy.identity.draws.unseeded import watch_for
+from onecopy.memory import codec
+from onecopy.memory.codec import encode_sample
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.records import RecordStore
-from onecopy.serialization import codec
-from onecopy.serialization.code import reached_code
+from onecopy.memory.segments.header import State
+from onecopy.memory.stores.keyed import ListedStore
+from onecopy.memory.stores.records import RecordStore
 from onecopy.storage.base import FileInfo
-from onecopy.system.unseeded import watch_for
 
 
 class Loaded(NamedTuple):
@@ -33,7 +33,9 @@ class CustomLoaderCache(ImageCache):
 
     thread_safe = False
 
-    def __init__(self, store: RecordStore, files: FileTable, options: Options, loader: FileLoader) -> None:
+    def __init__(
+        self, store: RecordStore, files: FileTable, options: ImageOptions, loader: FileLoader
+    ) -> None:
         super().__init__(store, files, options)
         self._loader = loader
         self._may_store = not isinstance(store, ListedStore) or knows_loader(

@@ -10,12 +10,13 @@ import json
 from functools import partial
 from typing import NamedTuple
 
-from onecopy.datasets.generic.evidence import Evidence
-from onecopy.datasets.generic.probing import probe, probe_indices
 from onecopy.datasets.images.files.table import FileTable, local_info
 from onecopy.datasets.images.options import FileLoader
 from onecopy.errors import RandomSourceError
-from onecopy.serialization.keys import fingerprint, qualified_name
+from onecopy.identity.hashing import fingerprint, qualified_name
+from onecopy.identity.probes import probe_indices
+from onecopy.results.cached.evidence import Evidence
+from onecopy.results.cached.probing import probe
 from onecopy.storage.base import MISSING
 from onecopy.storage.urls import without_credentials
 from onecopy.system.forking import Lost, map_in_child

@@ -1,0 +1,112 @@
+"""A call's arguments as plain values that are the same in every process, made within a microsecond or two."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import os
+from collections.abc import Callable, Iterator
+from pathlib import PosixPath
+from typing import Any
+
+import numpy as np
+
+from onecopy.attributes import ATOMS, is_a
+from onecopy.identity.draws.generators import is_generator_type
+from onecopy.identity.hashing import PATH_MAX, Hasher, UnstableValueError
+
+_NUMBERS = frozenset({type(None), bool, int, float})
+_DEEPEST = 8
+_DEFAULT = StopIteration  # It stands for a default. Nobody passes it, and `marshal` takes it.
+_Parameter = inspect.Parameter
+
+
+class Parameters:
+    """Makes `read(path)` and `read(path=path)` one call, far sooner than `Signature.bind` would."""
+
+    def __init__(self, function: Callable[..., object], *, is_bound: bool) -> None:
+        try:
+            parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        except (TypeError, ValueError):  # Most functions that are written in C.
+            parameters = []
+        kinds = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD
+        self._positional = [parameter for parameter in parameters if parameter.kind in kinds][is_bound:]
+        self._keywords = [each.name if each.kind is kinds[1] else None for each in self._positional]
+        self._defaults: dict[object, object] = {  # by name and by position
+            key: each.default
+            for position, each in enumerate(parameters[is_bound:])
+            for key in ((each.name, position) if each.kind in kinds else (each.name,))
+            if type(each.default) in ATOMS
+        }
+
+    def values(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[Any, ...], list[str]]:
+        """Return the arguments but for defaults, and the names of those at the end, which go by keyword."""
+        if not kwargs and len(args) - 1 not in self._defaults:
+            return args, []
+        rest: dict[Any, Any] = dict(kwargs)
+        filled = [*args, *(rest.pop(name, _DEFAULT) for name in self._keywords[len(args) :])]
+        filled = [_DEFAULT if self._is_default(at, value) else value for at, value in enumerate(filled)]
+        while filled and filled[-1] is _DEFAULT and len(filled) <= len(self._positional):
+            filled.pop()
+        names = sorted(name for name, value in rest.items() if not self._is_default(name, value))
+        return (*filled, *map(rest.get, names)), names
+
+    def _is_default(self, key: int | str, value: object) -> bool:
+        default = self._defaults.get(key, _DEFAULT)
+        return type(value) is type(default) and value == default
+
+    def name_unstable(self, values: tuple[object, ...], names: list[str]) -> str:
+        """Name the first argument that has no stable form."""
+        positional = [repr(parameter.name) for parameter in self._positional][: len(values) - len(names)]
+        numbered = [f"number {position + 1}" for position in range(len(positional), len(values) - len(names))]
+        for label, value in zip([*positional, *numbered, *map(repr, names)], values):
+            try:
+                plain(value, [])
+            except UnstableValueError:
+                return label
+        return "list"
+
+
+def plain(value: Any, texts: list[str], depth: int = 0, *, strict: bool = True) -> object:
+    """Return a value in the built-in types that `marshal` takes. Add the text in it to `texts`."""
+    kind = type(value)
+    if kind is str:
+        texts.append(value)
+        return value
+    if kind in _NUMBERS or value is _DEFAULT:
+        return value
+    if depth < _DEEPEST:
+        if kind is tuple or kind is list:
+            return kind.__name__, [
+                item if type(item) in _NUMBERS else plain(item, texts, depth + 1, strict=strict)
+                for item in value
+            ]
+        if kind is dict:
+            return "dict", plain([*value, *value.values()], texts, depth + 1, strict=strict)
+    if kind is PosixPath or kind is np.str_:
+        texts.append(str(value))
+        return kind.__name__, str(value)
+    if kind is bytes:
+        if len(value) < PATH_MAX:
+            texts.append(os.fsdecode(value))
+        return value
+    if kind is np.int64:
+        return "int64", int(value)
+    found: set[str] = set()
+    digest = _ArgumentHasher(strict=strict, texts=found).digest(value)
+    texts += sorted(found)
+    return kind.__name__, digest  # A Series has the digest of a frame with that one column.
+
+
+class _ArgumentHasher(Hasher):
+    def canonical(self, value: object) -> object:
+        is_consumed = is_generator_type(type(value)) or is_a(value, Iterator)
+        if self.is_strict and is_consumed and type(value) is not io.BytesIO:
+            raise UnstableValueError(
+                f"a {type(value).__name__} moves on as it is used, which a hit would not do"
+            )
+        if isinstance(value, np.ndarray) and value.dtype.kind in "SUT":  # Its text may name files.
+            return str(value.dtype), value.shape, value.tolist()
+        return super().canonical(value)

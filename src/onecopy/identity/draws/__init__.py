@@ -1,0 +1,1 @@
+"""Random generators: finding them, and noticing that code draws from one."""

@@ -1,0 +1,106 @@
+"""A batch that several threads write into, with the result that `default_collate` would give."""
+
+from __future__ import annotations
+
+import threading
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from onecopy.loader.batching.collating import collate
+from onecopy.loader.batching.columns import ArrayColumn, BatchMemory, ImageColumn, is_gathered
+from onecopy.loader.batching.readers import PendingLabel, finished
+from onecopy.samples import SCALARS, Path, replace_at
+from onecopy.transforms.lazy_image import LazyImage
+
+Column = ImageColumn | ArrayColumn
+PLACED = 0  # Stands for a value in a column while the rest of the sample is collated.
+
+
+class Batch:
+    """Images and large arrays go straight to their columns, and the rest is collated at the end."""
+
+    def __init__(self, count: int, memory: BatchMemory) -> None:
+        self._memory = memory
+        self._rests: list[Any] = [None] * count
+        self._columns: dict[Path, Column] = {}
+        self._placed: list[list[Path]] = [[]] * count  # what each sample has in columns
+        self._pending: dict[int, list[Path]] = {}  # where samples have a `PendingLabel`
+        self._lock = threading.Lock()
+
+    @property
+    def sample_bytes(self) -> int:
+        return sum(column.sample_bytes for column in list(self._columns.values()))
+
+    @property
+    def has_pending_labels(self) -> bool:
+        return bool(self._pending)
+
+    def put(self, position: int, sample: object) -> None:
+        self._placed[position] = []
+        self._pending.pop(position, None)
+        self._rests[position] = self._take(position, (), sample)
+
+    def transform_labels(self) -> None:
+        """Run the user's code for each `PendingLabel`, in the order of the samples."""
+        for position, paths in sorted(self._pending.items()):
+            for path in paths:
+                pending = reduce(getitem, path, self._rests[position])
+                self._rests[position] = replace_at(self._rests[position], path, pending.real())
+
+    def finish(self) -> Any:
+        if min(map(len, self._placed), default=0) < len(self._columns):
+            return collate(default_collate, self._samples())
+        batch = collate(default_collate, self._rests)
+        for path, column in self._columns.items():
+            batch = replace_at(batch, path, column.finish())
+        return batch
+
+    def _take(self, position: int, path: Path, value: Any) -> Any:
+        """Give a value's images and large arrays to their columns, and return the rest."""
+        kind = type(value)
+        if kind is dict:
+            return {
+                key: item if type(item) in SCALARS else self._take(position, (*path, key), item)
+                for key, item in value.items()
+            }
+        if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_make")):
+            items = [
+                item if type(item) in SCALARS else self._take(position, (*path, key), item)
+                for key, item in enumerate(value)
+            ]
+            return items if kind is tuple or kind is list else value._make(items)
+        if kind is PendingLabel:
+            self._pending.setdefault(position, []).append(path)
+            return value
+        if kind is LazyImage and not value.type.is_tensor:
+            value = value.finish()
+        column = self._columns.get(path) or self._new_column(path, value)
+        if column is None or not column.accepts(value):
+            return finished(value)
+        column.write(position, value)
+        self._placed[position].append(path)
+        return PLACED
+
+    def _new_column(self, path: Path, first: object) -> Column | None:
+        if type(first) is not LazyImage and not is_gathered(first):
+            return None
+        count, memory = len(self._rests), self._memory
+        with self._lock:
+            if path not in self._columns:
+                self._columns[path] = (
+                    ImageColumn(first.type, first.height, first.width, count, memory)
+                    if type(first) is LazyImage
+                    else ArrayColumn(first, count, memory)
+                )
+            return self._columns[path]
+
+    def _samples(self) -> list[Any]:
+        """Put the samples together again, for the rare batch whose samples are not all alike."""
+        samples = list(self._rests)
+        for position, paths in enumerate(self._placed):
+            for path in paths:
+                samples[position] = replace_at(samples[position], path, self._columns[path].item(position))
+        return samples

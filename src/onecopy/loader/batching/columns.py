@@ -1,0 +1,162 @@
+"""One field of a batch, which several threads write into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torchvision import tv_tensors
+
+from onecopy.loader.batching.device import OnDevice
+from onecopy.memory.libc import Bytes
+from onecopy.system.torch_internals import as_plain_tensors
+from onecopy.transforms.imaging.forms import STORAGE_DTYPES, Floats, ImageType
+from onecopy.transforms.imaging.render import render
+from onecopy.transforms.lazy_image import LazyImage, Patch, write_patches
+
+# Below this, `default_collate` is as quick, and fresh memory is no burden.
+_LEAST_GATHERED_BYTES = 4096
+_TENSOR_TYPES = {torch.Tensor, tv_tensors.Image, tv_tensors.Mask}  # Each is stacked into a plain tensor.
+_TENSOR_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+}
+
+
+@dataclass(frozen=True)
+class BatchMemory:
+    """Where and how one pass makes its batches."""
+
+    # Gives one piece of memory as an array to write, and as the tensor to hand out.
+    take: Callable[[tuple[int, ...], DTypeLike], tuple[NDArray[Any], torch.Tensor]]
+    channels_last: bool
+    for_device: bool  # Images then cross as bytes, a quarter of the size, and become floats over there.
+
+
+class ImageColumn:
+    """Images of one shape and dtype, which the kernel writes."""
+
+    def __init__(
+        self, image_type: ImageType, height: int, width: int, count: int, memory: BatchMemory
+    ) -> None:
+        channels, dtype = image_type.channels, image_type.dtype
+        self._like = height, width, channels, dtype
+        self._channels_last = memory.channels_last
+        # A gray image may be a mask, whose floats must be exact. The device's may differ in the last bit.
+        self._puts_off_floats = memory.for_device and image_type.floats is not None and channels == 3
+        shape = (height, width, channels) if memory.channels_last else (channels, height, width)
+        self._array, self._tensor = memory.take(
+            (count, *shape), np.uint8 if self._puts_off_floats else STORAGE_DTYPES[dtype]
+        )
+        self._floats: list[Floats | None] = [image_type.floats] * count
+        self._patches: list[Sequence[Patch]] = [()] * count
+        self.sample_bytes = height * width * channels
+
+    def fits(self, image_type: ImageType, height: int, width: int) -> bool:
+        return image_type.is_tensor and (height, width, image_type.channels, image_type.dtype) == self._like
+
+    def accepts(self, value: object) -> bool:
+        return type(value) is LazyImage and self.fits(value.type, value.height, value.width)
+
+    def write(self, position: int, image: LazyImage) -> None:
+        image.write(self._array[position], self._channels_last)
+        self._floats[position], self._patches[position] = image.type.floats, image.patches
+
+    def render(self, rows: NDArray[np.void], source: Bytes, floats: Floats | None) -> bool:
+        """Write the rows of a kernel's table. Returns False if an image could not be decoded."""
+        if self._puts_off_floats:
+            for position in rows["slot"].tolist():
+                self._floats[position] = floats
+        scale, bias = (None, None) if floats is None or self._puts_off_floats else floats
+        return not render(
+            rows, (source,), self._array, channels_last=self._channels_last, scale=scale, bias=bias
+        )
+
+    def item(self, position: int) -> torch.Tensor:
+        images = self._images(slice(position, position + 1))
+        return (images.on_host() if isinstance(images, OnDevice) else images)[0]
+
+    def finish(self) -> torch.Tensor | OnDevice:
+        return self._images(slice(None))
+
+    def _images(self, part: slice) -> torch.Tensor | OnDevice:
+        images, dtype = self._tensor[part], self._like[3]
+        if dtype is torch.bfloat16 and not self._puts_off_floats:
+            images = images.view(dtype)
+        if self._channels_last:
+            images = images.permute(0, 3, 1, 2)
+        if not self._puts_off_floats:
+            return images
+        erased = [(position, *patch) for position, own in enumerate(self._patches[part]) for patch in own]
+        return OnDevice(
+            partial(_to_floats, dtype, [(position, box) for position, box, _ in erased]),
+            images,
+            torch.from_numpy(np.array(self._floats[part], np.float32)),
+            [torch.from_numpy(np.array(values)) for _, _, values in erased],
+        )
+
+
+def _to_floats(
+    dtype: torch.dtype,
+    boxes: list[tuple[int, Any]],
+    images: torch.Tensor,
+    floats: torch.Tensor,
+    patches: list[Any],
+) -> torch.Tensor:
+    scale, bias = floats[:, :, :, None, None].unbind(1)
+    result = torch.addcmul(bias, images, scale, out=torch.empty_like(images, dtype=torch.float32))
+    for (position, box), values in zip(boxes, patches):
+        write_patches([Patch(box, values)], result[position])
+    return result.to(dtype)
+
+
+class ArrayColumn:
+    """Arrays or tensors of one shape and dtype."""
+
+    def __init__(self, first: Any, count: int, memory: BatchMemory) -> None:
+        array = _as_array(first)
+        self._like = type(first), array.dtype, array.shape
+        self._array, self._tensor = memory.take((count, *array.shape), array.dtype)
+        self._dtype = first.dtype
+        if first.dtype is torch.bfloat16:
+            self._tensor = self._tensor.view(torch.bfloat16)
+        self.sample_bytes = array.nbytes
+
+    def accepts(self, value: Any) -> bool:
+        with as_plain_tensors():
+            alike = type(value) is self._like[0] and value.dtype == self._dtype
+            return alike and value.shape == self._like[2] and is_gathered(value)
+
+    def write(self, position: int, value: object) -> None:
+        self._array[position] = _as_array(value)
+
+    def item(self, position: int) -> Any:
+        return (self._array if self._like[0] is np.ndarray else self._tensor)[position]
+
+    def finish(self) -> torch.Tensor:
+        return self._tensor
+
+
+def is_gathered(value: Any) -> bool:
+    """Tell whether a value is worth an `ArrayColumn`, and fits one."""
+    if type(value) is np.ndarray:
+        is_number = value.dtype.char in "?bBhilqefdFD" and value.dtype.isnative
+        return is_number and value.nbytes >= _LEAST_GATHERED_BYTES
+    if type(value) not in _TENSOR_TYPES:
+        return False
+    with as_plain_tensors():
+        if value.layout != torch.strided or not value.is_cpu or value.is_nested or value.requires_grad:
+            return False
+        return bool(value.nbytes >= _LEAST_GATHERED_BYTES and value.dtype in _TENSOR_DTYPES)
+
+
+def _as_array(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return value
+    with as_plain_tensors():
+        return (value.view(torch.int16) if value.dtype is torch.bfloat16 else value).numpy(force=True)

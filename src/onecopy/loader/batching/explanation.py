@@ -1,0 +1,69 @@
+"""What `Loader.explain` says."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from onecopy.datasets.images.cache import ImageCache
+from onecopy.datasets.sample_cache import SampleCache
+from onecopy.loader.batching.device import Destination
+from onecopy.loader.batching.plan import Plan, Route
+from onecopy.memory.sizes import format_size
+from onecopy.text import printable
+from onecopy.transforms.imaging import extension
+
+_CACHES_MEASURED, _SAMPLES_MEASURED = 64, 256  # the latter in each cache
+
+
+def explanation(plan: Plan, obstacle: str, workers: int, destination: Destination) -> str:
+    if not workers:
+        place = "in the training loop's own thread (num_workers=0)"
+    else:
+        place = f"in {workers} worker processes" if obstacle else f"on up to {workers} threads"
+    if obstacle:
+        lines = [f"Samples are made {place}, because {printable(obstacle)}."]
+    else:
+        lines = [f"Every step is fused: samples are written straight into their batch, {place}."]
+    alike = defaultdict(list)
+    for route in plan.routes:
+        alike[_title(route), _steps(route)].append(route.cache)
+    lines += [_block(title, steps, caches) for (title, steps), caches in alike.items()]
+    if not destination.is_host:
+        lines.append(f"Batches are copied to {destination.device}, one ahead of the loop.")
+    if extension.kernels is None:
+        lines.append("The compiled kernels are not in use, so slower ones run. `onecopy doctor` says why.")
+    return "\n".join(lines)
+
+
+def _title(route: Route) -> str:
+    title, cache = type(route.leaf).__name__, route.cache
+    if cache is None:
+        return title
+    maker = title if isinstance(cache, ImageCache) else "cache"
+    return f"{maker}({cache.name!r}), stored as {cache.store.segment.identity.form or 'its samples'}"
+
+
+def _steps(route: Route) -> str:
+    lines = (line for pipeline, example in route.calls for line in pipeline.explain(*example))
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _block(title: str, steps: str, caches: list[SampleCache | None]) -> str:
+    """Describe some leaves that are read alike."""
+    if cached := [cache for cache in caches if cache is not None]:
+        text = f"{printable(title)}, {_mean_size(cached)}:{steps or ' gathered from the cache'}"
+    else:
+        text = f"{printable(title)}:{steps or ' read as written'}"
+    return text + (f"\n  ({len(caches)} times)" if len(caches) > 1 else "")
+
+
+def _mean_size(caches: list[SampleCache]) -> str:
+    lengths: list[int] = []
+    for cache in caches[:: -(-len(caches) // _CACHES_MEASURED)]:
+        slots = np.linspace(0, len(cache.store) - 1, _SAMPLES_MEASURED).astype(np.int64)
+        lengths += [length for length in cache.store.locate(np.unique(slots)).lengths.tolist() if length >= 0]
+    if not lengths:
+        return "little or nothing cached yet"
+    return f"about {format_size(sum(lengths) // len(lengths))} a sample"

@@ -1,0 +1,156 @@
+"""Batches that need none of the user's code, made on threads of the training process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any, TypeVar
+
+from onecopy.errors import SampleError
+from onecopy.loader.batching.batch import Batch
+from onecopy.loader.batching.columns import BatchMemory
+from onecopy.loader.batching.plan import Plan
+from onecopy.loader.batching.read_ahead import ReadAhead
+from onecopy.loader.batching.readers import FusingReader, NotOnThreads, ThreadReader
+from onecopy.loader.batching.tables.drawing import Tables
+from onecopy.loader.batching.tables.rendering import Table, TableBatch
+from onecopy.loader.batching.task import Task
+from onecopy.system.threads import ThreadPool
+from onecopy.transforms.imaging.decode import DecodeError
+from onecopy.transforms.random_source import RandomSource
+
+T = TypeVar("T")
+
+# Samples that one thread takes at a time: few enough to spread a batch, enough to hide the handover.
+CHUNK = 32
+# Kernels get through this many bytes of pixels while Python holds the GIL for one sample. So a sample keeps
+# one more thread busy for each such amount, and any further thread would only fight for the GIL.
+_BYTES_PER_THREAD = 120_000
+_TABLE_SAMPLES = 512  # NumPy's cost for each call is then small beside its cost for each sample.
+
+Job = Callable[[], Any]  # Waits for a batch that is under way and returns it. The training thread calls it.
+
+
+class ThreadedBatches:
+    """The batches of one pass. With no threads, each is made when it is asked for."""
+
+    def __init__(self, plan: Plan, threads: int, memory: BatchMemory, timeout: float) -> None:
+        self._plan = plan
+        self._memory = memory
+        self._timeout = timeout or None
+        self._threads = threads
+        self._pool = ThreadPool(1)
+        self._ahead = ReadAhead(plan.caches)
+        self._tables = Tables(plan)
+
+    def jobs(self, tasks: Iterator[Task]) -> Iterator[Job]:
+        """Start each task's batch as its job is taken."""
+        group: list[Task] = []
+        samples = 0
+        try:
+            for task in tasks:
+                group.append(task)
+                samples += len(task.indices)
+                if samples >= _TABLE_SAMPLES or not (task.indices and self._tables.may_serve):
+                    whole, group, samples = group, [], 0
+                    yield from self._start(whole)
+        except Exception:  # A sampler's error comes after the batches that it gave before.
+            yield from self._start(group)
+            raise
+        yield from self._start(group)
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._ahead.close()
+        self._pool.close()
+
+    def _start(self, tasks: list[Task]) -> Iterator[Job]:
+        table = self._tables.of(tasks) if tasks and tasks[-1].indices else None
+        start = 0
+        for task in tasks:
+            if table is not None:
+                yield self._from_table(task, table, start)
+            elif len(tasks) > 1:
+                yield from self._start([task])
+            else:
+                yield self._one_by_one(task)
+            start += len(task.indices)
+
+    def _from_table(self, task: Task, table: Table, start: int) -> Job:
+        batch = TableBatch(table, start, start + len(task.indices), self._memory, self._threads)
+        if not batch.is_short:
+            self._pool.grow(self._threads)
+        results = self._spread(batch.calls, on_threads=not batch.is_short)
+
+        def finish() -> Any:
+            if not all(results()):  # Only a dataset can name the file that failed, or substitute another.
+                return self._one_by_one(task)()
+            if not table.has_pending_labels:
+                return batch.finish()
+            with RandomSource(task.key, task.position).lending_globals():
+                return batch.finish()
+
+        return finish
+
+    def _one_by_one(self, task: Task) -> Job:
+        count = len(task.indices)
+        batch, reads = Batch(count, self._memory), self._ahead.start(self._plan.dataset, task.indices)
+        size = max(1, min(CHUNK, -(-count // max(1, self._threads))))
+        results = self._spread(
+            [
+                partial(self._read, task, batch, range(at, min(at + size, count)))
+                for at in range(0, count, size)
+            ]
+        )
+
+        def finish() -> Any:
+            try:
+                return self._finish(task, batch, [position for left in results() for position in left])
+            finally:
+                self._ahead.forget(reads)
+
+        return finish
+
+    def _read(self, task: Task, batch: Batch, positions: range) -> list[int]:
+        """Read samples into their batch, and return the positions of those that a thread cannot."""
+        reader, dataset, left = ThreadReader(self._plan.pipelines, self._ahead), self._plan.dataset, []
+        for position in positions:
+            if self._pool.closed:
+                break
+            reader.random = RandomSource(task.key, task.position + position)
+            try:
+                batch.put(position, reader.read(dataset, task.indices[position]))
+            except (NotOnThreads, DecodeError):
+                left.append(position)
+            if position == positions.start:
+                helpful = 1 + (reader.work_bytes + batch.sample_bytes) // _BYTES_PER_THREAD
+                self._pool.grow(min(helpful, self._threads))
+        return left
+
+    def _finish(self, task: Task, batch: Batch, left: list[int]) -> Any:
+        """Run what needs the user's code."""
+        if left or batch.has_pending_labels:
+            reader = FusingReader(self._plan.pipelines, self._ahead)
+            with RandomSource(task.key, task.position).lending_globals():
+                for at in left:
+                    index = task.indices[at]
+                    reader.give(
+                        partial(batch.put, at), self._plan.dataset, index, task.key, task.position + at
+                    )
+                batch.transform_labels()
+        return batch.finish()
+
+    def _spread(self, calls: Sequence[Callable[[], T]], on_threads: bool = True) -> Callable[[], list[T]]:
+        """Start calls on the threads, and return the function that waits for their results."""
+        if not (self._threads and on_threads):
+            return lambda: [call() for call in calls]
+        return partial(self._results, [self._pool.submit(call) for call in calls])
+
+    def _results(self, futures: list[Future[T]]) -> list[T]:
+        if futures and wait(futures, self._timeout).not_done:
+            raise SampleError(
+                f"a batch has timed out after {self._timeout} s.",
+                remedy="Check the storage, or raise timeout.",
+            )
+        return [future.result() for future in futures]

@@ -1,0 +1,95 @@
+"""Where the images of many records lie in a cache, in the terms of the kernel's table."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onecopy.datasets.images.cache import ImageCache
+from onecopy.datasets.images.image_store import PIXELS_OFFSET
+from onecopy.datasets.leaf import CachedLeaf, Indices
+from onecopy.loader.batching.batch import PLACED
+from onecopy.loader.batching.plan import Route
+from onecopy.loader.batching.tables.records import FIELDS, Form, Record, record_of
+from onecopy.memory.libc import Bytes
+from onecopy.memory.stores.log import Located
+from onecopy.transforms.imaging import jpeg
+from onecopy.transforms.imaging.forms import RGB
+from onecopy.transforms.imaging.render import ROW
+
+_MOST_REMEMBERED = 4096
+_MOST_REMEMBERED_BYTES = 1024  # of one pickle
+
+
+class Layout(NamedTuple):
+    mapping: Bytes
+    rows: NDArray[np.void]  # For each sample, the source of its image and, if it has one, of its mask.
+    form: Form
+    rests: list[Any]  # each sample, with `PLACED` for those
+
+
+class Layouts:
+    """Finds the images of one leaf."""
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._leaf: CachedLeaf = route.leaf
+        # Most samples of a classification data set have one of a few pickles: a size and a label.
+        self._by_pickle: dict[bytes, Record] = {}
+
+    def of(self, indices: Indices) -> Layout | None:
+        """Return None unless every sample is cached, and all have one form. May raise `Unfit`."""
+        cache, slots = self._leaf._machine_cache, self._leaf._slots(indices)
+        if slots is None or len(slots) != len(indices):
+            return None
+        located = cache.store.locate(slots)
+        if located.lengths.min() < 0:
+            return None
+        if isinstance(cache, ImageCache):
+            return self._of_files(cache, located, indices)
+        return self._of_samples(located, slots)
+
+    def _of_files(self, cache: ImageCache, located: Located, indices: Indices) -> Layout | None:
+        mapping, offsets, lengths = located
+        rows, store = np.zeros(len(offsets), ROW), cache.image_store
+        if (labels := self._leaf._batch_labels(indices)) is None:
+            return None
+        if store.store == "pixels":
+            sizes = mapping.view(np.uint32)[offsets[:, None] // 4 + (0, 1)]
+            rows["offset"], rows["stride"] = offsets + PIXELS_OFFSET, 3 * sizes[:, 1]
+        elif store.store == "jpeg" or store.size is None:
+            sizes = jpeg.sizes(mapping, offsets, lengths)
+            rows["offset"], rows["nbytes"] = offsets, lengths
+        else:
+            return None
+        if not sizes.all():
+            return None
+        rows["height"], rows["width"] = sizes.T
+        labels = labels.tolist() if isinstance(labels, np.ndarray) else labels
+        return Layout(mapping, rows[:, None], Form(RGB, ((0,),)), [(PLACED, label) for label in labels])
+
+    def _of_samples(self, located: Located, slots: Indices) -> Layout | None:
+        mapping, offsets, lengths = located
+        memory, known = mapping.data, self._by_pickle
+        starts = offsets + mapping.view(np.int64)[offsets // 8]  # of the pickles, as `codec` lays them out
+        pickles = [
+            memory[start:end].tobytes() if end - start < _MOST_REMEMBERED_BYTES else b""
+            for start, end in zip(starts.tolist(), (offsets + lengths).tolist())
+        ]
+        records: list[Any] = list(map(known.get, pickles))
+        for at in [at for at, record in enumerate(records) if record is None]:
+            payload = mapping[offsets[at] : offsets[at] + lengths[at]]
+            records[at] = record = known.get(pickles[at]) or record_of(self._route, int(slots[at]), payload)
+            if record.is_constant and pickles[at] and len(known) < _MOST_REMEMBERED:
+                known[pickles[at]] = record
+        places, forms, rests, _ = zip(*records)
+        if forms.count(forms[0]) < len(forms):
+            return None
+        rows = np.zeros((len(offsets), len(forms[0].paths)), ROW)
+        values = np.frombuffer(b"".join(places), np.int64).reshape(*rows.shape, len(FIELDS))
+        for at, name in enumerate(FIELDS):
+            rows[name] = values[..., at]
+        rows["offset"] += offsets[:, None]
+        return Layout(mapping, rows, forms[0], list(rests))

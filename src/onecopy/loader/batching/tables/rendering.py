@@ -1,0 +1,119 @@
+"""Making a batch from some rows of a table, in which everything has been drawn and found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+from onecopy.loader.batching.collating import collate
+from onecopy.loader.batching.columns import BatchMemory, ImageColumn
+from onecopy.loader.batching.readers import PendingLabel
+from onecopy.memory.libc import Bytes
+from onecopy.samples import Path, replace_at
+from onecopy.transforms.imaging.forms import ImageType
+from onecopy.transforms.imaging.render import render
+
+_LEAST_CALL_NANOSECONDS = 400_000  # Handing a shorter call to a thread costs more than it gains.
+_NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_ENCODED_BYTE = 0.5, 8
+
+
+class Source(NamedTuple):
+    """One cache's part in a table."""
+
+    mapping: Bytes
+    image_type: ImageType  # after the transform
+    size: tuple[int, int]  # likewise
+    paths: tuple[Path, ...]  # to the image in a sample, and then to its mask if it has one
+    mask: tuple[tuple[int, ...], np.dtype[Any]] | None = None  # its shape and dtype, after the transform
+
+    def fits(self, other: Source) -> bool:
+        ours, theirs = self.image_type, other.image_type
+        return (ours.channels, ours.dtype, *self[2:]) == (theirs.channels, theirs.dtype, *other[2:])
+
+
+class Table:
+    def __init__(self, rows: NDArray[np.void], sources: list[Source], rests: list[Any]) -> None:
+        self.rows = rows  # for each sample, that of its image and then that of its mask
+        self.sources = sources
+        self.rests = rests  # each sample, with a placeholder for its image
+        self.encoded_bytes = int(rows["nbytes"].sum()) // len(rows)  # of a mean image
+        self.labels: NDArray[np.int64] | None = None  # if each sample is an image and an int
+        self.has_pending_labels = False
+        if sources[0].paths == ((0,),) and set(map(type, rests)) <= {tuple, list}:
+            lasts = [rest[-1] for rest in rests]
+            kinds = set(map(type, lasts))
+            self.has_pending_labels = PendingLabel in kinds
+            if kinds == {int} and set(map(len, rests)) == {2}:
+                with suppress(OverflowError):
+                    self.labels = np.array(lasts, np.int64)
+
+
+class TableBatch:
+    """The samples from `start` to `stop`. It is whole once each of `calls` has returned True."""
+
+    def __init__(self, table: Table, start: int, stop: int, memory: BatchMemory, threads: int) -> None:
+        first, rows = table.sources[0], table.rows[start:stop]
+        self._table, self._part = table, slice(start, stop)
+        self._column = column = ImageColumn(first.image_type, *first.size, len(rows), memory)
+        self._masks = first.mask and memory.take((len(rows), *first.mask[0]), first.mask[1])
+        rows["slot"] = np.arange(len(rows))[:, None]
+        each = (
+            column.sample_bytes * _NANOSECONDS_PER_BYTE + table.encoded_bytes * _NANOSECONDS_PER_ENCODED_BYTE
+        )
+        self.is_short = len(rows) * each < _LEAST_CALL_NANOSECONDS
+        size = math.ceil(len(rows) / max(1, min(threads, len(rows) * each // _LEAST_CALL_NANOSECONDS)))
+        self._pieces = [rows[at : at + size] for at in range(0, len(rows), size)]
+
+    @property
+    def calls(self) -> list[Callable[[], bool]]:
+        """Keeping these would make a cycle, which would hold the batch's memory back from being recycled."""
+        return [partial(self._render, rows) for rows in self._pieces]
+
+    def finish(self) -> Any:
+        """Return the batch. This runs the user's `target_transform`, if there is one."""
+        table, images = self._table, self._column.finish()
+        paths = table.sources[0].paths
+        if paths == ((),):
+            return images
+        if table.labels is not None:
+            return [images, torch.from_numpy(table.labels[self._part].copy())]
+        rests = table.rests[self._part]
+        if table.has_pending_labels:
+            rests = [(rest[0], rest[1].real()) if type(rest[-1]) is PendingLabel else rest for rest in rests]
+        batch = replace_at(collate(default_collate, rests), paths[0], images)
+        return replace_at(batch, paths[1], self._masks[1]) if self._masks else batch
+
+    def _render(self, rows: NDArray[np.void]) -> bool:
+        sources = self._table.sources
+        if len(sources) == 1:
+            return self._render_from(sources[0], rows)
+        for number in np.unique(rows["source"]).tolist():
+            own = rows[rows["source"][:, 0] == number]
+            own["source"] = 0
+            if not self._render_from(sources[number], own):
+                return False
+        return True
+
+    def _render_from(self, source: Source, rows: NDArray[np.void]) -> bool:
+        if self._masks:
+            _render_masks(rows[:, 1], source.mapping, self._masks[0])
+        return self._column.render(rows[:, 0], source.mapping, source.image_type.floats)
+
+
+def _render_masks(rows: NDArray[np.void], mapping: Bytes, masks: NDArray[Any]) -> None:
+    planes = masks.reshape(len(masks), 1, *masks.shape[-2:])
+    if masks.dtype == np.uint8:
+        render(rows, (mapping,), planes)
+        return
+    own, as_bytes = rows.copy(), np.empty((len(rows), *planes.shape[1:]), np.uint8)
+    own["slot"] = np.arange(len(rows))
+    render(own, (mapping,), as_bytes)
+    planes[rows["slot"]] = as_bytes

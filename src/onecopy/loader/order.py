@@ -1,0 +1,144 @@
+"""Which indices a pass of `Loader` reads, how far it has come, and going on from a saved position."""
+
+from __future__ import annotations
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from onecopy.errors import ArgumentError
+from onecopy.identity.draws.watching import GeneratorWatch
+from onecopy.loader.batching.task import Task
+from onecopy.loader.samplers.distributed import DistributedSampler, Progress
+
+
+class Order(ABC):
+    """One pass over a sampler. The position moves with `advance`, not with reading ahead."""
+
+    def __init__(self, batches: Iterable[list[Any]], position: int) -> None:
+        self.position = position
+        self._batches = batches
+
+    def tasks(self, key: bytes) -> Iterator[Task]:
+        position = self.position
+        for indices in self._batches:
+            yield Task(indices, position, key)
+            position += len(indices)
+
+    def advance(self, task: Task) -> None:
+        self.position += len(task.indices)
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Return what the loader's state holds of the position."""
+
+
+class ComputedOrder(Order):
+    """Over one of our samplers, which can start anywhere."""
+
+    def __init__(self, sampler: DistributedSampler, batch_size: int, drop_last: bool) -> None:
+        self._sampler = sampler
+        self._progress = sampler._begin()
+        start = self._progress.steps
+        indices = chain.from_iterable(sampler._lists(Progress(start)))
+        super().__init__(_grouped(indices, batch_size, drop_last), start)
+
+    def advance(self, task: Task) -> None:
+        super().advance(task)
+        self._progress.end = self.position
+
+    def state(self) -> dict[str, Any]:
+        return {"sampler": self._sampler.state_dict()}
+
+
+class ReplayedOrder(Order):
+    """Over any other sampler. To resume, it is run again from the same random state, and checked."""
+
+    def __init__(
+        self, batches: Iterable[Any], samplers: list[Any], saved: dict[str, Any] | None, rank: int
+    ) -> None:
+        self._rank = rank
+        self._count = self._digest = 0
+        if saved is None:
+            self._start: dict[str, Any] = {"samplers": [_sampler_state(sampler) for sampler in samplers]}
+            before, source = _global_states(), iter(batches)
+            first = list(islice(source, 1))  # Samplers draw their shuffle for the first index.
+            self._start["globals"] = {
+                k: v for (k, v), now in zip(before.items(), _global_states().values()) if v != now
+            }
+            super().__init__(map(list, chain(first, source)), 0)
+            return
+        self._start = saved["start"]
+        for sampler, state in zip(samplers, self._start["samplers"]):
+            _restore_sampler(sampler, state)
+        with GeneratorWatch():
+            _restore_globals(self._start["globals"])
+            source = map(list, batches)
+            super().__init__(source, 0)
+            for indices in islice(source, saved["batches"]):
+                self.advance(Task(indices, 0, b""))
+            self._batches = chain(list(islice(source, 1)), source)
+        if self._count != saved["batches"] or (rank == saved["rank"] and self._digest != saved["digest"]):
+            raise ArgumentError(
+                "cannot resume in mid-epoch: the sampler does not repeat the order that it had when the "
+                "state was saved.",
+                remedy="Load each rank's own state, seed the sampler, or use onecopy.DistributedSampler.",
+            )
+
+    def advance(self, task: Task) -> None:
+        super().advance(task)
+        self._count += 1
+        text = repr(
+            [int(i) if isinstance(i, np.integer | torch.Tensor) and not i.shape else i for i in task.indices]
+        )
+        self._digest = xxh3_64_intdigest(text.encode(), self._digest) >> 1
+
+    def state(self) -> dict[str, Any]:
+        position = {"batches": self._count, "digest": self._digest, "rank": self._rank}
+        return {"replay": {"start": self._start, **position}}
+
+
+def _grouped(indices: Iterator[int], size: int, drop_last: bool) -> Iterator[list[int]]:
+    while (batch := list(islice(indices, size))) and not (drop_last and len(batch) < size):
+        yield batch
+
+
+def _sampler_state(sampler: object) -> dict[str, Any]:
+    state = {"own": sampler.state_dict()} if hasattr(sampler, "state_dict") else {}
+    if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+        state["generator"] = generator.get_state().tolist()
+    return state
+
+
+def _restore_sampler(sampler: Any, state: dict[str, Any]) -> None:
+    if "own" in state:
+        sampler.load_state_dict(state["own"])
+    if "generator" in state:
+        sampler.generator.set_state(torch.tensor(state["generator"], dtype=torch.uint8, device="cpu"))
+
+
+def _global_states() -> dict[str, Any]:
+    """As lists of numbers, which any checkpoint format takes."""
+    numpy: Any = np.random.get_state(legacy=False)["state"]
+    return {
+        "python": list(random.getstate()[1]),
+        "numpy": [*numpy["key"].tolist(), int(numpy["pos"])] if "key" in numpy else None,
+        "torch": torch.get_rng_state().tolist(),
+    }
+
+
+def _restore_globals(states: dict[str, Any]) -> None:
+    if "python" in states:
+        random.setstate((3, tuple(states["python"]), None))
+    if "numpy" in states:
+        np.random.set_state(
+            ("MT19937", np.array(states["numpy"][:-1], np.uint32), states["numpy"][-1], 0, 0.0)
+        )
+    if "torch" in states:
+        torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8, device="cpu"))

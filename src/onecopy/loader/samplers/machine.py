@@ -1,0 +1,136 @@
+"""`MachineSampler`: each machine keeps a fixed share of the dataset, so that the cluster's RAM adds up."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sized
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from onecopy.datasets.leaf import Indices
+from onecopy.errors import ArgumentError, ClusterError
+from onecopy.fill.cluster.machines import machine_id, number_machines
+from onecopy.fill.cluster.rendezvous import join_rendezvous
+from onecopy.loader.samplers.checks import State
+from onecopy.loader.samplers.distributed import DistributedSampler
+from onecopy.loader.samplers.permutation import Permutation
+from onecopy.stored_names import public
+
+
+@public
+class MachineSampler(DistributedSampler):
+    """Gives each machine a fixed random share of the samples, which its ranks reshuffle every epoch.
+
+    Each machine then caches only its share, so the RAM of a cluster adds up.
+
+    Args:
+        dataset: Anything with a length.
+        num_replicas: The number of ranks. The default is the process group's, or 1 without a group.
+        rank: This process's rank. The default is the process group's.
+        ranks_per_machine: How many consecutive ranks are one machine. Without it, the ranks of the process
+            group find out which of them share the dataset's cache, so all must construct the sampler.
+        seed: Decides the shares and, together with the epoch, the order. All ranks must pass the same.
+
+    Example:
+        >>> sampler = onecopy.MachineSampler(train)
+        >>> onecopy.warm(train, sampler=sampler)
+        >>> loader = onecopy.Loader(train, batch_size=256, sampler=sampler)
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        *,
+        ranks_per_machine: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(dataset, num_replicas, rank, seed=seed)
+        if ranks_per_machine is None:
+            if self.num_replicas > 1 and dist.is_available() and dist.is_initialized():
+                self._machines = self._discover()
+                return
+            ranks_per_machine = int(os.environ.get("LOCAL_WORLD_SIZE") or self.num_replicas)
+        if not isinstance(ranks_per_machine, int) or ranks_per_machine < 1:
+            raise ArgumentError(
+                f"ranks_per_machine is {ranks_per_machine!r}.", remedy="Give a whole number from 1 up."
+            )
+        self._machines = [rank // ranks_per_machine for rank in range(self.num_replicas)]
+
+    def machine_indices(self) -> Indices:
+        """Return the indices of this machine's share."""
+        start, size = self._share()
+        return Permutation(self._length, int(self.seed), "shares")(np.arange(start, start + size))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last index that was given out, and each rank's machine."""
+        return {**super().state_dict(), "machines": list(self._machines)}
+
+    def load_state_dict(self, state: State) -> None:
+        """Make the next pass go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned on any rank. The machines may change between epochs, but not
+                within one.
+        """
+        self._check_state(state, "MachineSampler", "machines")
+        theirs = list(state["machines"])
+        if theirs != self._machines and 0 < state["steps"] * len(theirs) < self._length:
+            raise ArgumentError(
+                f"the state was saved in mid-epoch by {len(theirs)} ranks on {max(theirs) + 1} machines. "
+                f"These {self.num_replicas} ranks on {max(self._machines) + 1} have other shares.",
+                remedy="Resume with the same layout, or leave the state out and "
+                "start the epoch anew with set_epoch.",
+            )
+        super().load_state_dict(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state["machines"] = state.pop("_machines")
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_machines" if name == "machines" else name: state[name] for name in state})
+
+    def _discover(self) -> list[int]:
+        """Ask all ranks, and return the number of each one's machine."""
+        if self.num_replicas != dist.get_world_size():
+            raise ArgumentError(
+                f"num_replicas is {self.num_replicas}, and the process group has {dist.get_world_size()} "
+                "ranks, so it cannot tell which replicas share a machine.",
+                remedy="Pass ranks_per_machine.",
+            )
+        with join_rendezvous(dist.group.WORLD, "MachineSampler()") as rendezvous:
+            everyone = rendezvous.gather(
+                (self.rank, (self._length, int(self.seed)), machine_id(self.dataset))
+            )
+        ranks, settings, ids = zip(*sorted(everyone, key=lambda answer: answer[0]))
+        if ranks != tuple(range(self.num_replicas)):
+            raise ClusterError(f"the processes passed the ranks {list(ranks)}. Each needs one of its own.")
+        for rank, (length, seed) in enumerate(settings):
+            if (length, seed) != settings[0]:
+                raise ClusterError(
+                    f"rank {rank} has {length:,} samples and seed {seed}, and rank 0 has "
+                    f"{settings[0][0]:,} and {settings[0][1]}, so their shares would overlap.",
+                    remedy="Give all the same dataset and seed.",
+                )
+        return number_machines(ids)
+
+    def _share(self) -> tuple[int, int]:
+        """Return where this machine's share starts in the fixed order, and its size."""
+        own, ranks = self._machines[self.rank], self.num_replicas
+        sizes = [len(range(rank, self._length, ranks)) for rank in range(ranks)]
+        start = sum(size for size, machine in zip(sizes, self._machines) if machine < own)
+        size = sum(size for size, machine in zip(sizes, self._machines) if machine == own)
+        return (start, size) if size else (0, min(1, self._length))  # With no share, it pads.
+
+    def _epoch_order(self) -> Callable[[Indices], Indices]:
+        own = self._machines[self.rank]
+        peers = [rank for rank, machine in enumerate(self._machines) if machine == own]
+        start, size = self._share()
+        fixed = Permutation(self._length, int(self.seed), "shares")
+        shuffle = Permutation(size, int(self.seed), int(self.epoch), own)
+        return lambda steps: fixed(start + shuffle((steps * len(peers) + peers.index(self.rank)) % size))

@@ -1,6 +1,0 @@
-"""The store with open-ended keys, and a listing's view of it."""
-
-from onecopy.memory.keyed.listed import Entries, ListedStore
-from onecopy.memory.keyed.store import KeyedStore
-
-__all__ = ["Entries", "KeyedStore", "ListedStore"]

@@ -1,0 +1,172 @@
+"""The start of every segment: what it holds and in which format. See docs/format.md."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from onecopy.errors import StorageError
+
+FORMAT_VERSION = 2
+HEADER_BYTES = 16384
+STATE_OFFSET = 64
+SLOTS_KIND = "slots"  # of a listing's slots, whose evidence is the `inode_digest` of their keyed store
+_DESCRIPTION_OFFSET = 256
+_MAGIC = b"ONECOPY\0"
+_PREFIX = struct.Struct("<8sIIQ")  # magic, format version, the description's length and checksum
+# The evidence lies outside the description, so that one small write adds it to a file of format 1.
+_EVIDENCE_OFFSET, _EVIDENCE_BYTES = 32, 16
+_NAME_CHARACTERS, _FORM_CHARACTERS = 1024, 160
+# The body starts on a boundary that every page size divides.
+_BODY_ALIGNMENT = 65536
+
+
+class State(IntEnum):
+    """Words that the current users of a segment share. The first user of a kept file zeroes them."""
+
+    CHECKED = 0  # what an earlier run left has been looked over
+    GRANTED = 1  # the offset up to which the budget allows records
+    FULL = 2  # the budget has said no
+    WARNED = 3  # someone has said that the cache is full
+    CURSOR = 4  # where processes that fill together take their next work
+    STORED = 5  # entries that a keyed store has had, or that one listing has added to it
+    RUN = 6  # a random number that holds until a keyed store's last user leaves
+    REPLACED = 7  # a compacted copy has taken this file's name
+    RECHECKS = 8  # how often a listing's slots have been emptied
+    TIDIED = 9  # someone has looked for the records of files that are gone
+    CLIPPED = 10  # someone has warned of an image with more than 8 bits a pixel
+    DREW = 11  # someone has warned of a load that drew random numbers
+
+
+class DamagedError(StorageError):
+    """A segment's header cannot be read."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a segment holds."""
+
+    kind: str  # what made it, in one word for `onecopy ls`
+    name: str
+    key: str  # hexadecimal digest of all that is certain about the content
+    slots: int = 0
+    # Digests of a few samples, None where loading one failed. They are compared apart from the key, so
+    # that one failed read cannot make a second cache.
+    probes: tuple[str | None, ...] = ()
+    version: str = ""  # digest of the user's `version`
+    lineage: str = ""  # digest of what stays the same when only the source's files change
+    # 32 hexadecimal digits: a digest of the source's code and of the files that it names. It is compared
+    # apart from the key, so that a kept file of format 1, which has none, can still be found.
+    evidence: str = ""
+    form: str = ""  # how samples are stored, for `onecopy ls`; never compared
+    keyed: bool = False  # whether the slots hold a keyed store's index
+    note: str = ""  # what its maker leaves for later users; never compared
+    format_version: int = field(default=FORMAT_VERSION, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.name[-_NAME_CHARACTERS:])
+        object.__setattr__(self, "form", self.form[:_FORM_CHARACTERS])
+        object.__setattr__(self, "probes", tuple(self.probes))
+
+    @property
+    def stem(self) -> str:
+        """The name of a new segment."""
+        return f"{self.key}-{xxh3_64_hexdigest((json.dumps(self.probes) + self.evidence).encode())}"
+
+    @property
+    def body_offset(self) -> int:
+        return -(-(HEADER_BYTES + 8 * self.slots) // _BODY_ALIGNMENT) * _BODY_ALIGNMENT
+
+    @property
+    def lacks_some_probes(self) -> bool:
+        """Whether it may match a segment of another stem, because some of its probes have failed."""
+        return not all(self.probes) and any(self.probes)
+
+    def matches(self, other: Identity) -> bool:
+        return self.evidence == other.evidence and self._matches_but_for_evidence(other)
+
+    def may_adopt(self, other: Identity) -> bool:
+        """Tell whether a kept file that was made without evidence holds this content."""
+        # If every probe failed, nothing shows which of several similar sources filled the file.
+        confirmed = not self.probes or any(ours and theirs for ours, theirs in zip(self.probes, other.probes))
+        return not other.evidence and confirmed and self._matches_but_for_evidence(other)
+
+    def _matches_but_for_evidence(self, other: Identity) -> bool:
+        if (self.key, self.slots, self.keyed) != (other.key, other.slots, other.keyed):
+            return False
+        if len(self.probes) != len(other.probes):
+            return False
+        verdicts = [ours == theirs for ours, theirs in zip(self.probes, other.probes) if ours and theirs]
+        return all(verdicts) if verdicts else self.probes == other.probes
+
+    def outdates(self, other: Identity) -> bool:
+        """Tell whether this is a later state of the other's source, so that the other need not be kept."""
+        if (self.kind, self.name) != (other.kind, other.name) or self.matches(other):
+            return False
+        if self.version != other.version:
+            return True
+        if self.lineage and other.lineage:
+            return self.lineage == other.lineage
+        return bool(other.evidence) and self._matches_but_for_evidence(other)
+
+
+def inode_digest(inode: tuple[int, int]) -> str:
+    return f"{inode[0] + 1:016x}{inode[1]:016x}"
+
+
+def initialize(fd: int, identity: Identity) -> None:
+    """Lay out an empty segment. The magic goes last, so that a half-made one is never taken for whole."""
+    # Allocated now: touching a hole in a mapping on a full tmpfs is SIGBUS, even for a read.
+    os.posix_fallocate(fd, 0, HEADER_BYTES + 8 * identity.slots)
+    if os.fstat(fd).st_size < identity.body_offset:
+        os.ftruncate(fd, identity.body_offset)
+    fields = asdict(identity)
+    write_evidence(fd, fields.pop("evidence"))
+    version = fields.pop("format_version")
+    description = json.dumps(fields).encode()
+    os.pwrite(fd, description, _DESCRIPTION_OFFSET)
+    os.pwrite(fd, _PREFIX.pack(_MAGIC, version, len(description), xxh3_64_intdigest(description)), 0)
+
+
+def write_evidence(fd: int, evidence: str) -> None:
+    os.pwrite(fd, int(evidence or "0", 16).to_bytes(_EVIDENCE_BYTES, "big"), _EVIDENCE_OFFSET)
+
+
+def read_identity(fd: int, where: str) -> Identity:
+    data = os.pread(fd, HEADER_BYTES, 0)
+    if len(data) < HEADER_BYTES:
+        raise DamagedError(f"{where} is cut short")
+    magic, version, length, checksum = _PREFIX.unpack_from(data)
+    if magic == _MAGIC and version > FORMAT_VERSION:
+        raise StorageError(
+            f"{where} has format version {version}, which is newer than this onecopy reads "
+            f"({FORMAT_VERSION}).",
+            remedy="Upgrade onecopy, or delete the file.",
+        )
+    description = data[_DESCRIPTION_OFFSET : _DESCRIPTION_OFFSET + length]
+    if version < 1 or (magic, checksum) != (_MAGIC, xxh3_64_intdigest(description)):
+        raise DamagedError(f"{where} has a damaged header")
+    evidence = data[_EVIDENCE_OFFSET : _EVIDENCE_OFFSET + _EVIDENCE_BYTES]
+    try:
+        fields = json.loads(description)
+        identity = Identity(
+            **fields, evidence=evidence.hex() if any(evidence) else "", format_version=version
+        )
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        raise DamagedError(f"{where} has a damaged header") from error
+    texts = identity.kind, identity.name, identity.key, identity.version, identity.lineage, identity.form
+    sound = {*map(type, texts)} == {str} and identity.key.isascii() and type(identity.slots) is int
+    if not sound or identity.slots < 0:
+        raise DamagedError(f"{where} has a damaged header")
+    if os.fstat(fd).st_size < identity.body_offset:
+        raise DamagedError(f"{where} is cut short")
+    return identity
+
+
+def reset_state(fd: int) -> None:
+    os.pwrite(fd, bytes(_DESCRIPTION_OFFSET - STATE_OFFSET), STATE_OFFSET)

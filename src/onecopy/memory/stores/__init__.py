@@ -1,0 +1,1 @@
+"""What a segment holds: records by slot, records by key, or one blob."""

@@ -1,0 +1,223 @@
+"""A store whose keys nobody lists first, which every process on the machine can read.
+
+1. A key is a digest of 16 bytes, and is compared in full. Its stamp is a number that stands for the state
+   of what was read, such as a file's size and time. A new stamp replaces the entry.
+2. Readers take no lock. Writers append a record and then set its cell, under the write lock.
+3. A replaced record stays where it is for as long as anyone has the store open, so its word can be kept.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onecopy.memory.libc import Buffer, Bytes
+from onecopy.memory.segments.header import Identity, State
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.segments.segment import READERS_BYTE, Segment
+from onecopy.memory.sizes import format_size
+from onecopy.memory.stores import log
+from onecopy.memory.stores.keyed import upkeep
+from onecopy.memory.stores.keyed.index import KEY, LOW, REMOVED, SLOTS, CellTable, KeyIndex, Slot, highs_of
+from onecopy.memory.stores.log import EMPTY, HEAD, HEAD_BYTES, UNPROVEN, RecordLog, Words
+from onecopy.system import locks
+
+_ZEROS_BYTES = 1 << 20
+
+
+class KeyedStore:
+    """Payloads by key. A stamp of 0 in a lookup accepts any entry."""
+
+    def __init__(self, segment: Segment) -> None:
+        """Use `open`."""
+        self._attach(segment, *segment.map_front())
+        if not self.state[State.CHECKED] and (lost := self.log.lock.call(self._take_over)):
+            self.log.report_damage(f"is cut short or has a damaged index, and has lost {lost:,} entries")
+        locks.hold_shared(segment.fd, READERS_BYTE)
+
+    def _attach(self, segment: Segment, state: memoryview, slots: memoryview) -> None:
+        self.segment, self.state = segment, state
+        self.index = KeyIndex(segment, slots)
+        self.log = RecordLog(segment, state, lambda: slots[Slot.FREED_BYTES])
+
+    @classmethod
+    def open(cls, identity: Identity, placement: Placement) -> KeyedStore:
+        while True:
+            store = cls(Segment.open(replace(identity, slots=SLOTS, keyed=True), placement))
+            if not store.state[State.REPLACED] or os.fstat(store.segment.fd).st_nlink:
+                return store
+            store.close()  # A compacted copy has taken this file's place.
+
+    @classmethod
+    def find(cls, identity: Identity, placement: Placement) -> KeyedStore | None:
+        """Like `open`, but create none."""
+        segment = Segment.find(replace(identity, slots=SLOTS, keyed=True), placement)
+        if segment is None:
+            return None
+        with closing(segment):
+            return cls.open(segment.identity, placement)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return KeyedStore, (self.segment,)
+
+    def duplicate(self) -> KeyedStore:
+        """Return a handle of the same store that closes on its own."""
+        return KeyedStore(self.segment.duplicate())
+
+    def close(self) -> None:
+        self.log.close()
+        closed = log.ClosedWords(self.segment)
+        self._attach(self.segment, closed, closed)  # type: ignore[arg-type]
+
+    def count(self) -> int:
+        """Count the entries in the index itself, since a counter may be wrong after a kill."""
+        while True:
+            table, count = self.index.table, sum(map(len, self.index.entries()))
+            if table == self.index.table:
+                return count
+
+    @property
+    def nbytes(self) -> int:
+        """The room that the records take, without the index."""
+        others = self.index.slots[Slot.FREED_BYTES] + self.index.table.extent[1]
+        return max(0, self.segment.size() - self.segment.identity.body_offset - others)
+
+    @property
+    def full(self) -> bool:
+        return self.log.quota.spent
+
+    def has(self, key: bytes, stamp: int = 0) -> bool:
+        stored = self.stamp(key)
+        return stored is not None and stamp in (0, stored)
+
+    def stamp(self, key: bytes) -> int | None:
+        """Return the stamp of a key's entry, if it has one."""
+        _, stamp, word = self.index.find(*KEY.unpack(key))
+        return stamp if word > REMOVED else None
+
+    def contains(self, keys: Words, stamps: Words | None = None) -> NDArray[np.bool_]:
+        """Do as `has` for an (n, 2) array of keys."""
+        stored, words = self.index.find_many(keys)
+        return np.asarray((words != EMPTY) & (stamps is None or (stamps == 0) | (stamps == stored)))
+
+    def get(self, key: bytes, stamp: int = 0) -> Bytes | None:
+        """Return a copy of a key's payload."""
+        low, high = KEY.unpack(key)
+        _, stored, word = self.index.find(low, high)
+        if word <= REMOVED or (stamp and stamp != stored):
+            return None
+        if (record := self.log.read(word)) is not None:
+            tag, length, _, _, second_tag = HEAD.unpack_from(record)  # type: ignore[arg-type]
+            if self.prove(record, key, word) if word & UNPROVEN else tag == low and second_tag == high:
+                return record[HEAD_BYTES : HEAD_BYTES + length]
+        self.remove(key, word)
+        self.log.report_damage("has a damaged record")
+        return None
+
+    def put(self, key: bytes, parts: Sequence[Buffer], stamp: int = 0, note: bytes = b"") -> bool:
+        """Store flat buffers as a key's payload, with a note for `notes`. Returns False if it is full."""
+        log.check_size(parts, lambda: f"a result for {self.segment.identity.name!r}")
+        if not self.full:
+            record = log.make_record(parts, KEY.unpack(key), note)
+            if self.log.lock.call(self.append, key, stamp, record):
+                return True
+        self.log.warn_full(lambda: f"{format_size(self.nbytes)}, with {self.count():,} entries")
+        return False
+
+    def remove(self, key: bytes, word: int | None = None) -> None:
+        """Remove a key's entry: only if it is still the record `word`, where that is given."""
+        self.log.lock.call(self._remove, key, word)
+
+    def keys(self) -> Words:
+        """Return the keys of all entries, as an (n, 2) array."""
+        keys = [np.stack([cells[:, LOW], highs_of(cells)], axis=1) for cells in self.index.entries()]
+        return np.concatenate([np.empty((0, 2), np.uint64), *keys])
+
+    def note(self, key: bytes) -> bytes | None:
+        """Return what `put` was given as a key's note. It is not matched to the record's checksum."""
+        word = self.index.find(*KEY.unpack(key))[2]
+        return self.log.read_note(word) if word > REMOVED else None
+
+    def notes(self) -> Iterator[tuple[bytes, int, bytes]]:
+        """Yield each entry's key, stamp and note. The order is that of the keys, and so as good as random."""
+        for cells in self.index.entries():
+            for low, check, stamp, word in map(np.ndarray.tolist, cells):
+                yield KEY.pack(low, check ^ stamp ^ word >> 1), stamp, self.log.read_note(word)
+
+    def prove(self, record: Bytes, key: bytes, word: int) -> bool:
+        """Match an unproven record to its key and checksum, so that no other reader need do so."""
+        low, high = KEY.unpack(key)
+        tag, _, _, _, second_tag = HEAD.unpack_from(record)  # type: ignore[arg-type]
+        if (tag, second_tag) != (low, high) or not log.is_intact(record):
+            return False
+        place, stamp, found = self.index.find(low, high)
+        if found == word:
+            self.index.write(place, low, high, stamp, word ^ UNPROVEN)
+        return True
+
+    def append(self, key: bytes, stamp: int, record: list[Buffer]) -> int:
+        """Store a record unless the key has one, and return its word or EMPTY. Call it under the lock."""
+        low, high = KEY.unpack(key)
+        index, slots = self.index, self.index.slots
+        place, stored, old = index.find(low, high)
+        if old > REMOVED and stamp in (0, stored):
+            return old
+        if old == EMPTY and (not place or slots[Slot.USED_CELLS] >= index.table.most_used_cells):
+            if not self._grow():
+                return EMPTY
+            place, _, old = index.find(low, high)
+        size, table = sum(map(len, record)), slots[Slot.TABLE]
+        if not place or (offset := self.log.append_or_give_up(record, size)) is None:
+            return EMPTY
+        if table != slots[Slot.TABLE]:  # It grew while this process was stopped.
+            place, _, old = index.find(low, high)
+        if not place or not index.write(place, low, high, stamp, word := log.make_word(offset, size)):
+            return EMPTY
+        slots[Slot.USED_CELLS] += old == EMPTY
+        slots[Slot.ENTRIES] += old <= REMOVED
+        self.state[State.STORED] += 1
+        return word
+
+    def _remove(self, key: bytes, word: int | None) -> None:
+        low, high = KEY.unpack(key)
+        place, _, found = self.index.find(low, high)
+        if found > REMOVED and (word is None or word | UNPROVEN == found | UNPROVEN):
+            self.index.write(place, low, high, 0, REMOVED)
+            self.index.slots[Slot.ENTRIES] = max(0, self.index.slots[Slot.ENTRIES] - 1)
+
+    def _grow(self) -> bool:
+        """Move the entries to a new table. Returns False if there is no room for one."""
+        index, old, entries = self.index, self.index.table, self.count()
+        size = CellTable.at(0, entries).extent[1]
+        whole, rest = divmod(size, _ZEROS_BYTES)
+        start = self.log.append_or_give_up([bytes(_ZEROS_BYTES)] * whole + [bytes(rest)], size)
+        if start is None:
+            return False
+        new = CellTable.at(start, entries)
+        if (count := index.fill(new, index.entries())) is None:
+            self.log.quota.give_up(0)
+            return False
+        if index.table == old:  # Or another process has done it, while this one was stopped.
+            index.slots[Slot.ENTRIES] = index.slots[Slot.USED_CELLS] = count
+            index.slots[Slot.TABLE], new = new.word, old
+        index.slots[Slot.FREED_BYTES] += new.extent[1]
+        self.segment.punch(*new.extent)
+        return True
+
+    def _take_over(self) -> int:
+        """Make a new segment, or one of an earlier run, ready for use. Returns how many entries are lost."""
+        if self.state[State.CHECKED]:
+            return 0
+        lost = 0
+        if self.segment.is_file:
+            lost = upkeep.distrust_earlier_run(self.index)
+            upkeep.reclaim(self.index, self.state)
+        self.state[State.STORED] = self.index.slots[Slot.ENTRIES]
+        self.state[State.RUN] = int.from_bytes(os.urandom(8), "little")
+        self.state[State.CHECKED] = 1
+        return lost

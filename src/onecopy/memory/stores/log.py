@@ -1,0 +1,225 @@
+"""The body of a store: records, which are appended and never change. See docs/format.md.
+
+1. A record is complete before a word points to it, so a killed writer costs space, never data.
+2. Records are written with O_APPEND, so two writers never overlap even if one of them was stopped in the
+   middle and the other went on without the lock. The lock saves space: it keeps a sample from being
+   stored twice, and the budget exact.
+3. Readers take no lock. They reach a record's bytes through the offset in its word, and that dependency
+   orders the two reads on every processor.
+4. What an earlier run left in a file is unproven until a reader has matched it to its checksum.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from onecopy.errors import SampleError, warn
+from onecopy.memory.libc import Buffer, Bytes
+from onecopy.memory.segments.header import State
+from onecopy.memory.segments.segment import WRITE_BYTE, Segment
+from onecopy.memory.sizes import format_size
+from onecopy.memory.stores.quota import Quota
+
+Words = NDArray[np.uint64]
+Integers = NDArray[np.int64]
+
+MAX_RECORD_BYTES = 10**9
+
+# A word is 0 (empty), 1 (no record), or offset / 64 << 25 | size / 64 << 1 | unproven.
+EMPTY, FAILED, UNPROVEN = 0, 1, 1
+UNIT = 64
+_OFFSET_SHIFT = 25
+_SIZE_MASK = (1 << 24) - 1
+_MAX_OFFSET = UNIT << (64 - _OFFSET_SHIFT)
+
+# A tag, the lengths of the payload and of the note after it, the checksum of both, and a second tag.
+HEAD = struct.Struct("<QIIQQ")
+HEAD_BYTES = HEAD.size
+
+
+class Located(NamedTuple):
+    """Payloads in one mapping. Writing to it is a segfault, so it must never reach a user."""
+
+    mapping: Bytes
+    offsets: Integers
+    lengths: Integers  # -1 where there is no payload
+
+
+class RecordLog:
+    """Reads and appends records. `freed` gives the bytes of the body that have been given back."""
+
+    def __init__(self, segment: Segment, state: memoryview, freed: Callable[[], int] = int) -> None:
+        self.segment = segment
+        self.lock = segment.lock(WRITE_BYTE)
+        self.quota = Quota(segment, state, _MAX_OFFSET, freed)
+        self._state = state
+        self._known_size = 0
+        self._mapping: Bytes = np.empty(0, np.uint8)
+        self._damage_reported = False
+
+    def close(self) -> None:
+        with self.lock.threads:  # None may write through a number that is about to name another file.
+            self.segment.close()
+        self.lock.close()
+        self._known_size = 0
+        self._mapping = np.empty(0, np.uint8)
+
+    def read(self, word: int) -> Bytes | None:
+        """Return a copy of a record, or None if the file does not hold all of it."""
+        offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+        if not size or (offset + size > self._known_size and not self._reaches(offset + size)):
+            return None
+        record = np.empty(size, np.uint8)
+        return record if os.preadv(self.segment.fd, [record], offset) == size else None  # type: ignore[list-item]
+
+    def view(self, word: int) -> Bytes | None:
+        """Like `read`, but return the record in place."""
+        offset = (word >> _OFFSET_SHIFT) * UNIT
+        end = offset + (word >> 1 & _SIZE_MASK) * UNIT
+        if end == offset or (end > self._known_size and not self._reaches(end)):
+            return None
+        return self._mapped(end)[offset:end]
+
+    def read_note(self, word: int) -> bytes:
+        offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+        head = os.pread(self.segment.descriptor(), HEAD_BYTES, offset).ljust(HEAD_BYTES, b"\0")
+        _, length, note_length, _, _ = HEAD.unpack(head)
+        if HEAD_BYTES + length + note_length > size:
+            return b""
+        return os.pread(self.segment.fd, note_length, offset + HEAD_BYTES + length)
+
+    def locate(self, words: Words, tags: Words | None) -> Located:
+        """Find the payloads of many proven records, and check their first tags if those are given."""
+        offsets, sizes = extents(words)
+        end = int((offsets + sizes).max(initial=0))
+        if end > self._known_size:
+            self._reaches(end)
+        found = (sizes > 0) & (words & np.uint64(UNPROVEN) == 0) & (offsets + sizes <= self._known_size)
+        offsets *= found
+        mapping = self._mapped(max(min(end, self._known_size), UNIT))
+        lengths = mapping.view(np.uint32)[offsets // 4 + 2].astype(np.int64)
+        found &= lengths <= sizes - HEAD_BYTES
+        if tags is not None:
+            found &= mapping.view(np.uint64)[offsets // 8] == tags
+        return Located(mapping, offsets + HEAD_BYTES, np.where(found, lengths, -1))
+
+    def read_many(self, words: Words, sizes: Integers, out: Bytes) -> NDArray[np.bool_]:
+        """Copy records of the expected sizes end to end, and return which of them were there."""
+        offsets, actual = extents(words)
+        whole, places = actual == sizes, np.cumsum(sizes) - sizes
+        firsts = np.flatnonzero(np.diff(offsets - places, prepend=-1 - len(out)))  # of runs of neighbours
+        for first, last, run in zip(firsts, [*firsts[1:], None], np.split(out, places[firsts[1:]])):
+            if os.preadv(self.segment.descriptor(), [run], offsets[first]) < len(run):  # type: ignore[list-item]
+                whole[first:last] = False
+        return np.asarray(whole)
+
+    def append(self, parts: Sequence[Buffer], size: int) -> int | None:
+        """Write at the end, and return the offset or None if there is no room. Call it under the lock."""
+        fd = self.lock.descriptor()
+        while True:
+            before = os.lseek(fd, 0, os.SEEK_END)
+            offset = -(-before // UNIT) * UNIT
+            if not self.quota.covers(offset, offset + size):
+                return None
+            written = self.segment.append(fd, [bytes(offset - before), *parts])
+            if written and os.lseek(fd, 0, os.SEEK_CUR) != before + written:
+                continue  # A writer that had been stopped came in between, so the offset is unknown.
+            if before + written == offset + size:
+                return offset
+            self.segment.punch(before, written)
+            return None
+
+    def append_or_give_up(self, parts: Sequence[Buffer], size: int) -> int | None:
+        """Like `append`, but the store is full from now on if there is no room."""
+        offset = self.append(parts, size)
+        if offset is None:
+            self.quota.give_up(-(-self.segment.size() // UNIT) * UNIT + size)
+        return offset
+
+    def warn_full(self, contents: Callable[[], str]) -> None:
+        """Say that the store is full, once for all the processes that use it."""
+        if not self._state[State.WARNED] and self.lock.call(self.quota.first_to_warn):
+            cause, remedy = self.quota.cause_and_remedy()
+            warn(
+                f"the cache {self.segment.identity.name!r} is full at {contents()}: {cause}. The rest are "
+                f"read from the source each time. {remedy}, or store smaller samples."
+            )
+
+    def report_damage(self, what: str) -> None:
+        if not self._damage_reported:
+            self._damage_reported = True
+            warn(f"the cache {self.segment.identity.name!r} {what}. What is lost is loaded again.")
+
+    def _reaches(self, end: int) -> bool:
+        size = self._known_size = self.segment.size()
+        return end <= size
+
+    def _mapped(self, end: int) -> Bytes:
+        mapping = self._mapping
+        if end > len(mapping):
+            # Twice the size, since each new mapping of a growing file faults its pages in again.
+            mapping = self._mapping = self.segment.map(0, max(end, self._known_size) // 8 * 16, "read")
+        return mapping
+
+
+def check_size(parts: Sequence[Buffer], what: Callable[[], str]) -> None:
+    if (length := sum(map(len, parts))) > MAX_RECORD_BYTES:
+        raise SampleError(
+            f"{what()} takes {format_size(length)}, and the limit is {format_size(MAX_RECORD_BYTES)}.",
+            remedy="Split it into smaller samples.",
+        )
+
+
+def make_record(parts: Sequence[Buffer], tags: tuple[int, int], note: bytes = b"") -> list[Buffer]:
+    """Return the buffers of a record whose payload is the flat buffers `parts`."""
+    length, checksum = sum(map(len, parts)), xxh3_64()
+    for part in (*parts, note):
+        checksum.update(part)  # type: ignore[arg-type]
+    head = HEAD.pack(tags[0], length, len(note), checksum.intdigest(), tags[1])
+    return [head, *parts, note + bytes(-(HEAD_BYTES + length + len(note)) % UNIT)]
+
+
+def is_intact(record: Bytes) -> bool:
+    """Match a record to its checksum."""
+    _, length, note_length, checksum, _ = HEAD.unpack_from(record)  # type: ignore[arg-type]
+    content = record[HEAD_BYTES : HEAD_BYTES + length + note_length]
+    intact: bool = xxh3_64_intdigest(content) == checksum  # type: ignore[arg-type]
+    return intact and len(content) == int(length + note_length)
+
+
+def make_word(offset: int, size: int) -> int:
+    return offset // UNIT << _OFFSET_SHIFT | size // UNIT << 1
+
+
+def make_words(offsets: Integers, sizes: Integers) -> Words:
+    return np.asarray(
+        (offsets // UNIT).astype(np.uint64) << _OFFSET_SHIFT | (sizes // UNIT << 1).astype(np.uint64)
+    )
+
+
+def extents(words: Words) -> tuple[Integers, Integers]:
+    """Return the offsets and sizes of records. Both are 0 where a word names none."""
+    offsets, sizes = words >> _OFFSET_SHIFT, words >> 1 & _SIZE_MASK
+    return offsets.astype(np.int64) * UNIT, sizes.astype(np.int64) * UNIT
+
+
+def lie_in_body(words: Words, segment: Segment) -> NDArray[np.bool_]:
+    offsets, sizes = extents(words)
+    return (offsets >= segment.identity.body_offset) & (offsets + sizes <= segment.size())
+
+
+class ClosedWords:
+    """Stands in for mapped words after `close`, so that the hot path needs no check of its own."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+
+    def __getitem__(self, _: object) -> int:
+        return self._segment.descriptor()

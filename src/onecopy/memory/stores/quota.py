@@ -1,0 +1,63 @@
+"""How far a record store may grow, and telling the user once when it may not.
+
+1. The budget is asked for a grant at a time, which all writers of the segment draw on.
+2. Only the holder of the write lock changes the shared words.
+3. `max_bytes` stops one handle, since another may have been given more. The budget stops them all.
+"""
+
+import math
+from collections.abc import Callable
+
+from onecopy.memory.segments.header import State
+from onecopy.memory.segments.segment import Segment
+
+_LEAST_GRANT_BYTES, _MOST_GRANT_BYTES = 128 << 10, 4 << 20
+
+
+class Quota:
+    def __init__(
+        self, segment: Segment, state: memoryview, most_offset: int, freed: Callable[[], int]
+    ) -> None:
+        self._freed = freed
+        self._segment = segment
+        self._state = state
+        self._most_offset = most_offset
+        max_bytes = segment.placement.max_bytes
+        self._own_end = math.inf if max_bytes is None else segment.identity.body_offset + max_bytes
+        self._at_max_bytes = False
+
+    @property
+    def spent(self) -> bool:
+        return self._at_max_bytes or bool(self._state[State.FULL])
+
+    def covers(self, start: int, end: int) -> bool:
+        """Tell whether the body may grow from one offset to another."""
+        if end - self._freed() > self._own_end:
+            return False
+        if end > self._state[State.GRANTED]:
+            # A user who names a size has thought about the rest of the job, so less is held back.
+            spare = self._segment.spare_bytes(1.0 if self._segment.placement.max_bytes is None else 0.5)
+            if end - start > spare or end > self._most_offset:
+                return False
+            # In step with the cache's size: hundreds of caches may each hold a grant of the same free RAM.
+            grant = min(max(_LEAST_GRANT_BYTES, start // 16), _MOST_GRANT_BYTES, spare)
+            self._state[State.GRANTED] = min(max(end, start + grant), self._most_offset)
+        return True
+
+    def give_up(self, end: int) -> None:
+        """Stop for good, short of an offset. Room that appears between epochs belongs to the workers."""
+        if end - self._freed() > self._own_end:
+            self._at_max_bytes = True
+        else:
+            self._state[State.FULL] = 1
+
+    def first_to_warn(self) -> bool:
+        first, self._state[State.WARNED] = not self._state[State.WARNED], 1
+        return first
+
+    def cause_and_remedy(self) -> tuple[str, str]:
+        if self._at_max_bytes:
+            return "max_bytes is reached", "Raise max_bytes"
+        if self._segment.is_file:
+            return "its directory or the RAM has no more to spare", "Choose a larger directory="
+        return "no more RAM can be spared", "Pass directory= to use a local disk"

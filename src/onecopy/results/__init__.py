@@ -1,0 +1,1 @@
+"""What the user's code returns: `cache`, `memoize` and `once`."""

@@ -1,0 +1,339 @@
+"""`cache`: any map-style dataset, loaded once per machine."""
+
+from __future__ import annotations
+
+import os
+import types
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
+
+from onecopy.datasets import tree
+from onecopy.datasets.failures import check_on_error, read_or_substitute
+from onecopy.datasets.images.base import ImageDataset
+from onecopy.datasets.images.image_store import Size
+from onecopy.datasets.leaf import CachedLeaf, Transform, check_index
+from onecopy.datasets.reader import Reader, current_reader
+from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError, warn
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.placement import Placement
+from onecopy.migrations.old_names import Retired
+from onecopy.results.cached.advice import call_on_source, warn_of_unmoved
+from onecopy.results.cached.leaf import CachedSource
+from onecopy.results.cached.old_pickles import upgraded
+from onecopy.results.cached.opening import open_sources
+from onecopy.results.cached.source import SourceOptions
+from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES, with_attribute
+from onecopy.results.images import ResultImages
+from onecopy.samples import Source, check_callable, transform_first
+from onecopy.stored_names import public
+
+MAX_NAME_CHARACTERS = 200
+_SAME: Any = object()
+
+
+@public
+class CachedDataset(tree.Wrapper):
+    """What `cache` returns. The source's public attributes read through it.
+
+    Assigning `transform` or `transforms` acts as `cache` would on the source with that transform, and leaves
+    the source itself alone. A transform that was given to `cache` or `with_transform` is replaced instead.
+
+    Example:
+        >>> train = onecopy.cache(Photos(frame, transform=None), "train")
+        >>> train.transform = v2.Compose([v2.Resize(256), v2.RandomCrop(224), v2.ToImage()])
+    """
+
+    _is_bare = False  # whether `with_transform` made it
+    _leaves_call_it = False  # whether `_transform` runs in the leaves, on the arguments of the source's own
+
+    def __init__(
+        self,
+        source: Source,
+        inner: Source,
+        transform: Transform | None,
+        sample_transform: Transform | None,
+        on_error: str,
+    ) -> None:
+        self._source: Any = source
+        self._inner = inner
+        self._sample_transform = check_callable("sample_transform", sample_transform)
+        self._on_error = on_error
+        self._set_own_transform(transform)
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._read_through(current_reader.get(), index)
+
+    def _read_through(self, reader: Reader, index: int) -> Any:
+        inner = self._inner
+        index = check_index(index, len(inner))
+        if self._on_error == "substitute":
+            sample = read_or_substitute(partial(reader.read, inner), index, len(inner))
+        else:
+            sample = reader.read(inner, index)
+        if self._transform is not None and not self._leaves_call_it and sample is not None:
+            sample = transform_first(sample, partial(reader.transform, self._transform))
+        if self._sample_transform is not None:
+            sample = reader.call("sample_transform=", self._sample_transform, sample)
+        return sample
+
+    def _after_cache(self) -> list[Transform]:
+        return [] if self._transform is None or self._leaves_call_it else [self._transform]
+
+    def with_transform(
+        self, transform: Transform | None, *, sample_transform: Transform | None = _SAME
+    ) -> CachedDataset:
+        """Return the same cache, read through another transform.
+
+        Args:
+            transform: Takes the place of `transform=`, and of the steps that were split off a random
+                transform of the source's. It is called as that was, such as with an image and its mask.
+            sample_transform: Takes the place of `sample_transform=`, which otherwise stays.
+
+        Example:
+            >>> validation = train.with_transform(v2.Compose([v2.CenterCrop(224), v2.ToImage()]))
+        """
+        twin = self._with_leaves(lambda leaf: leaf._bare())
+        twin._is_bare = True
+        twin._set_own_transform(transform)
+        if sample_transform is not _SAME:
+            twin._sample_transform = check_callable("sample_transform", sample_transform)
+        return twin
+
+    def close(self) -> None:
+        """Let go of the cache. Its memory is returned once nothing else on the machine uses it."""
+        for leaf in tree.leaves(self):
+            leaf.close()
+
+    def _bare(self) -> CachedDataset:
+        return self.with_transform(None)
+
+    def _duplicate(self) -> CachedDataset:
+        return self._with_leaves(lambda leaf: leaf._duplicate())
+
+    __copy__ = _duplicate  # People copy a dataset to give the copy another transform.
+
+    def _with_leaves(self, convert: Callable[[Any], Any]) -> CachedDataset:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _inner=tree.map_leaves(self._inner, convert))
+        return twin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if any(isinstance(part, Retired) for part in _parts_of(self._inner)):
+            self._inner = tree.map_leaves(self._inner, upgraded)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name == "sample_transform" and self._sample_transform is not None:
+            return self._sample_transform
+        if name == "transform" and (self._transform is not None or self._is_bare):
+            return self._transform
+        if name in TRANSFORM_NAMES and (holders := self._holders_of(name)):
+            return getattr(_source_of(holders[0]), name)
+        if name in ("transform", "sample_transform"):
+            return getattr(self._source, name, None)
+        # People read and assign `fold.dataset.transform`, which must not go around the cache.
+        if name == "dataset" and tree.is_plain(self._source, Subset):
+            return CachedDataset(self._source.dataset, self._inner.dataset, None, None, self._on_error)
+        if name == "datasets" and tree.is_plain(self._source, ConcatDataset):
+            return tree.map_leaves(self._inner, _source_of).datasets  # where a `worker_init_fn` opens files
+        value = getattr(self._source, name)
+        if type(value) is types.MethodType and value.__self__ is self._source:
+            return update_wrapper(partial(call_on_source, value), value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name == "transform" and (self._transform is not None or self._is_bare)
+        if name in TRANSFORM_NAMES and not is_own and (holders := self._holders_of(name)):
+            _assign(holders, name, value)
+        elif name == "transform":
+            self._set_own_transform(value)
+        elif name == "sample_transform":
+            self._sample_transform = check_callable(name, value)
+        elif get_worker_info() and isinstance(self._inner, CachedSource) and not name.startswith("_"):
+            setattr(_source_of(self._inner), name, value)  # A `worker_init_fn` opens its files.
+        elif name == "transforms" or (not name.startswith("_") and hasattr(self._source, name)):
+            raise ReadOnlyError(
+                f"cannot assign {name!r} on a cached dataset: the cached samples would not follow.",
+                remedy="Set it on the source before calling cache(), or change samples in sample_transform=.",
+            )
+        else:
+            super().__setattr__(name, value)
+
+    def _holders_of(self, name: str) -> list[Any]:
+        """Return the cached parts whose sources have an attribute."""
+        return [part for part in _parts_of(self._inner) if hasattr(_source_of(part), name)]
+
+    def _set_own_transform(self, transform: Transform | None) -> None:
+        check_callable("transform", transform)
+        self._leaves_call_it = self._is_bare and _replace_random_steps(tree.leaves(self._inner), transform)
+        self._transform: Transform | None = transform
+        leaves = [] if transform is None or self._leaves_call_it else tree.leaves(self._inner)
+        found = [leaf._machine_cache.findings for leaf in leaves if isinstance(leaf, CachedSource)]
+        if geometry := next((each.geometry for each in found if each.geometry), None):
+            warn_of_unmoved(geometry, transform)
+
+    def __repr__(self) -> str:
+        return f"CachedDataset({type(self._source).__name__}, {len(self):,} samples)"
+
+
+def cache(
+    dataset: Source,
+    name: str,
+    *,
+    transform: Transform | None = None,
+    sample_transform: Transform | None = None,
+    size: Size | None = None,
+    store: str | None = None,
+    version: object = None,
+    on_error: str = "raise",
+    allow_random: bool = False,
+    thread_safe: bool = False,
+    max_bytes: int | str | None = None,
+    keep: bool = False,
+    directory: str | os.PathLike[str] | None = None,
+) -> CachedDataset:
+    """Keep each sample of a map-style dataset in memory that the whole machine shares, once it is loaded.
+
+    A dataset that calls `self.transform` or `self.transforms` once, and returns the result unchanged, is
+    split there: the leading steps that neither draw nor make floats of bytes are cached, and the rest run
+    at every read. A dataset that is random in another way is refused; `memoize` serves it.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`. A `Subset` or `ConcatDataset` is looked through.
+        name: Names the cache in `onecopy ls`, and is part of its key.
+        transform: Runs after the cache, on the first element of a tuple, or else on the whole sample.
+        sample_transform: Runs last, on the whole sample.
+        size: Resizes the one image that is stored, to a shorter side or to (height, width).
+        store: "pixels", or "jpeg" to hold that image in a tenth of the room, with some loss.
+        version: Change it after an edit that `cache` cannot see, such as inside the files.
+        on_error: "raise", or "substitute" to warn and give the next sample in place of one that fails.
+        allow_random: Stores the first draw of a random dataset, in place of refusing it.
+        thread_safe: Says that several threads may be inside `dataset[index]` at once.
+        max_bytes: Limits the cache, as in "20GB". Samples beyond it are loaded at every read.
+        keep: Keeps the cache after the job ends.
+        directory: Holds the cache in a file there, in place of RAM.
+
+    Example:
+        >>> train = onecopy.cache(Photos(frame, transform=augment), "train", size=256)
+        >>> loader = onecopy.Loader(train, batch_size=256, shuffle=True)
+    """
+    _check_name(name)
+    check_on_error(on_error)
+    tree.check_depth(dataset)
+    check_callable("transform", transform)
+    check_callable("sample_transform", sample_transform)
+    placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory)
+    images = ResultImages.of(size, store)
+    options = SourceOptions(
+        name, fingerprint(version, strict=True), placement, images, allow_random, thread_safe
+    )
+    parts = _parts_of(dataset)
+    sources = [_checked(part) for part in parts if not isinstance(part, CachedDataset | CachedLeaf)]
+    opened = dict(zip(map(id, sources), open_sources(sources, options)))
+    given = {"max_bytes": max_bytes, "keep": keep or None, "directory": directory, "version": version}
+    named = [each for each, value in given.items() if value is not None]
+    inner = tree.map_leaves(
+        dataset, lambda part: opened[id(part)] if id(part) in opened else _reused(part, options, named)
+    )
+    result = CachedDataset(dataset, inner, transform, sample_transform, on_error)
+    if (transform is not None or sample_transform is not None) and any(
+        leaf._machine_cache.findings.names_only_files for leaf in opened.values()
+    ):
+        warn(
+            f"{name!r} holds the names of files and none of their data. If its transform reads the files, "
+            "it does so at every hit: read them in the dataset's __getitem__, or with onecopy.memoize."
+        )
+    return result
+
+
+def _parts_of(dataset: Source) -> list[Any]:
+    """Return the distinct datasets under all `Subset`s and `ConcatDataset`s."""
+    parts: list[Any] = []
+    tree.map_leaves(dataset, parts.append)
+    return parts
+
+
+def _source_of(part: object) -> Any:
+    return part._machine_cache.source if isinstance(part, CachedSource) else part
+
+
+def _assign(parts: list[Any], name: str, transform: Transform | None) -> None:
+    """Give cached parts another transform in place, so that every `Subset` of them follows."""
+    check_callable(name, transform)
+    leaves = [part for part in parts if isinstance(part, CachedSource)]
+    if leaves:
+        sources = [with_attribute(_source_of(leaf), name, transform) for leaf in leaves]
+        for leaf, new in zip(leaves, open_sources(sources, leaves[0]._machine_cache.options)):
+            vars(leaf).update(vars(new))
+    for part in parts:
+        if not isinstance(part, CachedSource):
+            setattr(part, name, transform)
+
+
+def _replace_random_steps(leaves: list[CachedLeaf], transform: Transform | None) -> bool:
+    """Give the leaves a transform, if a source passes its own more than a sample's first element."""
+    splits = {
+        leaf: leaf.random_split for leaf in leaves if isinstance(leaf, CachedSource) and leaf.random_split
+    }
+    if all(split.point.layout != "any" for split in splits.values()):
+        return False
+    if transform is not None and len(splits) < len(leaves):
+        raise UnsupportedError(
+            "only some parts of this dataset call a random transform, so one transform cannot serve all.",
+            remedy="Cache each part, and join what their with_transform() returns.",
+        )
+    for leaf, split in splits.items():
+        leaf.split = None if transform is None else split.followed_by(transform)
+    return True
+
+
+def _reused(part: CachedDataset | CachedLeaf, options: SourceOptions, given: list[str]) -> Source:
+    """Return a duplicate of a dataset that has a cache of its own. Say which arguments cannot act on it."""
+    problem, home = f"this {type(part).__name__} is cached already, so", "where you construct it"
+    if options.images is not None:
+        raise ArgumentError(f"{problem} size= and store= cannot act on it.", remedy=f"Pass them {home}.")
+    twin: CachedDataset | CachedLeaf
+    if given and isinstance(part, ImageDataset):
+        twin, placements = part._placed(options.placement), {options.placement}
+    else:
+        twin = part._duplicate()
+        placements = {leaf._machine_cache.store.segment.placement for leaf in tree.leaves(twin)}
+    for name in given:
+        if any(getattr(own, name, ...) != getattr(options.placement, name, None) for own in placements):
+            warn(f"{problem} cache() ignores {name}= for it. Pass that {home}.")
+    return twin
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise UnsupportedError(f"a cache's name is text, such as 'train', not a {type(name).__name__}.")
+    if not 0 < len(name) <= MAX_NAME_CHARACTERS or not name.isprintable() or "/" in name or "\\" in name:
+        raise ArgumentError(
+            f"{name[: 2 * MAX_NAME_CHARACTERS]!r} cannot be a cache's name. Use 1 to {MAX_NAME_CHARACTERS} "
+            "characters with no slashes or control characters; directory= chooses where it is stored."
+        )
+
+
+def _checked(source: Any) -> Source:
+    if isinstance(source, str | os.PathLike | type):
+        raise UnsupportedError(
+            f"cache takes a dataset, not {source!r:.200}.",
+            remedy="Construct one, or give a folder to onecopy.ImageFolder.",
+        )
+    if isinstance(source, IterableDataset) or not all(
+        hasattr(type(source), method) for method in ("__len__", "__getitem__")
+    ):
+        raise UnsupportedError(
+            f"{type(source).__name__} is an iterable dataset or no dataset at all, and a cache needs to know "
+            "which sample is which.",
+            remedy="Give it __len__ and __getitem__, or cache its reads with onecopy.memoize.",
+        )
+    return source  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""`once`: one large result for the machine."""

@@ -1,0 +1,202 @@
+"""`once`: `functools.cache` for the machine.
+
+1. One process runs the call, and the others wait on its blob's lock. See `memory.blob` for the takeover.
+2. Every caller reads the result from the blob, the builder too, so all get the same.
+3. A process holds on to its latest results, so that a rank that comes late does not build one again.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from onecopy.attributes import adopt_state
+from onecopy.errors import RandomSourceError, UnsupportedError, warn
+from onecopy.identity.draws.watching import GeneratorWatch
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.blob import Blob, BlobWriter
+from onecopy.results.once.call_keys import CallKey, name_of
+from onecopy.results.once.stored import local_definitions, read_result, write_result
+
+_MOST_HELD = 16
+_held: dict[tuple[str, Placement], Blob] = {}
+_building: set[tuple[int, str]] = set()  # thread and key; a forked child inherits it, and needs it too
+
+
+def once(
+    target: Callable[..., Any] | None = None,
+    /,
+    *,
+    version: object = None,
+    allow_random: bool = False,
+    keep: bool = False,
+    directory: str | os.PathLike[str] | None = None,
+    **placement: Any,
+) -> Any:
+    """Make a function or class run in one process per machine. Every caller gets `share(result)`.
+
+    Calls are the same if their code, arguments, and the plain globals and files that those name are. The
+    functions that it calls and the insides of folders are not seen: change `version` when they change.
+
+    Args:
+        target: A function or class that builds one large result. For many small ones, use `memoize`.
+        version: Any plain value. Results made under another are not used.
+        allow_random: Accept a call that draws from a global generator, and give everyone that one draw.
+        keep: Leave the result for later runs, until `onecopy rm` or a reboot.
+        directory: Hold the result in a file there. With `keep`, it outlives a reboot.
+        **placement: `max_bytes`, such as "2GB". A larger result raises an error.
+
+    Example:
+        >>> @onecopy.once
+        ... def annotations(path):
+        ...     return json.loads(Path(path).read_text())["annotations"]
+        >>> rows = annotations("instances.json")  # One rank parses the file, and all read its result.
+    """
+    placement |= {"keep": keep, "directory": directory}
+    Placement.of(**placement)  # So that a wrong option is reported where it is written.
+    if target is None:
+        return functools.partial(once, version=version, allow_random=allow_random, **placement)
+    if not callable(target):
+        raise UnsupportedError(
+            f"once takes a function or a class, not a {type(target).__name__}.",
+            remedy="Write once(build)(path), not once(build(path)), or use share for a value that exists.",
+        )
+    cached = Once(target, version, allow_random, placement)
+    return _route_constructor(target, cached) if isinstance(target, type) and _is_new(target) else cached
+
+
+class Once:
+    """A callable whose results the machine holds once."""
+
+    def __init__(self, target: Any, version: object, allow_random: bool, placement: dict[str, Any]) -> None:
+        functools.update_wrapper(self, target, updated=())
+        self._target = target
+        self._version = version
+        self._allow_random = allow_random
+        self._placement = placement
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self.obtain(args, kwargs, lambda: self.original(*args, **kwargs))
+
+    @property
+    def original(self) -> Any:
+        """The function or class as it was written."""
+        target = self._target
+        is_class = isinstance(target, type)
+        if is_class and not target.__qualname__.endswith(".original") and look_up(target) is self:
+            # After `Faces = once(Faces)`, a pickle finds the class of an instance only by this route.
+            target.__qualname__ += ".original"
+        return target
+
+    def obtain(self, args: tuple[object, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        key, placement = CallKey(self.original, self._version, args, kwargs), Placement.of(**self._placement)
+        identity, definitions = key.identity, local_definitions([self._target, *key.arguments])
+        if (mark := (threading.get_ident(), identity.key)) in _building:
+            raise UnsupportedError(
+                f"{identity.name} calls itself with the same arguments, and would never end."
+            )
+
+        def build(writer: BlobWriter) -> bytes:
+            watch = GeneratorWatch()
+            with nullcontext() if self._allow_random else watch:
+                root = write_result(writer, run(), identity.name, definitions)
+            if watch.moved:
+                raise RandomSourceError(
+                    f"{identity.name} draws random numbers ({' and '.join(watch.moved)} moved), so once "
+                    "would give every process and every later call the same draw.",
+                    remedy="Use a generator of its own with a seed as an argument, such as "
+                    "random.Random(seed), or pass allow_random=True.",
+                )
+            return root
+
+        def is_outdated(held: Identity) -> bool:
+            is_replaced = placement.keep or held.version == identity.version
+            return is_replaced and held.key != identity.key and identity.outdates(held)
+
+        _release(is_outdated)
+        _building.add(mark)
+        try:
+            blob = _held.pop((identity.key, placement), None) or Blob.obtain(identity, placement, build)
+        finally:
+            _building.discard(mark)
+        _held[identity.key, placement] = blob
+        for oldest in list(_held)[:-_MOST_HELD]:
+            _held.pop(oldest, None)
+        if changed := key.changed_files():
+            warn(
+                f"{changed[0]!r} changed while {identity.name} ran, so a later call builds another copy. "
+                "If the function writes that file, give it the folder's name instead."
+            )
+        return read_result(blob, definitions)
+
+    def cache_clear(self) -> None:
+        """Let go of this process's hold on the results. Each is freed once nothing else refers to it."""
+        name = name_of(self._target)
+        _release(lambda held: held.name == name)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self._target, types.FunctionType)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._target)
+
+    def __reduce__(self) -> Any:
+        if look_up(self) is self:
+            return vars(self)["__qualname__"]
+        return Once, (self._target, self._version, self._allow_random, self._placement)
+
+    def __repr__(self) -> str:
+        return f"once({self._target!r})"
+
+    def _fingerprint_(self) -> object:
+        return "once", self._target, self._version
+
+
+def _release(condition: Callable[[Identity], bool]) -> None:
+    for place, blob in list(_held.items()):
+        if condition(blob.segment.identity):
+            _held.pop(place, None)
+
+
+def look_up(definition: object) -> object:
+    """Return what a pickle would find under a function's or class's name."""
+    found: object = sys.modules.get(definition.__module__)
+    for name in getattr(definition, "__qualname__", "<unnamed>").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _is_new(kind: type) -> bool:
+    """Tell whether `once` decorates a class statement: then nothing has a name for the class yet."""
+    caller = sys._getframe(2)
+    blocks = {code.co_name for code in caller.f_code.co_consts if isinstance(code, types.CodeType)}
+    made_here = kind.__name__ in blocks or f"<generic parameters of {kind.__name__}>" in blocks
+    return made_here and all(value is not kind for value in [look_up(kind), *caller.f_locals.values()])
+
+
+def _route_constructor(kind: Any, cached: Once) -> Any:
+    """Leave a decorated class a class, which can be pickled, subclassed and named in `super`."""
+    initialize = kind.__init__
+
+    @functools.wraps(initialize)
+    def __init__(self: Any, /, *args: Any, **kwargs: object) -> None:
+        def run() -> Any:
+            fresh = kind.__new__(kind)
+            initialize(fresh, *args, **kwargs)
+            return fresh
+
+        if type(self) is kind:
+            adopt_state(self, cached.obtain(args, kwargs, run))
+        else:  # A subclass has arguments and attributes of its own, which the key does not cover.
+            initialize(self, *args, **kwargs)
+
+    kind.__init__ = __init__
+    return kind

@@ -1,1 +1,0 @@
-"""Python values as bytes and as digests."""

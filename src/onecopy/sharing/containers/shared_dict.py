@@ -1,0 +1,202 @@
+"""A read-only dict in shared memory: a list of keys, a list of values, and an index of the keys.
+
+The index lists the rows in the order of their buckets, which are the high bits of their keys' hashes.
+"""
+
+from __future__ import annotations
+
+import copy
+import reprlib
+from collections import Counter, defaultdict
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from functools import partial
+from itertools import islice
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onecopy.errors import UnsupportedError
+from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
+from onecopy.sharing.containers.key_hashes import key_hash
+from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
+from onecopy.sharing.containers.read_only import refusal
+from onecopy.sharing.containers.regions import Numbers, Region, RegionWriter
+from onecopy.sharing.containers.shared_list import SharedList, write_rows
+from onecopy.stored_names import public
+
+
+class DictLayout(NamedTuple):
+    keys: Any  # a list's layout
+    values: Any
+    region: tuple[int, int]  # the start and size of the index
+    buckets: Numbers  # where each starts in `rows`
+    rows: Numbers
+    missing: bytes  # what a defaultdict gives for a missing key, or nothing
+
+
+def write_items(writer: BlobWriter, source: Mapping[Any, Any], values: Iterable[object]) -> DictLayout:
+    """Write the keys of `source`, with `values` for its values."""
+    bits = max(1, len(source).bit_length())
+    buckets = (np.fromiter(map(key_hash, source), np.uint64, len(source)) >> np.uint64(64 - bits)).view("i8")
+    lists = tuple(write_rows(writer, source)), tuple(write_rows(writer, values))
+    index = RegionWriter(writer)
+    starts = index.append_integers(np.bincount(buckets + 1, minlength=(1 << bits) + 1).cumsum())
+    rows = index.append_integers(buckets.argsort(kind="stable"))
+    return DictLayout(*lists, (index.start, index.size), starts, rows, _missing(source))
+
+
+def _missing(source: Mapping[Any, Any]) -> bytes:
+    if isinstance(source, SharedDict):
+        return source._layout.missing
+    factory = int if isinstance(source, Counter) else getattr(source, "default_factory", None)
+    # Not a bound method, such as a counter's `__next__`: calling that would change the original.
+    return encode_row(factory(), 0) if isinstance(factory, type | FunctionType | partial) else b""
+
+
+@public
+class SharedDict(Shared, Mapping[Any, Any]):
+    """A dict that every process on the machine reads from one copy. Made by `share`.
+
+    It is read-only, keeps its order, and each value that you read is a fresh copy. A copy or a pickle of it
+    is an ordinary dict. One made from a defaultdict gives the default for a missing key, and stores nothing.
+
+    Example:
+        >>> boxes = onecopy.share({"cat.jpg": [[0, 0, 8, 8]], "dog.jpg": []})
+        >>> boxes["cat.jpg"], "bird.jpg" in boxes
+        ([[0, 0, 8, 8]], False)
+    """
+
+    def __init__(self, blob: Blob, layout: DictLayout, parts: dict[int, Any] | None = None) -> None:
+        if not isinstance(blob, Blob):
+            raise UnsupportedError("a SharedDict is not constructed directly. Call onecopy.share(items).")
+        self._blob = blob
+        self._layout = layout = DictLayout(*layout)
+        self._keys = SharedList(blob, layout.keys)
+        self._values = SharedList(blob, layout.values, parts)
+        index = Region(blob, *layout.region)
+        self._buckets, self._rows = index.numbers(layout.buckets), index.numbers(layout.rows)
+        self._shift = 65 - (len(self._buckets) - 1).bit_length()
+
+    @property
+    def nbytes(self) -> int:
+        """The shared memory that the items and their index take."""
+        return self._keys.nbytes + self._values.nbytes + self._layout.region[1]
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self._keys)
+
+    def __getitem__(self, key: object) -> Any:
+        if (row := self._find(key)) >= 0:
+            return self._values[row]
+        if self._layout.missing:
+            return decode_row(self._layout.missing)
+        raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return self._find(key) >= 0
+
+    def get(self, key: object, default: object = None) -> Any:
+        row = self._find(key)
+        return default if row < 0 else self._values[row]
+
+    def keys(self) -> KeysView[Any]:
+        return _Keys(self)
+
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
+    def items(self) -> ItemsView[Any, Any]:
+        return _Items(self)
+
+    def copy(self) -> dict[Any, Any]:
+        maker, arguments, *_ = self.__reduce__()
+        items: dict[Any, Any] = maker(*arguments)
+        items.update(self.items())
+        return items
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return len(other) == len(self) and all(
+            key in other and other[key] == value for key, value in self.items()
+        )
+
+    def __or__(self, other: object) -> dict[Any, Any]:
+        return dict([*self.items(), *other.items()]) if isinstance(other, Mapping) else NotImplemented
+
+    def __ror__(self, other: object) -> dict[Any, Any]:
+        return dict([*other.items(), *self.items()]) if isinstance(other, Mapping) else NotImplemented
+
+    def __repr__(self) -> str:
+        shown = [f"{reprlib.repr(key)}: {reprlib.repr(value)}" for key, value in islice(self.items(), 3)]
+        return f"<SharedDict of {len(self):,} items: {{{', '.join(shown + ['...'] * (len(self) > 3))}}}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._layout.missing:
+            return dict, (), None, None, iter(self.items())
+        default = decode_row(self._layout.missing)
+        return defaultdict, (partial(copy.deepcopy, default),), None, None, iter(self.items())
+
+    def _fingerprint_(self) -> object:
+        return "shared dict", self._keys, self._values, self._layout.missing
+
+    update = pop = popitem = clear = setdefault = move_to_end = refusal("dict", "dict(items)")
+    __setitem__ = __delitem__ = __ior__ = update
+
+    def _find(self, key: object) -> int:
+        hash(key)  # Raises for a list, as a dict does.
+        try:
+            bucket = key_hash(key) >> self._shift
+        except UnsupportedError:
+            return -1
+        for place in range(self._buckets[bucket], self._buckets[bucket + 1]):
+            row: int = self._rows[place]
+            if self._keys[row] == key:
+                return row
+        return -1
+
+
+class _Keys(KeysView[Any]):
+    _mapping: SharedDict
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._mapping)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self._mapping)
+
+
+class _Values(ValuesView[Any]):
+    _mapping: SharedDict
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._mapping._values)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self._mapping._values)
+
+
+class _Items(ItemsView[Any, Any]):
+    _mapping: SharedDict
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self._mapping._keys, self._mapping._values)
+
+    def __reversed__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(reversed(self._mapping._keys), reversed(self._mapping._values))
+
+    def __contains__(self, item: Any) -> bool:
+        return item[0] in self._mapping and super().__contains__(item)
+
+
+ForkingPickler.register(
+    SharedDict, lambda items: (SharedDict, (items._blob, items._layout, items._values._parts))
+)

@@ -1,0 +1,104 @@
+"""The objects that hold an 8-bit image, to and from the (height, width, channels) arrays used here."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from cv2.typing import MatLike
+from PIL import Image
+from torchvision import tv_tensors
+
+from onecopy.memory.libc import Bytes
+from onecopy.system.torch_internals import as_plain_tensors
+
+Kind = Literal["pil", "array", "tensor", "tv_image", "mask"]
+AnyImage = Image.Image | torch.Tensor | np.ndarray
+
+# The dtypes that the kernel writes, and how NumPy holds each. It has no bfloat16.
+STORAGE_DTYPES: dict[torch.dtype, type[np.generic]] = {
+    torch.uint8: np.uint8,
+    torch.float32: np.float32,
+    torch.float16: np.float16,
+    torch.bfloat16: np.uint16,
+}
+
+
+class Floats(NamedTuple):
+    """The step from bytes to floats: `byte * scale + bias`, for each channel."""
+
+    scale: tuple[float, ...]
+    bias: tuple[float, ...]
+
+
+class ImageType(NamedTuple):
+    """What torchvision would hold at some point of a transform, where we still hold bytes."""
+
+    kind: Kind
+    channels: int
+    floats: Floats | None = None
+    patched: bool = False  # Floats have been erased, so the bytes may no longer move.
+    dtype: torch.dtype = torch.uint8
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind in ("tensor", "tv_image")
+
+
+RGB = ImageType("pil", 3)
+
+
+def image_type_of(value: object) -> ImageType | None:
+    """Return the type of an RGB or gray 8-bit image, and None for anything else."""
+    if isinstance(value, Image.Image):
+        return ImageType("pil", len(value.mode)) if value.mode in ("RGB", "L") else None
+    if type(value) is np.ndarray and value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] in (1, 3):
+        return ImageType("array", value.shape[2])
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, tv_tensors.Image):
+        return None
+    if value.dtype == torch.uint8 and value.ndim == 3 and value.shape[0] in (1, 3) and value.is_cpu:
+        return ImageType("tensor" if type(value) is torch.Tensor else "tv_image", value.shape[0])
+    return None
+
+
+def size_of(image: AnyImage) -> tuple[int, int]:
+    """Return the height and the width."""
+    if isinstance(image, Image.Image):
+        return image.height, image.width
+    if isinstance(image, np.ndarray):
+        return image.shape[0], image.shape[1]
+    with as_plain_tensors():
+        return image.shape[-2], image.shape[-1]
+
+
+def pixels_of(image: AnyImage, box: tuple[int, int, int, int] | None = None) -> Bytes:
+    """Return an 8-bit image's pixels, or those in a box (top, left, height, width). They may be a view."""
+    top, left, height, width = box or (0, 0, *size_of(image))
+    if isinstance(image, Image.Image):
+        if (width, height) != image.size:
+            image = image.crop((left, top, left + width, top + height))
+        return np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, len(image.mode))
+    if isinstance(image, torch.Tensor):
+        with as_plain_tensors():
+            image = image.numpy().transpose(1, 2, 0)
+    pixels = image[top : top + height, left : left + width]
+    if pixels.strides[1:] == (pixels.shape[2], 1) and pixels.strides[0] > 0:
+        return pixels
+    if pixels.strides[1] == 1 and pixels.strides[0] > 0 and pixels.size:
+        return with_channels(cv2.merge(list(pixels.transpose(2, 0, 1))))
+    return pixels.copy()
+
+
+def to_pil(pixels: Bytes) -> Image.Image:
+    """Return a PIL image with a copy of the pixels."""
+    height, width, channels = pixels.shape
+    image = Image.new("RGB" if channels == 3 else "L", (width, height), None)
+    image.frombytes(np.ascontiguousarray(pixels).data)
+    return image
+
+
+def with_channels(pixels: MatLike) -> Bytes:
+    """Put back the last axis, which OpenCV and Pillow drop from a gray image."""
+    return pixels if pixels.ndim == 3 else pixels[:, :, None]  # type: ignore[return-value]

@@ -1,0 +1,92 @@
+"""Padding with an image's own pixels, and affine and perspective warps."""
+
+import math
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from cv2.typing import MatLike
+
+from onecopy.memory.libc import Bytes
+from onecopy.transforms.imaging import extension
+from onecopy.transforms.imaging.forms import with_channels
+from onecopy.transforms.imaging.table import FILTERS
+
+Matrix = tuple[float, float, float, float, float, float]
+Corners = list[list[int]]
+
+WARP_MODES = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+EXTENDING_MODES = {
+    "edge": cv2.BORDER_REPLICATE,
+    "reflect": cv2.BORDER_REFLECT_101,
+    "symmetric": cv2.BORDER_REFLECT,
+}
+
+
+def extend(pixels: Bytes, sides: tuple[int, int, int, int], mode: str) -> Bytes:
+    """Pad on the left, top, right and bottom with the image's own pixels."""
+    left, top, right, bottom = sides
+    return with_channels(cv2.copyMakeBorder(pixels, top, bottom, left, right, EXTENDING_MODES[mode]))
+
+
+def affine(
+    center: Sequence[float],
+    degrees: float,
+    shift: Sequence[float] = (0, 0),
+    scale: float = 1.0,
+    shear: Sequence[float] = (0.0, 0.0),
+) -> Matrix:
+    """Return the matrix for `warp` that shears, turns clockwise and scales about `center`, then shifts.
+
+    Points are (x, y), and the shear is in degrees, as in torchvision's `affine`.
+    """
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    across, down = math.tan(math.radians(shear[0])), math.tan(math.radians(shear[1]))
+    # Undo the turn and the scale, then the shear along y, then that along x.
+    d, e = (down * cos - sin) / scale, (down * sin + cos) / scale
+    a, b = cos / scale + across * d, sin / scale + across * e
+    x, y = center[0] + shift[0], center[1] + shift[1]
+    return a, b, center[0] - a * x - b * y, d, e, center[1] - d * x - e * y
+
+
+def warp(
+    pixels: Bytes, matrix: Matrix, mode: str, fill: tuple[int, ...], *, soft_edge: bool = False
+) -> Bytes:
+    """Take output (x, y) from input `matrix @ (x, y, 1)`, both measured from the image's corner.
+
+    A bilinear warp of a tensor fades into the fill (`soft_edge`); Pillow's keeps a hard edge.
+    """
+    if extension.kernels and mode in FILTERS and not soft_edge:
+        source, out = np.ascontiguousarray(pixels), np.empty(pixels.shape, np.uint8)
+        if extension.kernels.warp(source, out, out.shape, matrix, FILTERS[mode], (fill * 3)[:3]):
+            return out
+    a, b, c, d, e, f = matrix
+    # OpenCV measures from the middle of the first pixel. The nudge sends ties the way Pillow does.
+    shift = 0.5 - 1e-4
+    moved = np.array([[a, b, c + (a + b) / 2 - shift], [d, e, f + (d + e) / 2 - shift]])
+    size, flags = pixels.shape[1::-1], WARP_MODES[mode] | cv2.WARP_INVERSE_MAP
+    if mode == "nearest" or soft_edge:
+        return with_channels(cv2.warpAffine(pixels, moved, size, None, flags, cv2.BORDER_CONSTANT, fill))
+    inside = cv2.warpAffine(np.ones(pixels.shape[:2], np.uint8), moved, size, None, cv2.WARP_INVERSE_MAP)
+    warped = cv2.warpAffine(pixels, moved, size, None, flags, cv2.BORDER_REPLICATE)
+    return _filled(warped, inside, fill)
+
+
+def perspective(pixels: Bytes, corners: Corners, targets: Corners, fill: tuple[int, ...]) -> Bytes:
+    """Move four (x, y) points to their targets, as Pillow's bilinear warp does."""
+    # OpenCV measures from the middle of the first pixel.
+    matrix = cv2.getPerspectiveTransform(
+        np.array(targets, np.float32) - 0.5, np.array(corners, np.float32) - 0.5
+    )
+    size, flags = pixels.shape[1::-1], cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    inside = cv2.warpPerspective(
+        np.ones(pixels.shape[:2], np.uint8), matrix, size, None, cv2.WARP_INVERSE_MAP
+    )
+    return _filled(cv2.warpPerspective(pixels, matrix, size, None, flags, cv2.BORDER_REPLICATE), inside, fill)
+
+
+def _filled(warped: MatLike, inside: MatLike, fill: tuple[int, ...]) -> Bytes:
+    background = np.zeros_like(warped)
+    return with_channels(
+        cv2.copyTo(warped, inside, cv2.add(background, (*fill, 0, 0, 0)[:4]) if any(fill) else background)
+    )
