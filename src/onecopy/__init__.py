@@ -4,21 +4,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from onecopy import stored_names  # noqa: F401 (it lets stored data find our classes)
-from onecopy.errors import OnecopyError, OnecopyWarning, RandomSourceError, SampleError, require_linux
+from onecopy.errors import (
+    ArgumentError,
+    ClusterError,
+    EditedSourceError,
+    MissingError,
+    OnecopyError,
+    OnecopyWarning,
+    OutOfRangeError,
+    RandomSourceError,
+    ReadOnlyError,
+    SampleError,
+    StorageError,
+    UnsupportedError,
+    require_linux,
+)
 
 __all__ = [
+    "ArgumentError",
     "CachedDataset",
+    "ClusterError",
     "DistributedSampler",
+    "EditedSourceError",
     "ImageFolder",
     "ImageList",
     "Loader",
     "MachineSampler",
+    "Memoized",
+    "MissingError",
     "OnecopyError",
     "OnecopyWarning",
+    "OutOfRangeError",
     "RandomSourceError",
+    "ReadOnlyError",
     "SampleError",
     "SharedDict",
     "SharedList",
+    "StorageError",
+    "UnsupportedError",
     "audit",
     "cache",
     "fuse",
@@ -38,6 +61,7 @@ _HOMES = {
     "ImageList": "datasets.images.image_list",
     "Loader": "loader.loader",
     "MachineSampler": "loader.samplers.machine",
+    "Memoized": "results.memoized.memoize",
     "SharedDict": "sharing.containers.shared_dict",
     "SharedList": "sharing.containers.shared_list",
     "audit": "cli.diagnostics.audit.findings",
@@ -61,7 +85,7 @@ if TYPE_CHECKING:
     from onecopy.loader.samplers.distributed import DistributedSampler
     from onecopy.loader.samplers.machine import MachineSampler
     from onecopy.results.cached.dataset import CachedDataset, cache
-    from onecopy.results.memoized.memoize import memoize
+    from onecopy.results.memoized.memoize import Memoized, memoize
     from onecopy.results.once.once import once
     from onecopy.sharing.containers.shared_dict import SharedDict
     from onecopy.sharing.containers.shared_list import SharedList

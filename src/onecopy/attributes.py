@@ -92,6 +92,11 @@ def walk(
                 pending += ((path + step, item) for step, item in members(value, max_items=max_items))
 
 
+def holds_only_attributes(value: object) -> bool:
+    """Tell an object of a plain Python class, which has no state beside its attributes."""
+    return type(value).__new__ is object.__new__ and bool(type(value).__flags__ & _HEAP_TYPE)
+
+
 def can_copy(value: object) -> bool:
     """Tell whether `members` are all that an object holds, so that `copy_with` can replace them."""
     return type(value) in (types.MethodType, partial) or _base_of(value) is not None

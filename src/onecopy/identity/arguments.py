@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from onecopy.attributes import ATOMS, is_a
+from onecopy.identity.contents import InstancesOf
+from onecopy.identity.definitions import is_users
 from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.hashing import PATH_MAX, Hasher, UnstableValueError
 
@@ -63,14 +65,17 @@ class Parameters:
         numbered = [f"number {position + 1}" for position in range(len(positional), len(values) - len(names))]
         for label, value in zip([*positional, *numbered, *map(repr, names)], values):
             try:
-                plain(value, [])
+                plain(value, [], [])
             except UnstableValueError:
                 return label
         return "list"
 
 
-def plain(value: Any, texts: list[str], depth: int = 0, *, strict: bool = True) -> object:
-    """Return a value in the built-in types that `marshal` takes. Add the text in it to `texts`."""
+def plain(value: Any, texts: list[str], code: list[object], depth: int = 0, *, strict: bool = True) -> object:
+    """Return a value in the built-in types that `marshal` takes.
+
+    The text in it is added to `texts`, and the user's code that comes with it to `code`.
+    """
     kind = type(value)
     if kind is str:
         texts.append(value)
@@ -80,11 +85,11 @@ def plain(value: Any, texts: list[str], depth: int = 0, *, strict: bool = True) 
     if depth < _DEEPEST:
         if kind is tuple or kind is list:
             return kind.__name__, [
-                item if type(item) in _NUMBERS else plain(item, texts, depth + 1, strict=strict)
+                item if type(item) in _NUMBERS else plain(item, texts, code, depth + 1, strict=strict)
                 for item in value
             ]
         if kind is dict:
-            return "dict", plain([*value, *value.values()], texts, depth + 1, strict=strict)
+            return "dict", plain([*value, *value.values()], texts, code, depth + 1, strict=strict)
     if kind is PosixPath or kind is np.str_:
         texts.append(str(value))
         return kind.__name__, str(value)
@@ -95,13 +100,21 @@ def plain(value: Any, texts: list[str], depth: int = 0, *, strict: bool = True) 
     if kind is np.int64:
         return "int64", int(value)
     found: set[str] = set()
-    digest = _ArgumentHasher(strict=strict, texts=found).digest(value)
+    digest = _ArgumentHasher(found, code, strict=strict).digest(value)
     texts += sorted(found)
     return kind.__name__, digest  # A Series has the digest of a frame with that one column.
 
 
 class _ArgumentHasher(Hasher):
+    def __init__(self, texts: set[str], code: list[object], *, strict: bool) -> None:
+        super().__init__(strict=strict, texts=texts)
+        self._code = code
+
     def canonical(self, value: object) -> object:
+        if is_users(value):
+            self._code.append(value)
+        elif is_users(type(value)):
+            self._code.append(InstancesOf(type(value)))
         is_consumed = is_generator_type(type(value)) or is_a(value, Iterator)
         if self.is_strict and is_consumed and type(value) is not io.BytesIO:
             raise UnstableValueError(

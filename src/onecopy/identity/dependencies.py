@@ -1,260 +1,377 @@
-"""All that a function's result depends on besides its arguments: code, globals, closures and `self`.
+"""All that a call's result depends on besides its arguments: code, and the values that this code reads.
 
-Only what the code names counts. `self.config.size` is followed to the number, so `config.rank` does not.
+1. Only what the code reads counts. `self.config.size` is followed to the number, so `config.rank` is not.
+2. Code is followed into methods, properties, decorators and the user's helpers, and with it go the objects
+   that it passes to them.
+3. A value that is used in any other way counts whole, with all the user's code that it holds.
+4. Nothing is decided by what the user has called something.
 """
 
 from __future__ import annotations
 
 import inspect
-import sys
+import io
+import multiprocessing.queues
+import multiprocessing.sharedctypes
+import os
+import queue
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from operator import attrgetter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property, partial, partialmethod
 from typing import Any
 
-from onecopy.attributes import attributes, instance_dict, is_a, package_of
-from onecopy.identity.bytecode import variable_uses
-from onecopy.identity.code import reached_code, wrapped_by
+from onecopy.attributes import ATOMS, attributes, holds_only_attributes, instance_dict, is_a, package_of
+from onecopy.identity.bytecode import SUPER, Call, Use, variable_uses
+from onecopy.identity.contents import InstancesOf, contents_of, is_output
+from onecopy.identity.definitions import (
+    class_of,
+    definitions_of,
+    is_code,
+    is_library_definition,
+    is_users,
+    is_well_known,
+    layers_of,
+    users_members,
+)
 from onecopy.identity.draws.generators import is_users_module
 from onecopy.identity.hashing import fingerprint, qualified_name
-from onecopy.identity.values import ABSENT, Read, WatchedValue
+from onecopy.identity.places import ABSENT, LOOK_UPS, Path, Place, is_dataset, place_of
+from onecopy.identity.values import Inspect, WatchedValue
+from onecopy.samples import leaves_of
 from onecopy.system.open_files import file_behind
 
 UNBOUND: Any = types.SimpleNamespace()  # in place of the instance, for a function that is no method
-# Their globals are registries that fill as a program runs, and their objects count as a whole.
-_KNOWN_PACKAGES = sys.stdlib_module_names | {
-    "PIL",
-    "cv2",
-    "numpy",
-    "onecopy",
-    "pandas",
-    "torch",
-    "torchvision",
+# Methods of the standard library's types that tell their caller nothing about the object.
+_ONLY_WRITES: dict[Any, tuple[str, ...]] = {
+    (list, deque): ("append", "appendleft", "extend", "insert", "clear"),
+    (set, dict): ("add", "update", "discard", "clear"),
+    io.IOBase: ("write", "writelines", "flush"),
+    (queue.Queue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue): ("put", "put_nowait"),
+    multiprocessing.sharedctypes.SynchronizedBase: ("get_lock",),
 }
-_ONLY_WRITES = {"write": object, "flush": object, "get_lock": object, "append": (list, deque), "add": set}
+_MOST_DATASETS = 64  # in a list, for each to be looked into
 
-Chain = tuple[str, ...]
+Bound = tuple[str, Place] | None  # a parameter, and what it is given
 
 
 class Dependencies:
-    """Finds the values that a function reads. Those of `earlier` that are intact are not hashed again."""
+    """Finds the code and the values behind a call. It runs none of that code."""
 
     def __init__(
-        self, function: Callable[..., object], instance: object, earlier: list[WatchedValue]
+        self,
+        function: object,
+        instance: object = UNBOUND,
+        *,
+        values: Mapping[str, object] | None = None,
+        skipping: Collection[str] = (),
+        earlier: Iterable[WatchedValue] = (),
+        inspect_value: Inspect = contents_of,
     ) -> None:
+        """`function` is a callable, the name of a method of `instance`, or None.
+
+        Args:
+            values: Count too, each as a whole, by their labels.
+            skipping: Attributes of `instance` that do not count, since the caller puts others there.
+            earlier: Values that are known to be intact, and so are not hashed again.
+        """
         self.values: list[WatchedValue] = []
         self.constants: list[str] = []  # the text in the user's code
         self.functions: list[types.FunctionType] = []
         self._code: list[object] = []
-        self._instance = instance
-        self._earlier = {(value.label, id(value.value)): value for value in earlier}
-        self._seen: dict[tuple[int, int], object] = {}
-        self._add_callable(function, instance)
-        self.digest = fingerprint([self._code, [(value.label, value.digest) for value in self.values]])
-        del self._instance, self._seen  # The instance must be free to go.
+        self._self, self._skipping = Place.of_instance(instance), skipping
+        self._earlier = {(each.slot, id(each.value)): each for each in earlier if each.is_data}
+        self._seen: dict[object, tuple[int, object]] = {}  # It holds the objects, so that no id recurs.
+        self._pending: deque[Callable[[], None]] = deque()  # Not by recursion, which deep code would exhaust.
+        self._data: deque[tuple[Place, bool]] = deque()  # each with whether it is a library's variable
+        self._assigned: set[object] = set()
+        if isinstance(function, str):
+            self._use(self._self, (function,))
+        elif function is not None:
+            self._add_code(function, None if instance is UNBOUND else self._self)
+        for label, value in (values or {}).items():
+            self._use(self._self if value is instance else Place.fixed(label, value), ())
+        self._finish(inspect_value)
+        self.code_digest = fingerprint(self._code)
+        self.digest = fingerprint([self.code_digest, [(each.label, each.digest) for each in self.values]])
+        del self._self, self._seen, self._earlier  # The instance must be free to go.
 
-    def _add_callable(self, function: Any, instance: object = UNBOUND) -> None:
-        if (id(function), id(instance)) in self._seen:
-            return
-        self._seen[id(function), id(instance)] = function, instance
-        if hasattr(type(function), "_memoized_"):
-            key, original = function._memoized_()
-            self._code.append(key)
-            self._add_callable(original, instance)
-        elif isinstance(function, types.MethodType):
-            self._add_callable(function.__func__, function.__self__)
-        elif isinstance(function, partial):
-            for name in ("func", "args", "keywords"):
-                self._add_chain("partial", function, (name,))
-        elif isinstance(function, types.FunctionType) or wrapped_by(function) is not None:
-            self._add_function(function, instance)
-        elif isinstance(function, type):
-            self._add_class(function)
-        elif isinstance(function, types.BuiltinFunctionType):
-            self._code.append((qualified_name(function), function.__doc__))
-            if hasattr(type(function.__self__), function.__name__):  # a method, such as `table.get`
-                self._add_chain("its object", function, ("__self__",))
-        elif _has_plain_method(function, "__call__"):
-            self._add_callable(type(function).__call__, function)
-        else:
-            self._add_chain("its object", types.SimpleNamespace(itself=function), ("itself",))
+    @property
+    def texts(self) -> list[str]:
+        """The text, outside of tables, that may name a file."""
+        return list(dict.fromkeys([*(text for each in self.values for text in each.texts), *self.constants]))
 
-    def _add_function(self, function: object, instance: object) -> None:
-        kind = None if instance is UNBOUND else _class_of(instance)
-        reached = reached_code(kind, function)
-        self._code.append(kind and qualified_name(kind))
-        for each in reached.functions:
-            if (id(each), 0) not in self._seen:
-                self._seen[id(each), 0] = each
-                self.functions.append(each)
-                self._add_variables(each)
-        everything = _data_names(instance) if reached.passes_self else []
-        for chain in sorted(reached.reads.union((name,) for name in everything)):
-            self._add_attribute(instance, chain, is_assigned=chain[0] in reached.writes)
-
-    def _add_variables(self, function: types.FunctionType) -> None:
-        code, is_users = function.__code__, is_users_module(function.__module__)
-        self._code.append((qualified_name(function), code))
-        self.constants += _texts_in(code) if is_users else ()
-        if package_of(function) in _KNOWN_PACKAGES and not code.co_freevars:
-            return
-        for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name):
-                self._add_chain(f"{function.__name__}.{name}", function, (name,), lenient=not is_users)
-        scope, cells = _Scope(), dict(zip(code.co_freevars, function.__closure__ or ()))
-        scope.__dict__ = function.__globals__
-        assigned = {use.path[0] for use in variable_uses(code) if use.is_write}
-        for is_global, (name, *rest), is_write in variable_uses(code):
-            options = {"is_assigned": name in assigned, "lenient": not is_users}
-            if is_write or name == "__class__":
+    def _finish(self, inspect_value: Inspect) -> None:
+        """Follow all code that is known, and then hash a value, which may hold more."""
+        while self._pending or self._data:
+            if self._pending:
+                self._pending.popleft()()
                 continue
-            if not is_global and name in cells:
-                self._add_chain(name, cells[name], ("cell_contents", *rest), **options)
-            elif is_global and name in function.__globals__ and _counts(function, name):
-                self._add_chain(name, scope, (name, *rest), **options)
+            place, is_librarys = self._data.popleft()
+            watched = self._earlier.pop((place.slot, id(place.value)), None) or WatchedValue(
+                place, inspect_value
+            )
+            watched.label, watched.read, watched.is_librarys = place.label, place.read, is_librarys
+            self.values.append(watched)
+            for code in watched.contents.code:
+                self._add_code(code)
+        for watched in self.values:
+            watched.is_assigned = watched.slot in self._assigned
 
-    def _add_attribute(self, instance: object, chain: Chain, *, is_assigned: bool) -> None:
-        name, kind = chain[0], _class_of(instance)
-        definition = inspect.getattr_static(kind, name, ABSENT)
-        is_code = isinstance(definition, types.FunctionType) or wrapped_by(definition) is not None
-        if not is_code or (name in instance_dict(instance) and instance is not kind):
-            self._add_chain(f"self.{name}", instance, chain, is_assigned=is_assigned)
-            return
-        # Its code has been followed, and a property must not run here. But either may be replaced.
-        if hasattr(type(definition), "_memoized_"):
-            self._code.append(definition._memoized_()[0])
-        if hasattr(instance, "__dict__") and instance is not kind:
-            read = self._reader(instance, lambda holder: holder.__dict__.get(name, ABSENT))
-            self._watch(f"self.{name}", read, ABSENT, is_assigned=isinstance(definition, cached_property))
-        if getattr(kind, name) is definition:
-            self._watch(f"{kind.__name__}.{name}", self._reader(kind, attrgetter(name)), definition)
+    def _is_new(self, *objects: object, about: object = None) -> bool:
+        """Tell whether some objects are met for the first time. Which ones are met again counts too."""
+        count = len(self._seen)
+        number, _ = self._seen.setdefault((*map(id, objects), about), (count, objects))
+        self._code.append(number)
+        return number == count
 
-    def _add_class(self, kind: type) -> None:
-        self._code.append(qualified_name(kind))
-        if is_users_module(kind.__module__):
-            self._code.append(_class_digest(kind))
-            for name in _data_names(kind):
-                self._add_chain(f"{kind.__name__}.{name}", kind, (name,))
-
-    def _add_chain(
-        self, label: str, root: object, chain: Chain, *, is_assigned: bool = False, lenient: bool = False
-    ) -> None:
-        """Follow attributes for as long as they are plain data, and add the value at the end."""
-        try:
-            value, depth = getattr(root, chain[0], ABSENT), 1
-        except ValueError:  # A closure's variable that has not been assigned yet.
+    def _add_code(self, code: Any, owner: Place | None = None) -> None:
+        """Add what calling something runs. `owner` is the object whose method it is."""
+        if not self._is_new(code, owner and owner.value):
             return
-        while depth < len(chain) and _is_plain_attribute(value, chain[depth]):
-            value, depth = getattr(value, chain[depth]), depth + 1
-        method = chain[depth] if depth < len(chain) else ""
-        if isinstance(value, types.ModuleType):
-            self._code.append((label, value.__name__))
-            return
-        if is_a(value, _ONLY_WRITES.get(method, ())):  # type: ignore[arg-type]
-            return
-        label = ".".join((label, *chain[1:depth]))
-        read = self._reader(root, attrgetter(".".join(chain[:depth])))
-        if _is_code(value):
-            self._watch(label, read, value)
-            if isinstance(root, _Scope) and _is_library_definition(value):
-                self._code.append(qualified_name(value))  # Following it would walk through a whole library.
-            else:
-                self._add_callable(value)
-        elif _has_plain_method(value, method):
-            self._watch(label, read, value).holds_objects = True
-            self._add_callable(getattr(type(value), method), value)
+        if type(code) is InstancesOf:
+            self._add_class(code.kind, without=("__init__", "__new__", "__post_init__"))
+        elif is_a(code, type):
+            self._add_class(code)
+        elif is_a(code, types.MethodType):
+            is_own = code.__self__ is self._self.value
+            self._add_code(code.__func__, self._self if is_own else Place.fixed("its object", code.__self__))
+        elif is_a(code, types.BuiltinFunctionType):
+            self._code.append((qualified_name(code), code.__doc__))
+            if hasattr(type(code.__self__), code.__name__):  # a method, such as `table.get`
+                self._use(Place.fixed("its object", code.__self__), (code.__name__,))
+        elif is_code(code):
+            self._add_layers(list(layers_of(code)), owner)
         else:
-            watched = self._watch(label, read, value, is_data=True, is_assigned=is_assigned)
-            watched.hidden = None if lenient else watched.hidden
-            if is_users_module(type(value).__module__):
-                self._code.append(_class_digest(type(value)))
+            self._use(Place.fixed("its object", code), (Call(None),))
 
-    def _watch(
-        self, label: str, read: Read, value: object, *, is_data: bool = False, is_assigned: bool = False
-    ) -> WatchedValue:
-        watched = self._earlier.pop((label, id(value)), None)
-        if watched is None:
-            watched = WatchedValue(label, read, value, is_data=is_data, is_assigned=is_assigned)
-        self.values.append(watched)
-        return watched
+    def _add_layers(self, layers: list[Any], owner: Place | None) -> None:
+        """Add a function, or a decorator and then what it wraps."""
+        outer = layers[0]
+        self._code.append(owner and qualified_name(class_of(owner.value)))
+        if is_a(outer, types.FunctionType):
+            first = outer.__code__.co_varnames[: min(outer.__code__.co_argcount, 1)]
+            bound = (first[0], owner) if owner and first else None
+            self._pending.append(partial(self._add_function, outer, bound, is_decorator=len(layers) > 1))
+            if owner and not first and len(layers) == 1:  # It comes in `*args`.
+                self._add_whole(owner)
+        elif is_a(outer, (partial, partialmethod)):
+            self._add_whole(Place.fixed("its arguments", (outer.args, outer.keywords)))
+        elif hasattr(type(outer), "_options_"):  # such as `version`, in what `memoize` and `once` return
+            self._code.append(outer._options_())
+        elif is_users(type(outer)):
+            self._add_whole(Place.fixed("its decorator", attributes(outer)))
+        if len(layers) > 1:
+            self._add_code(layers[1], None if is_a(outer, staticmethod) else owner)
 
-    def _reader(self, root: object, read: Read) -> Read:
-        return read if root is self._instance else lambda _: read(root)
+    def _add_class(self, kind: type, without: Collection[str] = ()) -> None:
+        self._code.append(qualified_name(kind))
+        for base, name in users_members(kind):
+            if name not in without:
+                self._code.append(name)
+                self._use(Place.of_item(f"{base.__name__}.{name}", vars(base), name), ())
+
+    def _add_function(
+        self, function: types.FunctionType, bound: Bound, *, is_decorator: bool = False
+    ) -> None:
+        """Add a function's own variables once, and what it does with each object that it is given.
+
+        A decorator may pass that object on freely, since the function inside it is followed too.
+        """
+        if package_of(function) == "onecopy":
+            if bound and not is_decorator:
+                self._add_whole(bound[1])
+            return
+        is_first = self._is_new(function, about="variables")
+        if is_first:
+            self.functions.append(function)
+            self._code.append(
+                (qualified_name(function), None if is_well_known(function) else function.__code__)
+            )
+            if not is_well_known(function) or function.__closure__:
+                own = Place.fixed(function.__name__, function)
+                for name in ("__defaults__", "__kwdefaults__"):
+                    if getattr(function, name):
+                        self._add_whole(own.attribute_at(name), not is_users(function))
+        for use in variable_uses(function.__code__):
+            is_bound = _is_bound(use, bound)
+            if use.scope == "constant" and is_first and is_users(function):
+                self.constants += (
+                    text for text in leaves_of(use.name) if type(text) is str and text.strip("./")
+                )
+            elif (is_bound and (use.path or not (is_decorator or use.is_write))) or (
+                is_first and not is_bound and _counts(use, function)
+            ):
+                self._add_use(use, function, bound)
+
+    def _add_use(self, use: Use, function: types.FunctionType, bound: Bound) -> None:
+        if (found := _look_up(use, function, bound)) is None:
+            return
+        place, rest = found
+        if use.is_write:
+            if not rest or rest[0] == "__getitem__":
+                self._assigned.add(place.slot)
+        elif any(place.value is each for each in (os.environ, os.getenv, os.path.expandvars)):
+            self._add_environment(place, rest, function, bound)
+        elif use.scope == "global" and is_library_definition(place.value) and _is_foreign(place, function):
+            self._watch(place)
+            self._code.append(qualified_name(place.value))  # Following it would walk through a whole library.
+        elif not rest and (callee := _receiver_of(use, function, bound, place)):
+            if self._is_new(callee[0], place.value, about=callee[1]):
+                self._pending.append(partial(self._add_function, callee[0], (callee[1], place)))
+        else:
+            self._use(place, rest, not is_users(function) and not _is_bound(use, bound))
+
+    def _add_environment(self, place: Place, rest: Path, function: types.FunctionType, bound: Bound) -> None:
+        """Add the variable that the code names or, if it computes the name, all of them."""
+        call = rest[1:2] if rest and rest[0] in LOOK_UPS else rest[: place.value is os.getenv]
+        key = call[0].first if call and type(call[0]) is Call else None
+        name = key and key.text
+        if key and not name and (found := _look_up(key, function, bound)) and not found[1]:
+            name = found[0].value
+        if type(name) is str:
+            self._add_whole(Place.of_item(f"os.environ[{name!r}]", os.environ, name))
+        else:
+            self._add_whole(
+                Place.fixed("os", os.environ).derived("environ", lambda held: repr(sorted(held.items())))
+            )
+
+    def _use(self, place: Place, path: Path, is_librarys: bool = False) -> None:
+        """Add a value from which code takes what is no plain data, such as a method, or takes nothing."""
+        value, step = place.value, path[0] if path else None
+        name = "__call__" if type(step) is Call else step
+        if place.attribute in self._skipping or is_output(value) or _only_writes(value, name):
+            return
+        if is_a(value, types.ModuleType):
+            self._add_module(place)
+        elif name == "__class__":
+            self._watch(place)
+            self._use(*Place.fixed(type(value).__name__, type(value)).descend(path[1:]), is_librarys)
+        elif name in ("__name__", "__qualname__") and is_a(value, type):
+            self._code.append(qualified_name(value))
+        elif is_code(value) and not (is_a(value, type) and type(step) is str):
+            self._watch(place)
+            self._add_code(value)
+        elif name == "__getitem__" and path[2:] and _is_list_of_datasets(value):
+            self._add_whole(place.derived("length", len))
+            for position in range(len(value)):
+                self._use(*place.item_at(position).descend(path[2:]), is_librarys)
+        elif type(name) is str and (methods := _methods(place, name, path)):
+            self._watch(place, holds_objects=not is_a(value, type))
+            for method in methods:
+                self._add_code(method, place)
+            if name != SUPER:
+                self._watch_method(place, name, methods[0])
+        else:
+            self._add_whole(place, is_librarys)
+
+    def _add_module(self, place: Place) -> None:
+        module = place.value
+        self._code.append((place.label, module.__name__.replace("__mp_main__", "__main__")))
+        if is_users_module(module.__name__) and self._is_new(module):
+            for name in [name for name in vars(module) if not name.startswith("__")]:
+                self._use(place.attribute_at(name), ())
+
+    def _add_whole(self, place: Place, is_librarys: bool = False) -> None:
+        value = place.value
+        if is_a(value, type):
+            self._watch(place)
+            self._add_code(value)
+        elif not self._is_new(value, about=(place.slot, place.label)):
+            return
+        elif place.read is None and holds_only_attributes(value) and not hasattr(value, "_fingerprint_"):
+            self._add_code(InstancesOf(type(value)))
+            for name in sorted(attributes(value)):  # One by one, since some may be skipped or assigned.
+                self._use(place.attribute_at(name), ())
+        else:
+            self._data.append((place, is_librarys))
+
+    def _watch_method(self, place: Place, name: str, method: object) -> None:
+        """Notice a method that is replaced later, on the object or on its class."""
+        holder, kind = place.value, class_of(place.value)
+        if not self._is_new(holder, about=name):
+            return
+        if holder is not kind and hasattr(holder, "__dict__") and name not in instance_dict(holder):
+            own = place.derived(name, lambda now: now.__dict__.get(name, ABSENT))
+            self._watch(own)
+            if is_a(method, cached_property):
+                self._assigned.add(own.slot)
+        if getattr(kind, name) is method:
+            self._watch(Place.fixed(kind.__name__, kind).attribute_at(name))
+
+    def _watch(self, place: Place, *, holds_objects: bool = False) -> None:
+        """Notice another object in a place, such as that of a function."""
+        if place.read is not None and self._is_new(about=(place.slot, place.label, holds_objects)):
+            self.values.append(WatchedValue(place))
+            self.values[-1].holds_objects = holds_objects
 
 
-class _Scope:
-    """A module's globals, as attributes."""
+def _is_bound(use: Use, bound: Bound) -> bool:
+    return bound is not None and use[:2] == ("local", bound[0])
 
 
-def _class_of(instance: object) -> type:
-    return instance if isinstance(instance, type) else type(instance)
+def _look_up(use: Use, function: types.FunctionType, bound: Bound) -> tuple[Place, Path] | None:
+    start = bound[1] if bound and _is_bound(use, bound) else place_of(use, function)
+    return start and start.descend(use.path)
 
 
-def _counts(function: types.FunctionType, name: str) -> bool:
-    """Tell whether a global may bear on a function's result. A library's private ones are its own caches."""
-    if is_users_module(function.__module__):
-        return True
-    return package_of(function) not in _KNOWN_PACKAGES and not name.startswith("_")
-
-
-def _is_code(value: object) -> bool:
-    kinds = type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, partial
-    return is_a(value, kinds) or hasattr(type(value), "_memoized_") or wrapped_by(value) is not None
-
-
-def _is_library_definition(value: object) -> bool:
-    """Tell what a library defines under a name from what it makes for the user, such as a closure."""
-    home = sys.modules.get(getattr(value, "__module__", None) or "")
-    is_named = home is not None and vars(home).get(getattr(value, "__name__", "")) is value
-    return is_named and not is_users_module(value.__module__)
-
-
-def _is_plain_attribute(holder: object, name: str) -> bool:
-    if isinstance(holder, types.ModuleType):
-        return is_users_module(holder.__name__) and name in vars(holder)
-    if package_of(type(holder)) in ("multiprocessing", "ctypes"):
-        return name == "value"  # How a trainer changes a setting of its workers.
-    if package_of(_class_of(holder)) in _KNOWN_PACKAGES - {"argparse", "types"}:
+def _counts(use: Use, function: types.FunctionType) -> bool:
+    """Tell whether a variable may bear on a function's result. A library's private ones are its caches."""
+    if use[:2] == ("local", "__class__"):
         return False
-    if name in attributes(holder) and not isinstance(holder, type):
+    if use.scope == "local" or is_users(function):
         return True
-    found = inspect.getattr_static(holder, name, ABSENT)
-    return found is not ABSENT and not hasattr(type(found), "__get__")
+    return use.scope == "global" and not is_well_known(function) and not use.name.startswith("_")
 
 
-def _has_plain_method(holder: object, name: str) -> bool:
-    """Tell whether following a method shows which of an object's attributes matter."""
-    kind = type(holder)
-    method = inspect.getattr_static(kind, name, None)
-    if not isinstance(method, types.FunctionType) or package_of(method) in _KNOWN_PACKAGES:
-        return False
-    if is_users_module(kind.__module__):
-        return True
-    return not reached_code(kind, method).passes_self and file_behind(holder) is None
+def _is_foreign(place: Place, function: types.FunctionType) -> bool:
+    return package_of(place.value) != package_of(function) or is_a(place.value, type)
 
 
-def _data_names(holder: object) -> list[str]:
-    """Name an object's attributes, and the data in those of its classes that are the user's."""
-    kinds = [kind for kind in _class_of(holder).__mro__ if is_users_module(kind.__module__)]
-    of_classes = {
-        name
-        for kind in kinds
-        for name, value in vars(kind).items()
-        if not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__")
-    }
-    return sorted(of_classes if isinstance(holder, type) else of_classes.union(attributes(holder)))
+def _only_writes(value: object, method: object) -> bool:
+    kind = type(value)
+    is_standard = any(method in names and issubclass(kind, kinds) for kinds, names in _ONLY_WRITES.items())
+    return is_standard and not is_users(getattr(kind, str(method), None))
 
 
-def _class_digest(kind: type) -> str:
-    users = [each for each in kind.__mro__ if is_users_module(each.__module__)]
-    return reached_code(kind, *(name for each in users for name in vars(each))).digest()
+def _methods(place: Place, name: str, path: Path) -> list[object]:
+    """Return the code that a use of an object runs, if reading that shows which of its attributes matter."""
+    holder, kind = place.value, class_of(place.value)
+    found = (
+        definitions_of(kind, str(path[1])) if name == SUPER and path[1:] else definitions_of(kind, name)[:1]
+    )
+    functions = [list(layers_of(each))[-1] for each in found]
+    if not all(is_a(each, types.FunctionType) for each in functions):
+        return []
+    if place.read is None or is_dataset(holder) or all(map(is_users, functions)):
+        return found
+    is_closed = any(map(is_well_known, functions)) or (not is_users(kind) and file_behind(holder))
+    return [] if is_closed else found
 
 
-def _texts_in(code: types.CodeType) -> Iterator[str]:
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _texts_in(constant)
-        elif isinstance(constant, str) and constant.strip("./"):
-            yield constant
+def _receiver_of(
+    use: Use, function: types.FunctionType, bound: Bound, argument: Place
+) -> tuple[types.FunctionType, str] | None:
+    """Return the function that an object is passed to, and its parameter, if that code is followed."""
+    found = use.receiver and _look_up(use.receiver[0], function, bound)
+    if not use.receiver or not found or type(argument.value) in ATOMS or is_code(argument.value):
+        return None
+    (place, rest), position, skipped = found, use.receiver[1], 0
+    callee = place.value
+    if rest:
+        methods = _methods(place, str(rest[0]), rest) if len(rest) == 1 else []
+        callee = methods[0] if methods else None
+        skipped = is_a(callee, classmethod) or not (is_a(callee, staticmethod) or is_a(place.value, type))
+        callee = getattr(callee, "__func__", callee) if is_a(callee, (classmethod, staticmethod)) else callee
+    if type(callee) is not types.FunctionType or not is_users(callee) or len(list(layers_of(callee))) > 1:
+        return None
+    parameters = inspect.getargs(callee.__code__).args
+    if isinstance(position, str):
+        return (callee, position) if position in parameters else None
+    return (
+        (callee, parameters[position + skipped]) if position + skipped < callee.__code__.co_argcount else None
+    )
+
+
+def _is_list_of_datasets(value: Any) -> bool:
+    return type(value) in (list, tuple) and 0 < len(value) <= _MOST_DATASETS and all(map(is_dataset, value))

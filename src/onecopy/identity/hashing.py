@@ -46,13 +46,6 @@ def fingerprint(value: object, *, strict: bool = False) -> str:
     return Hasher(strict=strict).digest(value).hex()
 
 
-def fingerprint_and_paths(value: object, *, strict: bool) -> tuple[str, set[str]]:
-    """Return a value's fingerprint, and the absolute paths of the files and folders that its text names."""
-    texts: set[str] = set()
-    digest = Hasher(strict=strict, texts=texts).digest(value).hex()
-    return digest, {os.path.abspath(text) for text in texts if os.path.exists(text)}
-
-
 def qualified_name(definition: object) -> str:
     """Name a class or function. A spawned child knows the main script as `__mp_main__`."""
     module = getattr(definition, "__module__", None) or ""
@@ -143,6 +136,11 @@ class Hasher:
         if is_plain_tensor(value):
             content = xxh3_128(tensor_bytes(value)).digest()  # type: ignore[arg-type]
             return qualified_name(kind), str(value.dtype), tuple(value.shape), content, vars(value)
+        if (torch := sys.modules.get("torch")) and kind in (torch.TypedStorage, torch.UntypedStorage):
+            # A tensor that pickles in its own way hands over its storage, whose pickle has its address.
+            return str(getattr(value, "dtype", "")), torch.empty(0, dtype=torch.uint8).set_(
+                value.untyped().cpu()
+            )
         if is_image(value):
             return "image", value.mode, value.size, value.getpalette(), xxh3_128(value.tobytes()).digest()
         if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
@@ -161,7 +159,7 @@ class Hasher:
             return "module", value.__name__
         if isinstance(value, type):
             return "class", qualified_name(value)
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
+        if torch and isinstance(value, torch.nn.Module):
             return qualified_name(kind), _module_state(value)
         return self._reduced_form(value)
 

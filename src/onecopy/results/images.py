@@ -50,6 +50,10 @@ class ResultImages:
         """What a cache's key must hold of these options."""
         return self.image_store.key
 
+    def arguments(self) -> dict[str, Any]:
+        """Return what `of` takes."""
+        return {"size": self.image_store.size, "store": self.image_store.store}
+
     def prepare(self, result: object) -> Any:
         """Return what to give `codec.encode` in place of `result`, which is left as it is.
 

@@ -85,7 +85,7 @@ class ImageDataset(CachedLeaf):
 
     def _fingerprint_(self) -> object:
         if "_machine_cache" not in vars(self):  # Its own loader refers to it.
-            return qualified_name(type(self))
+            return qualified_name(type(self)), sorted(vars(self).items())
         cache = self._machine_cache
         attributes = {name: value for name, value in sorted(vars(self).items()) if value is not cache}
         how = cache.image_store, cache.options.version, cache.options.loader, cache.options.label_dtype

@@ -81,10 +81,12 @@ def _open_store(
     files: FileTable, options: ImageOptions, probes: LoaderProbes | None, *, tidy: bool = False
 ) -> ListedStore:
     names, number, discarded = _names(files), 0, False
+    if probes and options.placement.keep and probes.evidence.opaque:  # No later run could find it.
+        options = replace(options, placement=replace(options.placement, keep=False))
     while True:
         identities = [store_identity(name, options, probes and probes.key, number) for name in names]
         keyed = _first_or_new(identities, options.placement, probes.note if probes else str)
-        if verdict := probes is None or probes.agree_with(keyed.segment.identity.note):
+        if verdict := probes is None or probes.agree_with(keyed.segment):
             break
         keyed.close()
         # Two loaders may look alike and yet give other samples. The later one then takes the next store.

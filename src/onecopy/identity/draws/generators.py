@@ -232,4 +232,8 @@ def is_users_module(name: str | None) -> bool:
     if package == "onecopy" or package in sys.builtin_module_names:
         return False
     file = getattr(sys.modules.get(str(name)), "__file__", None)
-    return not file or not (file.startswith(_LIBRARY_FOLDERS) or "-packages/" in file)
+    return not file or is_users_file(file)
+
+
+def is_users_file(path: str) -> bool:
+    return not (path.startswith(_LIBRARY_FOLDERS) or "-packages/" in path)

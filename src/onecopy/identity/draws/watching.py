@@ -64,7 +64,7 @@ class DrawWatch:
         self._is_contended = False
 
     def __reduce__(self) -> tuple[object, ...]:
-        return DrawWatch, self._holders
+        return type(self), self._holders
 
     def call(self, function: Callable[..., T], /, *arguments: object, **named: object) -> Watched[T]:
         if self._private is None:
@@ -186,6 +186,11 @@ class GeneratorWatch:
 
     def __init__(self) -> None:
         self.moved: list[str] = []
+
+    def call(self, function: Callable[[], T]) -> Watched[T]:
+        with self:
+            result = function()
+        return Watched(result, repeats=not self.moved, drew=" and ".join(self.moved) or None)
 
     def __enter__(self) -> GeneratorWatch:
         self._saved = {

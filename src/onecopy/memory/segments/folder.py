@@ -15,9 +15,8 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 
 from onecopy.errors import StorageError, warn
 from onecopy.memory.segments import header
@@ -151,17 +150,10 @@ class Folder:
             if seen is None or unsure or seen.probes == probes or None in seen.probes
         )
         for is_live, name in names:
-            if (fd := self._join(name, identity, identity.matches)) is not None:
+            if (fd := self._join(name, identity)) is not None:
                 if keep and is_live:
                     self._keep(name, identity)
                 return fd
-        for is_live, name in names if identity.evidence else ():
-            if not is_live and (fd := self._join(name, identity, identity.may_adopt)) is not None:
-                header.write_evidence(fd, identity.evidence)
-                return fd
-        # An old pickle has no evidence either, and its file, of the same stem, may have adopted some since.
-        if not identity.evidence and (False, own := identity.stem + KEPT) in names:
-            return self._join(own, identity, lambda other: identity.matches(replace(other, evidence="")))
         return None
 
     def create(self, identity: Identity, *, keep: bool) -> int:
@@ -194,7 +186,7 @@ class Folder:
         finally:
             os.close(fd)
 
-    def _join(self, name: str, identity: Identity, accept: Callable[[Identity], bool]) -> int | None:
+    def _join(self, name: str, identity: Identity) -> int | None:
         try:
             fd = self.open_file(name)
         except FileNotFoundError:
@@ -202,7 +194,7 @@ class Folder:
         joined = False
         try:
             # The lock comes second: a passer-by's would keep the last user from removing the file.
-            if accept(header.read_identity(fd, repr(os.path.join(self.path, name)))):
+            if identity.matches(header.read_identity(fd, repr(os.path.join(self.path, name)))):
                 if not in_use(fd):
                     header.reset_state(fd)
                 # It fails only while the file is being removed.
@@ -227,12 +219,8 @@ class Folder:
 
     def remove_outdated(self, identity: Identity) -> None:
         """Remove the kept files that `identity` outdates, unless they are in use."""
-        version, lineage, probes = identity.version, identity.lineage, identity.probes
-        for name, seen in self._headers("").items():
-            related = seen is None or seen.version != version or seen.probes == probes or None in seen.probes
-            if not name.endswith(KEPT) or not (related or (lineage and seen and seen.lineage == lineage)):
-                continue
-            if (other := self._read_header(name)) and identity.outdates(other):
+        for name, seen in self.kept().items():  # What was seen once may have been replaced since.
+            if identity.outdates(seen) and (other := self._read_header(name)) and identity.outdates(other):
                 self.remove(name)
 
     def kept(self) -> dict[str, Identity]:

@@ -12,15 +12,15 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from onecopy.errors import StorageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER_BYTES = 16384
 STATE_OFFSET = 64
 SLOTS_KIND = "slots"  # of a listing's slots, whose evidence is the `inode_digest` of their keyed store
 _DESCRIPTION_OFFSET = 256
 _MAGIC = b"ONECOPY\0"
 _PREFIX = struct.Struct("<8sIIQ")  # magic, format version, the description's length and checksum
-# The evidence lies outside the description, so that one small write adds it to a file of format 1.
-_EVIDENCE_OFFSET, _EVIDENCE_BYTES = 32, 16
+# The evidence lies outside the description, so that one small write adds it to a file.
+_EVIDENCE_OFFSET, _EVIDENCE_BYTES = 48, 16
 _NAME_CHARACTERS, _FORM_CHARACTERS = 1024, 160
 # The body starts on a boundary that every page size divides.
 _BODY_ALIGNMENT = 65536
@@ -40,7 +40,7 @@ class State(IntEnum):
     RECHECKS = 8  # how often a listing's slots have been emptied
     TIDIED = 9  # someone has looked for the records of files that are gone
     CLIPPED = 10  # someone has warned of an image with more than 8 bits a pixel
-    DREW = 11  # someone has warned of a load that drew random numbers
+    UNSTORED = 11  # someone has warned of a result that is not stored
 
 
 class DamagedError(StorageError):
@@ -59,9 +59,9 @@ class Identity:
     # that one failed read cannot make a second cache.
     probes: tuple[str | None, ...] = ()
     version: str = ""  # digest of the user's `version`
-    lineage: str = ""  # digest of what stays the same when only the source's files change
-    # 32 hexadecimal digits: a digest of the source's code and of the files that it names. It is compared
-    # apart from the key, so that a kept file of format 1, which has none, can still be found.
+    lineage: str = ""  # digest of what a later state of the same source has too
+    # 32 hexadecimal digits: a digest of the code and the settings behind the content. Like the probes, it
+    # tells apart segments of one key.
     evidence: str = ""
     form: str = ""  # how samples are stored, for `onecopy ls`; never compared
     keyed: bool = False  # whether the slots hold a keyed store's index
@@ -75,8 +75,9 @@ class Identity:
 
     @property
     def stem(self) -> str:
-        """The name of a new segment."""
-        return f"{self.key}-{xxh3_64_hexdigest((json.dumps(self.probes) + self.evidence).encode())}"
+        """The name of a new segment. No other format has it, so other releases do not wait for it."""
+        rest = json.dumps([self.probes, self.evidence, FORMAT_VERSION])
+        return f"{self.key}-{xxh3_64_hexdigest(rest.encode())}"
 
     @property
     def body_offset(self) -> int:
@@ -88,16 +89,12 @@ class Identity:
         return not all(self.probes) and any(self.probes)
 
     def matches(self, other: Identity) -> bool:
-        return self.evidence == other.evidence and self._matches_but_for_evidence(other)
-
-    def may_adopt(self, other: Identity) -> bool:
-        """Tell whether a kept file that was made without evidence holds this content."""
-        # If every probe failed, nothing shows which of several similar sources filled the file.
-        confirmed = not self.probes or any(ours and theirs for ours, theirs in zip(self.probes, other.probes))
-        return not other.evidence and confirmed and self._matches_but_for_evidence(other)
-
-    def _matches_but_for_evidence(self, other: Identity) -> bool:
-        if (self.key, self.slots, self.keyed) != (other.key, other.slots, other.keyed):
+        if (self.key, self.evidence, self.slots, self.keyed) != (
+            other.key,
+            other.evidence,
+            other.slots,
+            other.keyed,
+        ):
             return False
         if len(self.probes) != len(other.probes):
             return False
@@ -108,11 +105,7 @@ class Identity:
         """Tell whether this is a later state of the other's source, so that the other need not be kept."""
         if (self.kind, self.name) != (other.kind, other.name) or self.matches(other):
             return False
-        if self.version != other.version:
-            return True
-        if self.lineage and other.lineage:
-            return self.lineage == other.lineage
-        return bool(other.evidence) and self._matches_but_for_evidence(other)
+        return self.version != other.version or (bool(self.lineage) and self.lineage == other.lineage)
 
 
 def inode_digest(inode: tuple[int, int]) -> str:

@@ -113,6 +113,13 @@ class Blob:
         """Return the machine's blob for `identity`. One process builds it, while the others wait."""
         return cls._complete(Segment.open(replace(identity, slots=_SLOTS), placement, or_in_ram=True), build)
 
+    @staticmethod
+    def exists(identity: Identity, placement: Placement) -> bool:
+        segment = Segment.find(replace(identity, slots=_SLOTS), placement)
+        if segment is not None:
+            segment.close()
+        return segment is not None
+
     @classmethod
     def obtain_fresh(cls, identity: Identity, placement: Placement, build: Build) -> Blob:
         """Like `obtain`, but share only a build that had not finished when this call began."""

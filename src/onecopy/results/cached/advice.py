@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import takewhile
+from types import FunctionType
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -11,8 +13,9 @@ from torch.utils.data import Dataset
 from onecopy.attributes import attributes, package_of, walk
 from onecopy.errors import RandomSourceError, warn
 from onecopy.identity.bytecode import variable_uses
-from onecopy.identity.code import reached_code
+from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.generators import names_in
+from onecopy.identity.evidence import unhashed
 from onecopy.results.cached.split.stand_ins import transforms_of
 from onecopy.results.cached.split.step_lists import Step, holds_generator, looks_random, steps_of
 from onecopy.samples import Source
@@ -26,23 +29,30 @@ _MOVES_PIXELS = re.compile(r"Crop|Flip|Resize|Size|Scale|Zoom|Pad|Rotat|Affine|P
 def memoize_line(source: Source, holder: str = "dataset") -> str:
     """Return a line that would cache what a source reads: through a method of its own, or a library."""
     kind = type(source)
-    code = reached_code(kind, "__getitem__")
-    for name in sorted({chain[0] for chain in code.reads if len(chain) == 1 and _READS.search(chain[0])}):
-        names = (
-            each for function in reached_code(kind, name).functions for each in names_in(function.__code__)
-        )
+    used = _names_in(source, "__getitem__")
+    for name in sorted(filter(_READS.search, used)):
+        names = _names_in(source, name)
         if callable(attributes(source).get(name) or getattr(kind, name, None)) and not any(
             map(_DRAWS.search, names)
         ):
             return f"{holder}.{name} = onecopy.memoize({holder}.{name})"
-    for function in code.functions:
-        for is_global, path, _ in variable_uses(function.__code__):
-            if is_global and path[0] in function.__globals__ and _READS.search(path[-1]):
+    for function in _code_of(source, "__getitem__"):
+        for use in variable_uses(function.__code__):
+            path = [use.name, *map(str, takewhile(lambda step: type(step) is str, use.path))]
+            if use.scope == "global" and use.name in function.__globals__ and _READS.search(path[-1]):
                 return f"read = onecopy.memoize({'.'.join(path)})"
     for name, inner in attributes(source).items():
-        if isinstance(inner, Dataset) and (name,) in code.reads and holder.count(".") < _DEEPEST:
+        if isinstance(inner, Dataset) and name in used and holder.count(".") < _DEEPEST:
             return memoize_line(inner, f"{holder}.{name}")  # type: ignore[arg-type]
     return "read = onecopy.memoize(your_function_that_reads)"
+
+
+def _code_of(source: Source, method: str) -> list[FunctionType]:
+    return Dependencies(method, source, skipping=attributes(source), inspect_value=unhashed).functions
+
+
+def _names_in(source: Source, method: str) -> set[str]:
+    return {name for function in _code_of(source, method) for name in names_in(function.__code__)}
 
 
 def refusal(source: Source, randomness: str) -> RandomSourceError:
@@ -56,11 +66,11 @@ def refusal(source: Source, randomness: str) -> RandomSourceError:
 
 
 def _other_way(source: Source) -> str:
-    reads = reached_code(type(source), "__getitem__").reads
+    used = _names_in(source, "__getitem__")
     random = [
         name
         for name, value in attributes(source).items()
-        if (name,) in reads and callable(value)
+        if name in used and callable(value)
         if any(looks_random(step) or holds_generator(step) for step in steps_of(value))
     ]
     if len(random) == 1 and not transforms_of(source):

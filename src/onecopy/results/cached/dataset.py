@@ -19,11 +19,10 @@ from onecopy.datasets.reader import Reader, current_reader
 from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError, warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.placement import Placement
-from onecopy.migrations.old_names import Retired
 from onecopy.results.cached.advice import call_on_source, warn_of_unmoved
 from onecopy.results.cached.leaf import CachedSource
-from onecopy.results.cached.old_pickles import upgraded
 from onecopy.results.cached.opening import open_sources
+from onecopy.results.cached.pickling import OpenParts, reopened
 from onecopy.results.cached.source import SourceOptions
 from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES, with_attribute
 from onecopy.results.images import ResultImages
@@ -119,16 +118,36 @@ class CachedDataset(tree.Wrapper):
     __copy__ = _duplicate  # People copy a dataset to give the copy another transform.
 
     def _with_leaves(self, convert: Callable[[Any], Any]) -> CachedDataset:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _inner=tree.map_leaves(self._inner, convert))
+        twin, inner = object.__new__(type(self)), tree.map_leaves(self._inner, convert)
+        vars(twin).update(vars(self), _inner=inner)
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        handle = OpenParts(self._inner, self)
+        return vars(self) | {"_inner": handle}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if any(isinstance(part, Retired) for part in _parts_of(self._inner)):
-            self._inner = tree.map_leaves(self._inner, upgraded)
+        held = vars(self).pop("_inner")
+        if isinstance(held, OpenParts):
+            self._inner = held.inner
+        elif not isinstance(held, dict):
+            from onecopy.migrations import saved_samples
+
+            self._inner = saved_samples.upgraded(held)
+        elif held["is_cyclic"]:  # What holds it is not restored yet, so it opens at its first use.
+            self._unopened = held["parts"]
+        else:
+            self._inner = reopened(held["parts"])
+
+    def _fingerprint_(self) -> object:
+        return self._inner, self._transform, self._sample_transform, self._on_error
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_inner" and "_unopened" in vars(self):
+            self._inner = reopened(self._unopened)
+            del self._unopened
+            return self._inner
         if name.startswith("_"):
             raise AttributeError(name)
         if name == "sample_transform" and self._sample_transform is not None:
@@ -184,6 +203,7 @@ class CachedDataset(tree.Wrapper):
         return f"CachedDataset({type(self._source).__name__}, {len(self):,} samples)"
 
 
+@public
 def cache(
     dataset: Source,
     name: str,

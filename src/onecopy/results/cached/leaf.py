@@ -63,6 +63,10 @@ class CachedSource(CachedLeaf):
             )
         return record.sample
 
+    def _fingerprint_(self) -> object:
+        identity = self._machine_cache.store.segment.identity
+        return identity.key, identity.probes, identity.evidence, self.split and self.split.after
+
     def _portable_facts(self) -> dict[str, object]:
         cache = self._machine_cache
         probes = zip(probe_indices(self._length), cache.store.segment.identity.probes)

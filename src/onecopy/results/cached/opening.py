@@ -2,169 +2,198 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from onecopy.attributes import package_of
 from onecopy.errors import warn
+from onecopy.identity.contents import Contents, contents_of
+from onecopy.identity.evidence import Evidence, unhashed, warn_of_no_sharing
 from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.identity.probes import probe_indices
+from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
 from onecopy.memory.stores.records import RecordStore
 from onecopy.results.cached.advice import memoize_line, refusal
-from onecopy.results.cached.edits import PathWatch, TableWatch
-from onecopy.results.cached.evidence import Digests, Evidence
+from onecopy.results.cached.inputs import (
+    SourceInputs,
+    cached_transforms,
+    dependencies_of,
+    rows_of,
+    steps_before_cache,
+)
 from onecopy.results.cached.leaf import CachedSource
 from onecopy.results.cached.probing import Findings, Prober
-from onecopy.results.cached.source import SourceCache, SourceOptions, steps_before_cache
-from onecopy.results.cached.split.stand_ins import HuggingFaceRows, transforms_of
+from onecopy.results.cached.source import SourceCache, SourceOptions
+from onecopy.results.cached.split.stand_ins import HuggingFaceRows
+from onecopy.results.cached.table_watch import TableWatch
 from onecopy.results.cached.tables import relabelling, tables, tables_digest
 from onecopy.samples import Source
 from onecopy.system.forking import Lost, map_in_child
 
 _PLAIN_SOURCES = (list, tuple, range, dict, np.ndarray, torch.Tensor, TensorDataset)  # Loads open nothing.
 
+Inspected = dict[int, tuple[object, Contents]]  # by id. Each holds its value, so that the id stays.
+
 
 @dataclass
-class _Report:
+class Trial:
     """All that has to run the source's code."""
 
     findings: Findings
     relabelling: str | None
-    evidence: str
-    real_paths: dict[str, str]
+    changed: set[str]  # the labels of the values that loads change
 
 
 def open_sources(sources: Sequence[Source], options: SourceOptions) -> list[CachedSource]:
-    """Cache some sources. One short-lived child probes them all, so what they open never reaches a worker."""
-    digests: Digests = {}
-    leaves = [_Leaf(source, options, digests) for source in sources]
-    remote = [leaf for leaf in leaves if type(leaf.source) not in _PLAIN_SOURCES]
-    answers = dict(zip(map(id, remote), map_in_child(_Leaf.examine, remote)))
+    inspected: Inspected = {}
+    return open_all([Opener(source, options, inspected) for source in sources])
+
+
+def open_all(openers: Sequence[Opener]) -> list[CachedSource]:
+    """One short-lived child probes all the sources, so that what they open never reaches a worker."""
+    remote = [each for each in openers if type(each.source) not in _PLAIN_SOURCES]
+    answers = dict(zip(map(id, remote), map_in_child(Opener.try_out, remote)))
     seen: Counter[tuple[object, ...]] = Counter()
-    return [CachedSource(leaf.open(leaf.report_from(answers.get(id(leaf))), seen)) for leaf in leaves]
+    return [CachedSource(each.open(each.trial_from(answers.get(id(each))), seen)) for each in openers]
 
 
-class _Leaf:
-    def __init__(self, source: Source, options: SourceOptions, digests: Digests) -> None:
+class Opener:
+    def __init__(self, source: Source, options: SourceOptions, inspected: Inspected) -> None:
+        """`inspected` spares hashing a value again that thousands of sources hold."""
         self.source = source
-        self._digests = digests
-        self._options = options
-        self._length = len(source)
-        RecordStore.check_length(options.name, self._length)
-        self._rows = HuggingFaceRows.around(source)
+        self.options = options
+        self.length = len(source)
+        RecordStore.check_length(options.name, self.length)
+        self.rows = HuggingFaceRows.around(source)
+        self._inspected = inspected
         self._tables_digest = tables_digest(source)
-        self._tables = TableWatch(source, self._length)
+        self._tables = TableWatch(source, self.length)
 
-    def examine(self, *, probes: bool = True) -> _Report:
-        options = self._options
+    def try_out(self, *, probes: bool = True) -> Trial:
+        options = self.options
         prober = Prober(
-            self._rows, self._length if probes else 0, options.images, allow_random=options.allow_random
+            self.rows, self.length if probes else 0, options.images, allow_random=options.allow_random
         )
-        keyed = list(tables(self.source).values())
-        evidence_of = partial(_evidence_of, keyed=keyed, digests=self._digests)
-        before = evidence_of(prober.source)
+        read = dependencies_of(prober.source, cached_transforms(prober.source, None), unhashed).values
         findings = prober.run()
-        findings.written.update(self._tables.edited(prober.source, probe_indices(self._length)))
-        changed = before.changed_in(evidence_of(prober.source))
-        if self._length and not any(findings.digests):
-            findings.digests = findings.outlines = [None] * len(probe_indices(self._length))
-            before = evidence_of(self._rows, thorough=True)
-        steps = _evidence_of_steps(self._rows, findings)
-        facts = [before.without(changed), steps.without(set())]
-        paths = before.real_paths | steps.real_paths
-        return _Report(findings, relabelling(self.source) if probes else None, fingerprint(facts), paths)
+        changed = {value.label for value in read if not value.is_intact(rows_of(prober.source))}
+        changed |= {f"self.{name}" for name in self._tables.edited(prober.source, probe_indices(self.length))}
+        if not any(findings.digests):
+            findings.digests = findings.outlines = [None] * len(probe_indices(self.length))
+        return Trial(findings, relabelling(self.source) if probes else None, changed)
 
-    def report_from(self, answer: object) -> _Report:
+    def trial_from(self, answer: object) -> Trial:
         if isinstance(answer, Lost):
             warn(
                 f"a trial load of {type(self.source).__name__} {answer.reason}, so cache() knows none of the "
-                f"samples of {self._options.name!r}. Check that dataset[0] works in a DataLoader's worker."
+                f"samples of {self.options.name!r}. Check that dataset[0] works in a DataLoader's worker."
             )
-            return self.examine(probes=False)
-        if isinstance(answer, _Report) and (any(answer.findings.digests) or answer.findings.unfit):
+            return self.try_out(probes=False)
+        if isinstance(answer, Trial) and (any(answer.findings.digests) or answer.findings.unfit):
             return answer
-        return self.examine()  # It may need this process's GPU, connections or threads.
+        return self.try_out()  # It may need this process's GPU, connections or threads.
 
-    def open(self, report: _Report, seen: Counter[tuple[object, ...]]) -> SourceCache:
-        options, findings = self._options, report.findings
+    def open(self, trial: Trial, seen: Counter[tuple[object, ...]]) -> SourceCache:
+        options, findings = self.options, trial.findings
         if findings.randomness and not options.allow_random:
             raise refusal(self.source, findings.randomness)
         if findings.unfit:
             raise findings.unfit
-        recipe, probes = (
-            self._recipe(report),
-            tuple(findings.outlines if findings.randomness else findings.digests),
+        recipe, inputs = self._recipe(trial), self.inputs(trial)
+        probes = tuple(findings.outlines if findings.randomness else findings.digests)
+        content = [options.name, options.version, self.length, self._tables_digest, *recipe]
+        # Leaves of one dataset that look alike may still differ in a sample that no probe met.
+        look = (*content, probes, None if any(probes) else inputs.evidence.digest)
+        key = fingerprint([*content, seen[look]])
+        seen[look] += 1
+        # A kept cache is replaced only by one that differs from it in nothing but code.
+        lineage = fingerprint([key, probes, inputs.evidence.settings])
+        identity = Identity(
+            "samples",
+            options.name,
+            key,
+            self.length,
+            probes,
+            options.version,
+            lineage,
+            inputs.evidence.digest,
+            findings.form,
         )
-        content = [options.name, options.version, self._length, self._tables_digest, *recipe]
-
-        def identity(probes: tuple[str | None, ...], evidence: str) -> Identity:
-            # Leaves of one dataset that look alike may still differ in a sample that no probe met.
-            look = (*content, probes, None if any(probes) else evidence)
-            key = fingerprint([*content, seen[look]])
-            seen[look] += 1
-            lineage = fingerprint([key, probes, sorted(report.real_paths.values())])
-            return Identity(
-                "samples",
-                options.name,
-                key,
-                self._length,
-                probes,
-                options.version,
-                lineage,
-                evidence,
-                findings.form,
-            )
-
-        store = None
-        if any(findings.unsplit_digests) and not findings.randomness and options.images is None:
-            unsplit = replace(findings, split=None)
-            steps = _evidence_of_steps(self._rows, unsplit)
-            evidence = fingerprint([report.evidence, steps.without(set())])
-            # Release 0.1 split only random transforms, so a cache that it kept holds whole samples.
-            if segment := Segment.find(
-                identity(tuple(findings.unsplit_digests), evidence), options.placement
-            ):
-                store, findings = RecordStore(segment), unsplit
-        if store is None:
-            store = RecordStore.open(identity(probes, report.evidence), options.placement)
+        segment, later = self._find_or_create(identity, trial, inputs.evidence)
+        if later is not trial:
+            findings, inputs = later.findings, self.inputs(later)
         if findings.split and (findings.reads_after_cache or findings.names_only_files):
             warn(
                 f"{type(self.source).__name__} reads files at every hit of {options.name!r}, in a step of "
                 f"its {findings.split.name} that has to run after the cache. Move that step to the front, "
                 f"or cache the read itself: {memoize_line(self.source)}"
             )
-        self._tables.forget(findings.written)
-        paths = PathWatch(report.real_paths)
-        return SourceCache(store, self.source, options, findings, self._tables, paths, fingerprint(recipe))
+        return SourceCache(RecordStore(segment), self.source, options, findings, inputs, fingerprint(recipe))
 
-    def _recipe(self, report: _Report) -> list[str]:
+    def inputs(self, trial: Trial) -> SourceInputs:
+        transforms = cached_transforms(self.rows, trial.findings.split)
+        if self.length and not any(trial.findings.digests):  # Nothing shows what it will be given to read.
+            transforms["self"] = rows_of(self.rows)
+        # The key has these tables in full, while their rows of objects may hold code or open files.
+        keyed = {id(table) for table in tables(self.source).values() if not _holds_objects(table)}
+
+        def inspect(value: object) -> Contents:
+            if id(value) in keyed:
+                return Contents(b"in the key")
+            if id(value) not in self._inspected:
+                self._inspected[id(value)] = value, contents_of(value)
+            return self._inspected[id(value)][1]
+
+        return SourceInputs(
+            self.rows,
+            transforms,
+            trial.changed,
+            self._tables,
+            inspect,
+            allow_random=self.options.allow_random,
+        )
+
+    def _find_or_create(self, identity: Identity, trial: Trial, evidence: Evidence) -> tuple[Segment, Trial]:
+        """Return the segment, and the trial that says how its records are split."""
+        placement = self.options.placement
+        if keeps_older(placement.directory, identity.kind, identity.name, up_to_format=2):
+            if segment := Segment.find(identity, placement):
+                return segment, trial
+            from onecopy.migrations import kept_samples
+
+            if found := kept_samples.find(self, identity, trial):
+                return found
+        if evidence.opaque:
+            warn_of_no_sharing(f"the source of {identity.name!r}", evidence.opaque)
+            identity, placement = (
+                replace(identity, evidence=os.urandom(16).hex()),
+                replace(placement, keep=False),
+            )
+        return Segment.open(identity, placement), trial
+
+    def _recipe(self, trial: Trial) -> list[str]:
         """Return the part of the key that is the same on any machine. It is part of the stored format."""
-        findings, recipe = report.findings, [qualified_name(type(self.source))]
+        findings, recipe = trial.findings, [qualified_name(type(self.source))]
         if findings.randomness:  # Its values would differ between ranks, so its steps stand for them.
-            before = findings.split and list(steps_before_cache(self._rows, findings).values())
+            before = findings.split and list(steps_before_cache(self.rows, findings.split).values())
             recipe.append(fingerprint(before if findings.split else getattr(self.source, "transform", None)))
-        elif report.relabelling:
-            recipe.append(report.relabelling)
-        if self._options.images is not None:
-            recipe.append(fingerprint(self._options.images.key))
+        elif trial.relabelling:
+            recipe.append(trial.relabelling)
+        if self.options.images is not None:
+            recipe.append(fingerprint(self.options.images.key))
         return recipe
 
 
-def _evidence_of(source: Any, **options: Any) -> Evidence:
-    """Leave out the transforms, of which only some steps run before the cache."""
-    if isinstance(source, HuggingFaceRows):
-        source = source.rows
-    return Evidence(source, skipping=transforms_of(source).values(), **options)
-
-
-def _evidence_of_steps(source: Source, findings: Findings) -> Evidence:
-    distinct = {id(step): step for step in steps_before_cache(source, findings).values()}
-    return Evidence({f"step {position}": step for position, step in enumerate(distinct.values())})
+def _holds_objects(table: Any) -> bool:
+    """Tell a table that may hold anything from one of numbers and text, such as an array or Arrow's."""
+    is_library_table = package_of(type(table)) in ("numpy", "torch", "pandas", "pyarrow", "datasets")
+    return not is_library_table or (type(table) is np.ndarray and table.dtype.hasobject)

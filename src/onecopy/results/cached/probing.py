@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,8 @@ from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.unseeded import ThoroughDrawWatch
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import fingerprint
-from onecopy.identity.probes import probe_indices
+from onecopy.identity.probes import forget_step_addresses, probe_indices
 from onecopy.memory.codec import as_stored
-from onecopy.results.cached.edits import SettingsWatch
 from onecopy.results.cached.split.observing import Observer
 from onecopy.results.cached.split.placeholders import CannotSplit
 from onecopy.results.cached.split.splitting import (
@@ -35,7 +34,6 @@ from onecopy.results.cached.split.splitting import (
     splitting_view,
 )
 from onecopy.results.cached.split.stand_ins import (
-    labelled_steps,
     quiet_transforms,
     replacing,
     shallow_copy,
@@ -43,12 +41,7 @@ from onecopy.results.cached.split.stand_ins import (
     view_of,
 )
 from onecopy.results.cached.split.step_lists import Arguments
-from onecopy.results.cached.summaries import (
-    Summary,
-    digests_by_path,
-    forget_step_addresses,
-    geometry_beside_first,
-)
+from onecopy.results.cached.summaries import Summary, digests_by_path, geometry_beside_first
 from onecopy.results.images import ResultImages
 from onecopy.samples import Path, Source
 from onecopy.system.io_counters import OWN_BYTES, bytes_moved
@@ -60,20 +53,14 @@ class Findings:
 
     digests: list[str | None]  # of the records; None where a load failed
     outlines: list[str | None]  # of their types and shapes, where two loads agree
-    unsplit_digests: list[str | None] = field(default_factory=list)  # of the samples as written
     split: SplitPoint | None = None
     randomness: str | None = None  # what `__getitem__` does, if what would be stored is random
     unfit: UnsupportedError | None = None  # why `size=` or `store=` cannot act on the records
-    written: set[str] = field(default_factory=set)  # the settings and tables that loads change
+    may_store: bool = True  # False where nothing shows that a load gives what its cache stands for
     form: str = ""
     geometry: str | None = None  # a mask or boxes that the samples have beside their first element
     names_only_files: bool = False
     reads_after_cache: bool = False  # whether the steps that were split off read files
-
-
-def probe(source: Any, length: int) -> Findings:
-    """Probe a source in this process."""
-    return Prober(source, length).run()
 
 
 class Prober:
@@ -97,11 +84,10 @@ class Prober:
         self._findings = Findings([], [])
 
     def run(self) -> Findings:
-        findings, settings = self._findings, SettingsWatch(self.source, labelled_steps(self.source))
+        findings = self._findings
         with PrivateGenerators(self.source).restored():
             self._load_as_written()
             records = self._load_again()
-        findings.written = set(settings.changed(self.source))
         for index in self._indices:
             sample, record = self._samples.get(index), records.get(index)
             is_steady = bool(
@@ -109,8 +95,6 @@ class Prober:
             )
             findings.digests.append(record.digest if record else None)
             findings.outlines.append(record.outline if record and is_steady else None)
-            if findings.split and not findings.split.is_random:
-                findings.unsplit_digests.append(sample.digest if sample else None)
         present = [record for record in records.values() if not record.is_none]
         findings.names_only_files = bool(present) and all(record.names_only_files for record in present)
         if present:

@@ -5,41 +5,40 @@ from __future__ import annotations
 import os
 import threading
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import EditedSourceError, RandomSourceError, warn
 from onecopy.identity.draws.generators import PrivateGenerators
-from onecopy.identity.draws.unseeded import watch_for
-from onecopy.identity.draws.watching import DrawWatch, GeneratorWatch
+from onecopy.identity.draws.watching import GeneratorWatch, Watched
+from onecopy.identity.files import path_digest, working_directory
+from onecopy.identity.guard import FirstWarning
 from onecopy.identity.hashing import fingerprint
-from onecopy.identity.probes import probe_indices
+from onecopy.identity.probes import forget_step_addresses, probe_indices
 from onecopy.memory.codec import as_stored, encode_sample
 from onecopy.memory.libc import Buffer
-from onecopy.memory.segments.header import State
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.records import RecordStore
 from onecopy.results.cached.advice import memoize_line
-from onecopy.results.cached.edits import PathWatch, SettingsWatch, TableWatch
-from onecopy.results.cached.evidence import IDLE_IN_A_STEP, is_of_a_process, loading_code
+from onecopy.results.cached.inputs import TRANSFORMS, Edit, SourceInputs, rows_of
 from onecopy.results.cached.probing import Findings
 from onecopy.results.cached.split.placeholders import CannotSplit
 from onecopy.results.cached.split.splitting import NotCalled, Replay, Split, splitting_view
 from onecopy.results.cached.split.stand_ins import (
     HuggingFaceRows,
-    labelled_steps,
     quiet_transforms,
     view_of,
+    with_attribute,
 )
 from onecopy.results.cached.split.step_lists import steps_of
-from onecopy.results.cached.summaries import AsWritten, forget_step_addresses
+from onecopy.results.cached.summaries import AsWritten
 from onecopy.results.images import ResultImages
 from onecopy.samples import Source
 from onecopy.system.open_files import unshare_positions_in_worker
 from onecopy.transforms.fused import unfused
 
-_TRANSFORMS = ("transform", "target_transform", "transforms")
+_MOST_LINKS = 8  # Each costs every miss a look at the storage.
 _MISMATCH = "new samples would not match the rest"
 
 
@@ -54,6 +53,21 @@ class SourceOptions:
     allow_random: bool = False
     thread_safe: bool = False
 
+    def arguments(self) -> dict[str, Any]:
+        """Return what `from_arguments` takes, in built-in types."""
+        return vars(self) | {
+            "placement": asdict(self.placement),
+            "images": self.images and self.images.arguments(),
+        }
+
+    @classmethod
+    def from_arguments(cls, arguments: dict[str, Any]) -> SourceOptions:
+        parts: dict[str, Any] = {
+            "placement": Placement.of(**arguments["placement"]),
+            "images": arguments["images"] and ResultImages.of(**arguments["images"]),
+        }
+        return cls(**arguments | parts)
+
 
 class SourceCache(SampleCache):
     """Loads with the transforms that the source had when it was probed, since the key stands for those.
@@ -67,8 +81,7 @@ class SourceCache(SampleCache):
         source: Source,
         options: SourceOptions,
         findings: Findings,
-        table_watch: TableWatch,
-        path_watch: PathWatch,
+        inputs: SourceInputs,
         recipe: str,
     ) -> None:
         super().__init__(store)
@@ -81,12 +94,15 @@ class SourceCache(SampleCache):
         point = findings.split
         self.split = None if point is None else Split(getattr(rows, point.name), point)
         self._probed = {
-            name: value for name, value in getattr(rows, "__dict__", {}).items() if name in _TRANSFORMS
+            name: value for name, value in getattr(rows, "__dict__", {}).items() if name in TRANSFORMS
         }
         self._probed_steps = self._steps()
-        self._tables, self._paths = table_watch, path_watch
-        self._settings = SettingsWatch(source, steps_before_cache(rows, findings), findings.written)
-        self._owner = os.getpid()
+        self._inputs = inputs
+        self._directory = working_directory()
+        self._places = {text: path_digest(real) for text, real in inputs.evidence.real_paths.items()}
+        linked = (text for text, real in inputs.evidence.real_paths.items() if os.path.abspath(text) != real)
+        self._links = {text: self._places[text] for text in sorted(linked, key=len)[:_MOST_LINKS]}
+        self._warning = FirstWarning()
         self._local: _Local | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,6 +110,14 @@ class SourceCache(SampleCache):
 
     def describe(self, slot: int) -> str:
         return f"sample {slot} of {self.name!r}"
+
+    def source_as_probed(self) -> Source:
+        """Return the source, or a copy of it with the transforms that it had, if they have been replaced."""
+        source = self.source
+        for name, transform in self._probed.items():
+            if self._rows is self.source and getattr(source, name, None) is not transform:
+                source = with_attribute(source, name, transform)
+        return source
 
     def put_fetched(self, slot: int, fetched: Any) -> list[Buffer]:
         parts, may_be_stored = fetched
@@ -105,16 +129,11 @@ class SourceCache(SampleCache):
                 f"a transform of the source of {self.name!r} has changed since cache() was called, which "
                 "the cached dataset does not follow. Assign the transform to the cached dataset instead."
             )
-        edited = self._tables.edited(self.source, probe_indices(len(self.store)))
-        if edited := edited or list(filter(self._bears_on_loads, self._settings.replaced(self.source))):
+        with self._own_state().lock:
+            edits = [] if self._own_state().loading else self._inputs.edits(may_hash=False)
+        edited = self._inputs.tables.edited(self.source, probe_indices(len(self.store)))
+        if edited := edited or [edit.label for edit in edits if not edit.is_setup]:
             warn(self._edit_message(edited[0], "cached samples do not follow it"))
-
-    def _bears_on_loads(self, setting: str) -> bool:
-        step, _, name = setting.rpartition(".")
-        if step:
-            return name not in IDLE_IN_A_STEP
-        code = loading_code(type(self._rows))
-        return name in {chain[0] for chain in code.reads} - code.writes and not is_of_a_process(name)
 
     def replay(self, slot: int, error: Exception | None, result: object) -> Any:
         """Load a sample as written, but for its transform, which raises `error` or gives `result`."""
@@ -124,47 +143,55 @@ class SourceCache(SampleCache):
             return Replay(result, error).run(local.splitting, slot)
 
     def _from_storage(self, slot: int) -> tuple[list[Buffer], bool]:
-        local = self._own_state()
+        local, tables = self._own_state(), self._inputs.tables
         with nullcontext() if self.thread_safe else local.lock:
-            edited = self._tables.edited(self.source, [slot])
+            edited = tables.edited(self.source, [slot])
             try:
                 with local.lock:
                     self._point_views(local)
-                    if not local.loading:  # Other threads' loads may change settings while they last.
-                        self._check_settings(local)
+                    if not local.loading:  # Other threads' loads may change values while they last.
+                        self._check_inputs(local)
                     local.loading.add(threading.get_ident())
                 record, may_be_stored = self._load(local, slot)
             finally:
                 local.loading.discard(threading.get_ident())
             if not edited:
-                self._tables.forget(self._tables.edited(self.source, [slot]))
+                tables.forget(tables.edited(self.source, [slot]))
             elif not self.store.has_failed(slot):  # Accept an edited row only if it failed to load before.
                 raise EditedSourceError(self._edit_message(edited[0], _MISMATCH))
-            return encode_sample(record), may_be_stored and self._reads_the_same_files(local)
+            return encode_sample(record), may_be_stored and not local.doubt and self.findings.may_store
 
     def _own_state(self) -> _Local:
         local = self._local
         if local is None or local.pid != os.getpid():
             unshare_positions_in_worker()
-            watch = watch_for(loading_code(type(self._rows)).functions, self._rows, *self._probed.values())
-            local = self._local = _Local(os.getpid(), threading.RLock(), watch)
+            local = self._local = _Local(os.getpid(), threading.RLock())
         return local
 
     def _load(self, local: _Local, slot: int) -> tuple[Any, bool]:
         """Return a record, and whether another load would give the same."""
+        guard = self._inputs.guard()
+        watched: Watched[Any] = Watched(None, repeats=False)
         try:
-            if self.options.allow_random:
-                return self._record(local, slot), True
-            watched = local.watch.call(self._record, local, slot)
+            watched = guard.run(self._record, local, slot)
         except NotCalled as fault:
-            self._warn_unstored(local, slot, str(fault), "")
-            return AsWritten(fault.sample, is_transformed=False), False
+            self._warn_unstored(slot, str(fault), "")
+            watched.result = AsWritten(fault.sample, is_transformed=False)
         except CannotSplit as fault:
-            self._warn_unstored(local, slot, str(fault), "")
-            return AsWritten(local.as_written[slot], is_transformed=True), False
-        if watched.drew:
-            self._warn_unstored(local, slot, f"draws from {watched.drew}", ", or pass allow_random=True")
-        return watched.result, watched.repeats
+            self._warn_unstored(slot, str(fault), "")
+            watched.result = AsWritten(local.as_written[slot], is_transformed=True)
+        finally:  # A load that fails may change the source's own state too.
+            places = self._links if self._directory == working_directory() else self._places
+            objection = guard.objection(watched, rows_of(self._rows), places)
+        if objection and objection.kind == "drew":
+            self._warn_unstored(slot, f"draws from {objection.subject}", ", or pass allow_random=True")
+        elif (
+            doubt := f"{objection.subject!r} leads elsewhere"
+            if objection and objection.kind == "moved"
+            else local.doubt
+        ):
+            self._warn_of_doubt(doubt)
+        return watched.result, not objection
 
     def _record(self, local: _Local, slot: int) -> Any:
         record = local.as_written[slot] if self.split is None else self.split.load(local.splitting, slot)
@@ -188,35 +215,24 @@ class SourceCache(SampleCache):
                 name, transform = self.split.point.name, self.split.pipeline.transform
                 local.splitting = splitting_view(self._rows, name, transform, pinned)
 
-    def _check_settings(self, local: _Local) -> None:
-        """After a setting has changed, ask the probes whether samples have too: a `rank` changes none."""
-        if changed := self._settings.changed(self.source):
+    def _check_inputs(self, local: _Local) -> None:
+        """After an edit or a change of directory, load the probes again, and note any doubt that is left."""
+        edits, directory = self._inputs.edits(), working_directory()
+        if not edits and directory == self._directory:
+            local.checked = local.doubt = None
+        elif local.checked != (edits, directory):
             agree = self._probes_agree(local)
-            if agree is False:
-                raise EditedSourceError(self._edit_message(changed[0], _MISMATCH))
-            if agree:
-                self._settings.accept(self.source)
-
-    def _reads_the_same_files(self, local: _Local) -> bool:
-        if self._paths.looks_unchanged():
-            return True
-        with local.lock:
-            # The source's code may hold a relative path that none of its attributes shows.
-            if local.is_lost is not None and local.is_lost == os.getcwd():
-                return False
-            moved = self._paths.moved()
-            if moved is None and self._probes_agree(local):
-                self._paths.accept()
-                return True
-        what = "the working directory has changed" if moved is None else f"{moved!r} leads elsewhere"
-        local.is_lost = os.getcwd() if moved is None else None
-        if self._is_first_warning(local):
-            warn(
-                f"{what} since cache() was called for {self.name!r}, so new samples are not stored, and "
-                "cached ones still come from the old place. Give the source real, absolute paths, or call "
-                "cache() again."
-            )
-        return False
+            self._inputs.guard().changed_by_call(rows_of(self._rows))
+            if edits and agree is False:
+                raise EditedSourceError(self._edit_message(edits[0].label, _MISMATCH))
+            local.checked, local.doubt = (list(edits), directory), None
+            if edited := [edit.label for edit in edits if not edit.is_setup]:
+                local.doubt = f"{edited[0]!r} has changed"
+            elif directory != self._directory and not agree:  # It may build paths that no value shows.
+                local.doubt = "the working directory has changed"
+            else:
+                self._inputs.accept_setup()
+                local.checked = [], directory
 
     def _probes_agree(self, local: _Local) -> bool | None:
         """Load the probes again. Returns None if one fails, which tells nothing."""
@@ -233,19 +249,21 @@ class SourceCache(SampleCache):
                     return None
         return True
 
-    def _warn_unstored(self, local: _Local, slot: int, fault: str, other_remedy: str) -> None:
-        if self._is_first_warning(local):
+    def _warn_of_doubt(self, what: str) -> None:
+        if self._warning.is_due(self.store.state):
+            warn(
+                f"{what} since cache() was called for {self.name!r}, so new samples are not stored, and "
+                "cached ones stay as they were. Finish editing the source first, and give it real, absolute "
+                "paths, or call cache() again."
+            )
+
+    def _warn_unstored(self, slot: int, fault: str, other_remedy: str) -> None:
+        if self._warning.is_due(self.store.state):
             warn(
                 f"{self.describe(slot)} is not cached, and is loaded as written at every read: for it, "
                 f"__getitem__ {fault}. If many samples are like it, cache their reads instead, with "
                 f"{memoize_line(self.source)}{other_remedy}."
             )
-
-    def _is_first_warning(self, local: _Local) -> bool:
-        """Workers come anew in each epoch, so they warn only if nobody on the machine has."""
-        has_warned = local.has_warned or (local.pid != self._owner and self.store.state[State.DREW])
-        local.has_warned, self.store.state[State.DREW] = True, 1
-        return not has_warned
 
     def _edit_message(self, attribute: str, consequence: str) -> str:
         return (
@@ -264,26 +282,15 @@ class SourceCache(SampleCache):
         return list(map(id, self._steps())) != list(map(id, self._probed_steps))
 
 
-def steps_before_cache(source: Source, findings: Findings) -> dict[str, Any]:
-    steps = labelled_steps(source)
-    if findings.split is None:
-        return steps
-    name, transform = findings.split.name, getattr(source, findings.split.name)
-    names = [each for each in _TRANSFORMS if each == name or getattr(source, each, None) is transform]
-    after = {f"{each}[{position}]" for each in names for position in range(findings.split.cut, len(steps))}
-    return {label: step for label, step in steps.items() if label not in after}
-
-
 @dataclass
 class _Local:
     """What each process has of its own."""
 
     pid: int
     lock: threading.RLock
-    watch: DrawWatch
-    has_warned: bool = False
     replaced: set[str] | None = None  # the source's transforms that the views put back
     as_written: Any = None
     splitting: Any = None
-    is_lost: str | None = None  # a working directory in which the probes fail or differ
+    checked: tuple[list[Edit], str] | None = None  # the edits and the working directory at the last probing
+    doubt: str | None = None  # what has changed, if that keeps misses from being stored
     loading: set[int] = field(default_factory=set)  # the threads that are inside the source

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,15 +25,6 @@ class AsWritten:
 
     sample: Any
     is_transformed: bool
-
-
-def forget_step_addresses(sample: object) -> Any:
-    """Remove the `id` of each step from MONAI's history of a tensor, since it holds in one process only."""
-    if monai := sys.modules.get("monai.transforms"):
-        for leaf in leaves_of(sample):
-            if is_a(leaf, sys.modules["monai.data"].MetaTensor):
-                monai.reset_ops_id(leaf)
-    return sample
 
 
 def is_array(value: object) -> bool:

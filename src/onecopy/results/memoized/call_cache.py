@@ -1,9 +1,9 @@
 """The results of one function, by call.
 
-1. A key is a digest of the call's context, its arguments, the rows of tables that those select, and the real
-   paths of the files that any of them name. The files' sizes and times are the entry's stamp, so a changed
-   file replaces its entry.
-2. A result is stored only if the call drew nothing, changed nothing that it reads, and no link moved.
+1. A key is a digest of the call's context, its arguments and their code, the rows of tables that those
+   select, and the real paths of the files that any of them name. The files' sizes and times are the entry's
+   stamp, so a changed file replaces its entry.
+2. A result is stored only if the guard has no objection, and all that the call reads can be told apart.
 3. A miss returns what a hit will: the result, rebuilt from its stored bytes.
 """
 
@@ -16,50 +16,33 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from onecopy.errors import warn
 from onecopy.identity.arguments import Parameters, plain
-from onecopy.identity.dependencies import UNBOUND
+from onecopy.identity.dependencies import UNBOUND, Dependencies
 from onecopy.identity.draws.watching import Watched
+from onecopy.identity.files import Look, NamedFile, could_be_path, links_among, named_by, working_directory
+from onecopy.identity.guard import FirstWarning
 from onecopy.identity.hashing import UnstableValueError
 from onecopy.memory import codec
-from onecopy.memory.segments.header import Identity, State
-from onecopy.memory.segments.placement import Placement
-from onecopy.results.memoized.context import Context, Look, named_by
-from onecopy.results.memoized.file_stamps import (
-    FileStamps,
-    NamedFile,
-    could_be_path,
-    is_behind_link,
-    working_directory,
-)
-from onecopy.results.memoized.stores import open_store
+from onecopy.memory.stores.keyed import KeyedStore
+from onecopy.results.memoized.context import Context
+from onecopy.results.memoized.file_stamps import FileStamps
+from onecopy.results.memoized.options import MemoizeOptions
 from onecopy.system.io_counters import bytes_moved
 from onecopy.system.open_files import unshare_positions_in_worker
 
-if TYPE_CHECKING:
-    from onecopy.results.images import ResultImages
-
-_MOST_CONTEXTS = 4096
+_MOST_CONTEXTS, _MOST_ARGUMENT_CONTEXTS = 4096, 256
 _LOGS = xxh3_128_digest(b"logs")  # the key of the list of files that the function itself appends to
 _MARSHAL_VERSION = 2  # Later ones record which equal values are one object.
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
 Files = dict[str, NamedFile]  # by absolute path
-
-
-@dataclass(frozen=True)
-class MemoizeOptions:
-    """The checked arguments of `memoize`, and the identity that follows from them and the function."""
-
-    identity: Identity
-    placement: Placement
-    images: ResultImages | None
-    allow_random: bool
+Address = tuple[bytes, int, dict[object, Context]]  # a call's key and stamp, and the code in its arguments
 
 
 @dataclass
@@ -69,8 +52,7 @@ class _Miss:
     args: Args
     kwargs: Kwargs
     files: Files  # that the arguments name, as they were just before the call
-    key: bytes
-    stamp: int
+    address: Address
     written_bytes: int | None  # by this thread so far; None unless this call is to show the function's logs
     is_stored: bool = False
 
@@ -81,61 +63,75 @@ class _Miss:
 
 class CallCache:
     def __init__(
-        self, function: Callable[..., object], options: MemoizeOptions, job_start_ns: int | None = None
+        self, function: Callable[..., object], options: MemoizeOptions, store: KeyedStore, stamps: FileStamps
     ) -> None:
         self.function = function
         self.options = options
-        self.name = options.identity.name
-        self.store = open_store(options.identity, options.placement)
-        self.stamps = FileStamps(options.identity, options.placement, job_start_ns)
+        self.store = store
+        self.stamps = stamps
+        self.name = store.segment.identity.name
         self.doubts = 0  # results that were not stored because another thread may have drawn meanwhile
         self._parameters = [Parameters(function, is_bound=False), Parameters(function, is_bound=True)]
         self._contexts: dict[int, Context] = {}  # by the id of the instance
+        self._argument_contexts: dict[object, Context] = {}  # by the class or function
         self._watchers: dict[int, object] = {}
         self._logs: set[str] = set()
-        self._owner, self._has_warned = os.getpid(), False
+        self._warning = FirstWarning()
 
     def call(self, instance: object, args: Args, kwargs: Kwargs) -> Any:
         context = self._contexts.get(id(instance))
         if context is None or not context.is_current(instance):
             context = self.context(instance)
         asked: Files = {}
-        payload = self.store.get(*self._locate(context, instance, args, kwargs, partial(self._look, asked)))
-        if payload is not None:
+        key, stamp, _ = self._find(context, instance, args, kwargs, partial(self._look, asked))
+        if (payload := self.store.get(key, stamp)) is not None:
             try:
                 return codec.decode(payload)
             except (AttributeError, ImportError):  # It is of a class that has since been moved.
-                self.store.remove(self._locate(context, instance, args, kwargs, self.stamps.get)[0])
+                self.store.remove(key)
         # The function is called from here, so that a recursive one takes few frames at each level.
         miss = self._prepare(context, instance, args, kwargs, asked)
-        return self._finish(miss, self._runner(context)(self.function, *miss.arguments, **kwargs))
+        return self._finish(miss, context.guard.run(self.function, *miss.arguments, **kwargs))
 
     def fill(self, instance: object, item: object) -> tuple[bool, Any]:
         """Make the call with one argument unless it is cached. Returns whether it is now, and any result."""
         context, asked = self.context(instance), Files()
-        if self.store.has(*self._locate(context, instance, (item,), {}, partial(self._look, asked))):
+        key, stamp, _ = self._find(context, instance, (item,), {}, partial(self._look, asked))
+        if self.store.has(key, stamp):
             return True, ...
         miss = self._prepare(context, instance, (item,), {}, asked)
-        result = self._finish(miss, self._runner(context)(self.function, *miss.arguments))
+        result = self._finish(miss, context.guard.run(self.function, *miss.arguments))
         return miss.is_stored, result
-
-    def _runner(self, context: Context) -> Callable[..., Watched[object]]:
-        return _run_unwatched if self.options.allow_random else context.watch.call
 
     def count(self) -> int:
         return self.store.count() - self.store.has(_LOGS)
 
     def context(self, instance: object) -> Context:
         earlier = self._contexts.get(id(instance))
+        context = self._current(self.function, instance, earlier)
+        if context is not earlier:
+            self._remember(instance, context)
+        return context
+
+    def _contexts_of_arguments(self, code: list[object]) -> dict[object, Context]:
+        known = self._argument_contexts if len(self._argument_contexts) < _MOST_ARGUMENT_CONTEXTS else {}
+        found = {each: self._current(each, UNBOUND, known.get(each)) for each in code}
+        known.update(found)
+        self._argument_contexts = known
+        return found
+
+    def _current(self, code: object, instance: object, earlier: Context | None) -> Context:
         if earlier is not None and earlier.is_current(instance):
             return earlier
-        context = Context(self.function, instance, earlier)
+        found = self._analyse(code, instance, earlier=earlier.still_valid(instance) if earlier else [])
+        context = Context(found, instance, allow_random=self.options.allow_random)
         self._read_logs()
         context.set_files(context.look_at_files(self.stamps.get, self._logs))
         if earlier is not None and (earlier.key, earlier.stamp) == (context.key, context.stamp):
             context.has_run = earlier.has_run
-        self._remember(instance, context)
         return context
+
+    _analyse: Callable[..., Any] = Dependencies
 
     def _remember(self, instance: object, context: Context) -> None:
         number, cache = id(instance), weakref.ref(self)
@@ -160,15 +156,13 @@ class CallCache:
             found = asked[path] = self.stamps.ask(path)
         return found
 
-    def _locate(
-        self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look
-    ) -> tuple[bytes, int]:
-        """Return a call's key and stamp."""
+    def _locate(self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look) -> Address:
         parameters = self._parameters[instance is not UNBOUND]
         values, names = parameters.values(args, kwargs)
         texts: list[str] = []
+        code: list[object] = []
         try:
-            parts = [context.key, names, *[plain(value, texts) for value in values]]
+            parts = [context.key, names, *[plain(value, texts, code) for value in values]]
         except UnstableValueError as error:
             raise UnstableValueError(
                 f"memoize cannot tell calls of {self.name} apart by its argument "
@@ -177,7 +171,10 @@ class CallCache:
             ) from error
         if context.rows:
             parts += context.selected_rows(values, texts)
-        stamp = context.stamp
+        stamp, contexts = context.stamp, self._contexts_of_arguments(code) if code else {}
+        for other in contexts.values():
+            parts.append(other.key)
+            stamp = xxh3_64_intdigest(b"%d" % other.stamp, stamp)
         for text in texts:
             if (
                 could_be_path(text)
@@ -186,7 +183,11 @@ class CallCache:
                 for _, found in named_by(text, path, look):
                     parts.append(found.place)
                     stamp = xxh3_64_intdigest(b"%d" % found.stamp, stamp)
-        return xxh3_128_digest(marshal.dumps(parts, _MARSHAL_VERSION)), stamp or 1
+        return xxh3_128_digest(marshal.dumps(parts, _MARSHAL_VERSION)), stamp or 1, contexts
+
+    def _find(self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look) -> Address:
+        """Return where to look for a result, which need not be where a new one is stored."""
+        return self._locate(context, instance, args, kwargs, look)
 
     def _prepare(self, context: Context, instance: object, args: Args, kwargs: Kwargs, asked: Files) -> _Miss:
         """Name a call by its files as they are now, since those are what it will read."""
@@ -200,9 +201,9 @@ class CallCache:
         if not context.has_run:
             self._read_logs()
             context.set_files(context.look_at_files(self.stamps.ask, self._logs))
-        key, stamp = self._locate(context, instance, args, kwargs, look)
+        address = self._locate(context, instance, args, kwargs, look)
         written = None if context.has_run else bytes_moved().written
-        return _Miss(context, instance, args, kwargs, files, key, stamp, written)
+        return _Miss(context, instance, args, kwargs, files, address, written)
 
     def _finish(self, miss: _Miss, watched: Watched[object]) -> Any:
         result, images = watched.result, self.options.images
@@ -219,38 +220,36 @@ class CallCache:
             )
             return result
         if may_be_stored:
-            miss.is_stored = self.store.put(miss.key, parts, miss.stamp)
+            key, stamp, _ = miss.address
+            miss.is_stored = self.store.put(key, parts, stamp)
         return stored
 
     def _is_repeatable(self, miss: _Miss, watched: Watched[object]) -> bool:
         context = miss.context
         if miss.written_bytes is not None:
             self._find_logs(miss)
-        changed = context.changed_by_call(miss.instance)
-        if watched.drew:
+        objection = context.guard.objection(watched, miss.instance, links_among(context.files | miss.files))
+        context.gather()
+        opaque = next((each.opaque for each in (context, *miss.address[2].values()) if each.opaque), None)
+        kind, subject = objection or (None, "")
+        if kind == "drew":
             self._warn(
-                f"it draws from {watched.drew}. Memoize only the part that reads, or pass allow_random=True "
-                "to freeze one draw."
+                f"it draws from {subject}. Memoize only the part that reads, or pass allow_random=True to "
+                "freeze one draw."
             )
-        elif changed:
-            self._warn(f"it changes {changed}, which it also reads. Pass that as an argument instead.")
-        elif context.hidden is not None:
+        elif opaque:
             self._warn(
-                f"it reads {context.hidden.label}, which holds a {context.hidden.hidden}, and nothing tells "
-                "one of those from another. Pass a path instead, and open it inside the function."
+                f"it reads {opaque}, and nothing tells one of those from another. Pass a path instead, and "
+                "open it inside the function."
             )
-        elif not watched.repeats:
+        elif kind == "changed":
+            self._warn(f"it changes {subject}, which it also reads. Pass that as an argument instead.")
+        elif kind == "may have drawn":
             self.doubts += 1
-        else:
-            return self._are_links_unchanged(miss)
-        return False
-
-    def _are_links_unchanged(self, miss: _Miss) -> bool:
-        for path, found in (miss.context.files | miss.files).items():
-            if is_behind_link(path, found) and self.stamps.ask(path, found).place != found.place:
-                self._forget(id(miss.instance))
-                return False
-        return True
+        elif kind == "moved":
+            self.stamps.ask(subject)
+            self._forget(id(miss.instance))
+        return not objection and not opaque
 
     def _find_logs(self, miss: _Miss) -> None:
         """Take a file that this thread has made longer for a log, which has no bearing on results."""
@@ -269,24 +268,15 @@ class CallCache:
             data = marshal.dumps(sorted(self._logs), _MARSHAL_VERSION)
             self.store.put(_LOGS, [data], xxh3_64_intdigest(data) or 1)
             context.set_files(context.look_at_files(self.stamps.get, self._logs))
-            miss.key, miss.stamp = self._locate(
-                context, miss.instance, miss.args, miss.kwargs, self.stamps.get
-            )
+            miss.address = self._locate(context, miss.instance, miss.args, miss.kwargs, self.stamps.get)
 
     def _read_logs(self) -> None:
         if (data := self.store.get(_LOGS)) is not None:
             self._logs = self._logs.union(marshal.loads(data.tobytes()))
 
     def _warn(self, reason: str) -> None:
-        """Workers come anew in each epoch, so they warn only if nobody on the machine has."""
-        has_warned = self._has_warned or (os.getpid() != self._owner and self.store.state[State.DREW])
-        self._has_warned, self.store.state[State.DREW] = True, 1
-        if not has_warned:
+        if self._warning.is_due(self.store.state):
             warn(f"a call of {self.name} is not stored, and runs again each time: {reason}")
-
-
-def _run_unwatched(function: Callable[..., object], /, *args: object, **kwargs: object) -> Watched[object]:
-    return Watched(function(*args, **kwargs), repeats=True)
 
 
 def _size(path: str) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
@@ -12,28 +12,27 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 from onecopy.identity.arguments import plain
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.unseeded import watch_for
+from onecopy.identity.evidence import opaque_among
+from onecopy.identity.files import NOTHING, Look, NamedFile, could_be_path, named_by, working_directory
+from onecopy.identity.guard import Guard
 from onecopy.identity.values import WatchedValue
-from onecopy.results.memoized.file_stamps import NOTHING, NamedFile, could_be_path, working_directory
 
 _MOST_TEXTS = 128
-
-Look = Callable[[str], NamedFile]  # It takes an absolute path.
 
 
 class Context:
     """A function's code, the values that it reads, and the files and folders that those name."""
 
-    def __init__(self, function: Callable[..., object], instance: object, earlier: Context | None) -> None:
+    def __init__(self, found: Dependencies, instance: object, *, allow_random: bool) -> None:
         self._kind, self._pid = type(instance), os.getpid()
-        found = Dependencies(function, instance, earlier._still_valid(instance) if earlier else [])
         self._values, self._digest = found.values, found.digest.encode()
-        texts = dict.fromkeys([*(text for value in self._values for text in value.texts), *found.constants])
-        self._texts = list(filter(could_be_path, texts))[:_MOST_TEXTS]
+        self._texts = list(filter(could_be_path, found.texts))[:_MOST_TEXTS]
         self._directory = working_directory()
         self._is_relative = not all(map(os.path.isabs, self._texts))
-        self._gather()
-        self.hidden = next((value for value in self._values if value.hidden), None)
-        self.watch = watch_for(found.functions, *(value.value for value in self._values), *found.functions)
+        self.gather()
+        self.opaque = opaque_among(self._values)
+        draws = watch_for(found.functions, *(value.value for value in self._values), *found.functions)
+        self.guard = Guard(None if allow_random else draws.call, self._values)
         self.has_run = False  # whether a call has shown which of the files it writes
         self.files: dict[str, NamedFile] = {}
         self.key, self.stamp = b"", 0
@@ -71,21 +70,13 @@ class Context:
             for read_row in self.rows if isinstance(argument, int | str | np.integer) else ():
                 try:
                     if (row := read_row(argument)) is not None:  # None is a place for the user's own cache.
-                        found.append(plain(row, texts, strict=False))
+                        found.append(plain(row, texts, [], strict=False))
                 except (LookupError, TypeError, OverflowError):
                     pass
         return found
 
-    def changed_by_call(self, instance: object) -> str | None:
-        """After a call, name a value that has changed in a way that could bear on results."""
-        for value in self._values:
-            if not value.is_intact(instance):
-                if not value.accept_own_change(instance):
-                    return value.label
-                self._gather()
-        return None
-
-    def _gather(self) -> None:
+    def gather(self) -> None:
+        """Take note of the tables anew, since a call may have changed one."""
         self.rows = [row for value in self._values for row in value.rows]
         self._expires = min((value.expires for value in self._values if value.expires), default=None)
 
@@ -93,19 +84,10 @@ class Context:
         # A new worker hashes large tables anew, and so sees any edit that was made between two epochs.
         return self._pid == os.getpid() and time.monotonic() < (self._expires or 0)
 
-    def _still_valid(self, instance: object) -> list[WatchedValue]:
+    def still_valid(self, instance: object) -> list[WatchedValue]:
         now = time.monotonic() if self._pid == os.getpid() else float("inf")
         return [
             value
             for value in self._values
             if value.is_intact(instance) and (not value.expires or now < value.expires)
         ]
-
-
-def named_by(text: str, path: str, look: Look) -> list[tuple[str, NamedFile]]:
-    """Return what a text names. If that is nothing, as with "train/001" before a suffix, add its folder."""
-    found = look(path)
-    if found == NOTHING and "/" in text:
-        folder = os.path.dirname(path)
-        return [(path, found), (folder, look(folder))]
-    return [(path, found)]

@@ -10,18 +10,16 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-import stat
 import struct
 import time
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
-from onecopy.identity.hashing import PATH_MAX, fingerprint
+from onecopy.identity.files import NOTHING, NamedFile, look_at, path_digest
+from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.results.memoized.stores import open_store
@@ -29,15 +27,6 @@ from onecopy.results.memoized.stores import open_store
 _ANSWER = struct.Struct("<16sQQ")
 _TIME = struct.Struct("<Q")
 _MOST_ABSENT = 256
-
-
-class NamedFile(NamedTuple):
-    place: bytes  # a digest of the real path of a file or folder, or zeros
-    stamp: int  # a digest of a regular file's size and time, or 0
-    size: int
-
-
-NOTHING = NamedFile(bytes(16), 0, 0)
 
 
 class FileStamps:
@@ -66,7 +55,7 @@ class FileStamps:
         """Return what this job has found out about an absolute path, without touching the storage."""
         if path in self._absent:
             return NOTHING
-        answer = self._table.get(_path_key(path))
+        answer = self._table.get(path_digest(path))
         if answer is None:
             return None
         asked_ns = _TIME.unpack_from(answer, _ANSWER.size)[0]  # type: ignore[arg-type]
@@ -77,64 +66,17 @@ class FileStamps:
     def ask(self, path: str, expected: NamedFile | None = None) -> NamedFile:
         """Ask the storage, and tell the machine the answer unless it is the expected one."""
         asked_ns = time.monotonic_ns()
-        found = _look_at(path)
+        found = look_at(path)
         if found != NOTHING:
             self._absent.discard(path)
         elif len(self._absent) < _MOST_ABSENT:
             self._absent.add(path)
         if found != expected:
-            self._table.put(_path_key(path), [_ANSWER.pack(*found), _TIME.pack(asked_ns)], asked_ns)
+            self._table.put(path_digest(path), [_ANSWER.pack(*found), _TIME.pack(asked_ns)], asked_ns)
         return found
 
     def get(self, path: str) -> NamedFile:
         return self.known(path) or self.ask(path)
-
-
-def could_be_path(text: str) -> bool:
-    return 0 < len(text) < PATH_MAX and "\0" not in text and "\n" not in text
-
-
-def working_directory() -> str:
-    """Return what to put before a relative path."""
-    try:
-        return os.getcwd() + "/"
-    except FileNotFoundError:  # It has been deleted, so no relative path names anything.
-        return "/dev/null/"
-
-
-def is_behind_link(path: str, found: NamedFile) -> bool:
-    return found != NOTHING and found.place != _path_key(os.path.normpath(path))
-
-
-def _look_at(path: str) -> NamedFile:
-    folder, name = os.path.split(path)
-    try:
-        status = os.lstat(path)
-        if stat.S_ISREG(status.st_mode):
-            real = os.path.join(_real_folder(folder), name)
-        else:
-            status, real = os.stat(path), os.path.realpath(path)
-    except (OSError, ValueError):
-        return NOTHING
-    if not stat.S_ISREG(status.st_mode):
-        return NamedFile(_path_key(real), 0, 0)
-    stamp = xxh3_64_intdigest(b"%d %d" % (status.st_size, status.st_mtime_ns)) or 1
-    return NamedFile(_path_key(real), stamp, status.st_size)
-
-
-def _real_folder(folder: str) -> str:
-    """Do as `realpath`, in one system call where that makes one for each part of the path."""
-    status = os.stat(folder)
-    return _resolve(folder, status.st_dev, status.st_ino, status.st_ctime_ns)
-
-
-@lru_cache(4096)
-def _resolve(folder: str, *state: int) -> str:
-    return os.path.realpath(folder)
-
-
-def _path_key(path: str) -> bytes:
-    return xxh3_128_digest(path.encode("utf-8", "surrogatepass"))
 
 
 def _process_key(pid: int | None) -> bytes:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import copyreg
 import inspect
 import multiprocessing
 import os
 import sys
 import types
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from functools import reduce, update_wrapper
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from onecopy.attributes import is_a
 from onecopy.errors import UnsupportedError
-from onecopy.identity.code import wrapped_by
-from onecopy.identity.dependencies import UNBOUND, Dependencies
-from onecopy.identity.hashing import fingerprint, qualified_name
+from onecopy.identity.dependencies import UNBOUND
+from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
-from onecopy.memory.segments.placement import Placement
-from onecopy.memory.stores.keyed import KeyedStore
-from onecopy.results.memoized.call_cache import CallCache, MemoizeOptions
-from onecopy.stored_names import pickled_by_stored_name
+from onecopy.results.memoized.opening import identity_of, open_cache
+from onecopy.results.memoized.options import MemoizeOptions
+from onecopy.stored_names import public
 
 if TYPE_CHECKING:
     from onecopy.datasets.images.image_store import Size
@@ -29,17 +30,30 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 _FIRST_ARGUMENT: Any = object()  # in place of the instance, where a method is called through its class
-_LAZY_KINDS = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 
+@public
 class Memoized(Generic[R]):
-    """What `memoize` returns. Call it as you call the function."""
+    """What `memoize` returns. Call it as you call the function.
+
+    Example:
+        >>> read: onecopy.Memoized = onecopy.memoize(cv2.imread)
+        >>> read.warm(paths)
+    """
 
     __wrapped__: Callable[..., R]
 
-    def __init__(self, cache: CallCache, function: Callable[..., R], instance: object) -> None:
+    def __init__(
+        self,
+        function: Callable[..., R],
+        options: MemoizeOptions,
+        identity: Identity,
+        job_start_ns: int | None = None,
+    ) -> None:
         update_wrapper(self, function, updated=())
-        self._cache, self._instance = cache, instance
+        self._instance = function.__self__ if isinstance(function, types.MethodType) else UNBOUND
+        unbound = function.__func__ if isinstance(function, types.MethodType) else function
+        self._cache = open_cache(unbound, options, identity, job_start_ns)
 
     def __call__(self, /, *args: object, **kwargs: object) -> R:
         if args and self._is_instance(args[0]):
@@ -92,12 +106,15 @@ class Memoized(Generic[R]):
         """Tell `stats` how many results are stored, and their bytes."""
         return self._cache.count(), self._cache.store.nbytes
 
-    def _memoized_(self) -> tuple[str, Callable[..., R]]:
-        return self._cache.options.identity.key, self.__wrapped__
+    def _options_(self) -> object:
+        """Return what bears on the results besides the function."""
+        options = self._cache.options
+        return options.version, options.images and options.images.key, options.allow_random
 
-    _fingerprint_ = _memoized_
+    def _fingerprint_(self) -> object:
+        return self._cache.store.segment.identity.key, self.__wrapped__
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self, *, with_store: bool = False) -> str | tuple[Any, ...]:
         function, cache = self.__wrapped__, self._cache
         name = getattr(function, "__qualname__", "")
         if isinstance(function, types.MethodType):
@@ -111,18 +128,38 @@ class Memoized(Generic[R]):
             )
             if getattr(getattr(holder, last, None), "_cache", None) is cache:
                 return (getattr, (holder, last)) if path else name
-        # The store comes along, since the sender may let go of it before the receiver looks for it.
-        options = {**vars(cache.options), "job_start_ns": cache.stamps.job_start_ns}
-        return _restore, (function, options, cache.store)
+        state = {
+            "function": function,
+            "arguments": cache.options.arguments(),
+            "identity": asdict(
+                cache.store.segment.identity
+            ),  # What the function holds may be restored later.
+            "job_start_ns": cache.stamps.job_start_ns,
+            "store": cache.store if with_store else None,
+        }
+        return copyreg.__newobj__, (Memoized,), state  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A worker belongs to its parent's job. A pickle that was read from a file starts another.
+        is_worker = multiprocessing.current_process().name != "MainProcess"
+        options, identity = MemoizeOptions.of(**state["arguments"]), Identity(**state["identity"])
+        Memoized.__init__(
+            self, state["function"], options, identity, state["job_start_ns"] if is_worker else None
+        )
 
     def __repr__(self) -> str:
         return f"onecopy.memoize({self._cache.name})"
+
+
+# The store comes along, since the sender may let go of it before the receiver looks for it.
+ForkingPickler.register(Memoized, lambda function: function.__reduce__(with_store=True))
 
 
 @overload
 def memoize(function: Callable[..., R], **options: Any) -> Memoized[R]: ...
 @overload
 def memoize(function: None = None, **options: Any) -> Callable[[Callable[..., R]], Memoized[R]]: ...
+@public
 def memoize(
     function: Callable[..., R] | None = None,
     *,
@@ -158,68 +195,14 @@ def memoize(
         ...     @onecopy.memoize(keep=True)
         ...     def load(self, path): ...
     """
-    placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory, **unknown)
-    edition, images = fingerprint(version, strict=True), None
-    if size is not None or store is not None:
-        from onecopy.results.images import ResultImages  # It imports torch.
-
-        images = ResultImages.of(size, store)
+    placement = {"max_bytes": max_bytes, "keep": keep, "directory": directory, **unknown}
+    options = MemoizeOptions.of(fingerprint(version, strict=True), size, store, allow_random, **placement)
 
     def wrap(function: Any) -> Any:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(wrap(function.__func__))
         if isinstance(function, Memoized):  # A notebook's cell has run twice.
             function = function.__wrapped__
-        definition = _definition_of(function)
-        name = qualified_name(definition).removeprefix(".")
-        lineage = fingerprint([name, images and images.key, bool(allow_random), _held_by(function)])
-        key = fingerprint(["memoize", lineage, edition, getattr(definition, "__code__", None)])
-        form = "results of calls" if images is None else f"results with {images.image_store.describe()}"
-        # Lambdas share a name, so a kept cache of one must not pass for an earlier state of another's.
-        identity = Identity(
-            "memoize", name, key, 0, (), edition, key if "<lambda>" in name else lineage, form=form
-        )
-        return _wrapped(function, MemoizeOptions(identity, placement, images, allow_random))
+        return Memoized(function, options, identity_of(function, options))
 
     return wrap if function is None else wrap(function)
-
-
-def _definition_of(function: object) -> object:
-    """Return the function or class inside any decorators, if it can be memoized."""
-    if not callable(function):
-        raise UnsupportedError(
-            f"memoize takes a function, not a {type(function).__name__}.",
-            remedy="Pass the function that reads, and options by keyword. For a dataset, use cache().",
-        )
-    while (inner := wrapped_by(function)) is not None:
-        function = inner
-    if any(is_kind(each) for is_kind in _LAZY_KINDS for each in (function, type(function).__call__)):
-        raise UnsupportedError(
-            f"{qualified_name(function)} is a generator or coroutine function, so nothing can be stored.",
-            remedy="Memoize a plain function that returns the values, as in a list.",
-        )
-    return function if hasattr(function, "__qualname__") else type(function)
-
-
-def _held_by(function: Any) -> list[bytes]:
-    """Digest what a bound method, partial or closure holds and reads, so that each has a store of its own."""
-    if isinstance(function, types.FunctionType) and set(function.__code__.co_freevars) <= {"__class__"}:
-        return []
-    return [value.digest for value in Dependencies(function, UNBOUND, []).values if value.digest]
-
-
-def _wrapped(
-    function: Callable[..., R], options: MemoizeOptions, job_start_ns: int | None = None
-) -> Memoized[R]:
-    if isinstance(function, types.MethodType):
-        return Memoized(CallCache(function.__func__, options, job_start_ns), function, function.__self__)
-    return Memoized(CallCache(function, options, job_start_ns), function, UNBOUND)
-
-
-@pickled_by_stored_name
-def _restore(function: Callable[..., R], options: dict[str, Any], store: KeyedStore) -> Memoized[R]:
-    options = dict(options)
-    job_start_ns = options.pop("job_start_ns")
-    # A worker belongs to its parent's job. A pickle that was read from a file starts another.
-    is_worker = multiprocessing.current_process().name != "MainProcess"
-    return _wrapped(function, MemoizeOptions(**options), job_start_ns if is_worker else None)

@@ -5,16 +5,22 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from onecopy.identity.hashing import (
-    UnstableValueError,
-    file_stamp,
-    fingerprint,
-    fingerprint_and_paths,
-    qualified_name,
-)
+from onecopy.identity.contents import contents_of
+from onecopy.identity.dependencies import Dependencies
+from onecopy.identity.draws.generators import get_state, global_generators
+from onecopy.identity.evidence import opaque_among
+from onecopy.identity.files import NOTHING, could_be_path, look_at, working_directory
+from onecopy.identity.hashing import UnstableValueError, fingerprint, qualified_name
 from onecopy.memory.segments.header import Identity
+
+
+class Argument(NamedTuple):
+    name: str
+    value: object
+    is_given: bool  # and not a default
 
 
 def name_of(target: Callable[..., Any]) -> str:
@@ -23,72 +29,58 @@ def name_of(target: Callable[..., Any]) -> str:
 
 
 class CallKey:
-    def __init__(
-        self, target: Callable[..., Any], version: object, args: tuple[object, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self._name = name = name_of(target)
-        self._paths: set[str] = set()
-        # A bound method's object is an argument in all but name.
-        digests = [self._digest("its code", _definition(target), strict=inspect.ismethod(target))]
-        self.arguments = []
-        for argument, value, given in _bind(target, args, kwargs):
-            digests += [argument, self._digest(f"its argument {argument!r}", value, strict=given)]
-            self.arguments.append(value)
-        version_digest = self._digest("its version", version, strict=True)
-        self._stamps = {path: _stamp(path) for path in sorted(self._paths)}
-        lineage = fingerprint((name, digests, list(self._stamps)))
-        key = fingerprint((lineage, version_digest, self._stamps))
-        self.identity = Identity("once", name, key, version=version_digest, lineage=lineage)
+    def __init__(self, target: Callable[..., Any], version: object, arguments: list[Argument]) -> None:
+        name = name_of(target)
+        texts: set[str] = set()  # All of them, since a call may read every file of a table.
+        inspect_value = partial(contents_of, texts=texts)
+        values = {f"its argument {each.name!r}": each.value for each in arguments}
+        found = Dependencies(target, values=values, inspect_value=inspect_value)
+        given = [(f"its argument {each.name!r}", each.value) for each in arguments if each.is_given]
+        for what, value in [*given, ("its version", version)]:
+            _check_stable(name, what, value)
+        self.opaque = opaque_among(found.values)
+        held_open = (file for value in found.values for file in value.contents.files)
+        directory, named = working_directory(), filter(could_be_path, [*texts, *held_open, *found.texts])
+        files = {path: look_at(path) for path in sorted({os.path.join(directory, text) for text in named})}
+        self.files = {path: file for path, file in files.items() if file != NOTHING}
+        # One call may draw from a generator that it is given, so here the state of that counts.
+        shared = set(map(id, global_generators().values()))
+        generators = (each for value in found.values for each in value.contents.generators)
+        states = [get_state(each) for each in generators if id(each) not in shared]  # type: ignore[arg-type]
+        own_code = getattr(target.__init__ if isinstance(target, type) else target, "__code__", None)  # type: ignore[misc]
+        lineage = fingerprint([name, own_code, found.digest, states, list(self.files)])
+        edition = fingerprint(version)
+        key = fingerprint([lineage, edition, [(file.place, file.stamp) for file in self.files.values()]])
+        self.identity = Identity("once", name, key, version=edition, lineage=lineage)
 
     def changed_files(self) -> list[str]:
-        return [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]
-
-    def _digest(self, what: str, value: object, *, strict: bool) -> str:
-        try:
-            digest, paths = fingerprint_and_paths(value, strict=strict)
-        except UnstableValueError as error:
-            raise UnstableValueError(
-                f"once cannot tell calls of {self._name} apart by {what}: {error}.",
-                remedy="Pass plain values, such as a path, and make the object inside the function.",
-            ) from error
-        self._paths |= paths
-        return digest
+        return [path for path, file in self.files.items() if look_at(path) != file]
 
 
-def _stamp(path: str) -> object:
-    """Return a file's size and time or, for a folder behind a link, where that leads."""
-    if stamp := file_stamp(path):
-        return stamp
-    real = os.path.realpath(path)
-    return None if real == path else real
+def _check_stable(name: str, what: str, value: object) -> None:
+    try:
+        fingerprint(value, strict=True)
+    except UnstableValueError as error:
+        raise UnstableValueError(
+            f"once cannot tell calls of {name} apart by {what}: {error}.",
+            remedy="Pass plain values, such as a path, and make the object inside the function.",
+        ) from error
 
 
-def _definition(target: object) -> object:
-    """Return a class's methods and attributes, its bases' too. A function's fingerprint has its code."""
-    if not isinstance(target, type):
-        return target
-    return [
-        (qualified_name(kind), name, getattr(member, "__func__", None) or getattr(member, "fget", member))
-        for kind in target.__mro__
-        if kind.__module__ not in ("builtins", "typing")
-        for name, member in vars(kind).items()
-        # Python adds entries such as `__slotnames__` to a class as it is used.
-        if not name.startswith("__") or inspect.isfunction(getattr(member, "__func__", member))
-    ]
-
-
-def _bind(target: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any, bool]]:
-    """Name each argument, so that f(1) and f(x=1) are one call, and tell which were given."""
+def bind(target: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> list[Argument]:
+    """Name each argument, so that f(1) and f(x=1) are one call."""
     try:
         bound = inspect.signature(target).bind(*args, **kwargs)
     except (TypeError, ValueError):  # It has no signature, or the call will say what is wrong with it.
-        return [(str(name), value, True) for name, value in [*enumerate(args), *sorted(kwargs.items())]]
+        return [
+            Argument(str(name), value, True) for name, value in [*enumerate(args), *sorted(kwargs.items())]
+        ]
     given = set(bound.arguments)
     bound.apply_defaults()
     named = []
     for name, value in bound.arguments.items():
         if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
-            named += [(keyword, item, True) for keyword, item in sorted(value.items())]
+            named += [Argument(keyword, item, True) for keyword, item in sorted(value.items())]
         else:
-            named.append((name, value, name in given))
+            named.append(Argument(name, value, name in given))
     return named

@@ -13,16 +13,21 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from onecopy.attributes import adopt_state
-from onecopy.errors import RandomSourceError, UnsupportedError, warn
+from onecopy.errors import RandomSourceError, StorageError, UnsupportedError, warn
 from onecopy.identity.draws.watching import GeneratorWatch
+from onecopy.identity.evidence import warn_of_no_sharing
+from onecopy.identity.files import links_among
+from onecopy.identity.guard import Guard
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.blob import Blob, BlobWriter
-from onecopy.results.once.call_keys import CallKey, name_of
+from onecopy.results.once.call_keys import Argument, CallKey, bind, name_of
 from onecopy.results.once.stored import local_definitions, read_result, write_result
 
 _MOST_HELD = 16
@@ -42,8 +47,8 @@ def once(
 ) -> Any:
     """Make a function or class run in one process per machine. Every caller gets `share(result)`.
 
-    Calls are the same if their code, arguments, and the plain globals and files that those name are. The
-    functions that it calls and the insides of folders are not seen: change `version` when they change.
+    Calls are the same if their arguments are, and the code that they run, the values that it reads and the
+    files that those name. The insides of folders are not seen: change `version` when they change.
 
     Args:
         target: A function or class that builds one large result. For many small ones, use `memoize`.
@@ -96,25 +101,45 @@ class Once:
         return target
 
     def obtain(self, args: tuple[object, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
-        key, placement = CallKey(self.original, self._version, args, kwargs), Placement.of(**self._placement)
-        identity, definitions = key.identity, local_definitions([self._target, *key.arguments])
+        arguments, placement = bind(self.original, args, kwargs), Placement.of(**self._placement)
+        key = CallKey(self.original, self._version, arguments)
+        identity, definitions = (
+            key.identity,
+            local_definitions([self._target, *(each.value for each in arguments)]),
+        )
         if (mark := (threading.get_ident(), identity.key)) in _building:
             raise UnsupportedError(
                 f"{identity.name} calls itself with the same arguments, and would never end."
             )
 
         def build(writer: BlobWriter) -> bytes:
-            watch = GeneratorWatch()
-            with nullcontext() if self._allow_random else watch:
-                root = write_result(writer, run(), identity.name, definitions)
-            if watch.moved:
+            guard = Guard(None if self._allow_random else GeneratorWatch().call)
+            watched = guard.run(lambda: write_result(writer, run(), identity.name, definitions))
+            objection = guard.objection(watched, places=links_among(key.files))
+            if objection and objection.kind == "moved":
+                raise StorageError(
+                    f"{objection.subject!r} led elsewhere by the time that {identity.name} ended, so nothing "
+                    "tells which files it read.",
+                    remedy="Call it again, or give it the real path.",
+                )
+            if objection:
                 raise RandomSourceError(
-                    f"{identity.name} draws random numbers ({' and '.join(watch.moved)} moved), so once "
-                    "would give every process and every later call the same draw.",
+                    f"{identity.name} draws random numbers ({objection.subject} moved), so once would give "
+                    "every process and every later call the same draw.",
                     remedy="Use a generator of its own with a seed as an argument, such as "
                     "random.Random(seed), or pass allow_random=True.",
                 )
-            return root
+            return watched.result  # type: ignore[no-any-return]
+
+        def open_blob() -> Blob:
+            if old := self._kept_by_earlier_release(key, arguments, placement):
+                return Blob.obtain(old, placement, build)
+            if key.opaque:
+                warn_of_no_sharing(identity.name, key.opaque)
+                return Blob.obtain(
+                    replace(identity, key=os.urandom(16).hex()), replace(placement, keep=False), build
+                )
+            return Blob.obtain(identity, placement, build)
 
         def is_outdated(held: Identity) -> bool:
             is_replaced = placement.keep or held.version == identity.version
@@ -123,10 +148,11 @@ class Once:
         _release(is_outdated)
         _building.add(mark)
         try:
-            blob = _held.pop((identity.key, placement), None) or Blob.obtain(identity, placement, build)
+            blob = _held.pop((identity.key, placement), None) or open_blob()
         finally:
             _building.discard(mark)
-        _held[identity.key, placement] = blob
+        if not key.opaque:
+            _held[identity.key, placement] = blob
         for oldest in list(_held)[:-_MOST_HELD]:
             _held.pop(oldest, None)
         if changed := key.changed_files():
@@ -135,6 +161,16 @@ class Once:
                 "If the function writes that file, give it the folder's name instead."
             )
         return read_result(blob, definitions)
+
+    def _kept_by_earlier_release(
+        self, key: CallKey, arguments: list[Argument], placement: Placement
+    ) -> Identity | None:
+        is_any_older = keeps_older(placement.directory, "once", key.identity.name, up_to_format=2)
+        if not is_any_older or Blob.exists(key.identity, placement):
+            return None
+        from onecopy.migrations import kept_results
+
+        return kept_results.identity_of(self.original, self._version, arguments, key, placement)
 
     def cache_clear(self) -> None:
         """Let go of this process's hold on the results. Each is freed once nothing else refers to it."""
@@ -155,6 +191,10 @@ class Once:
 
     def __repr__(self) -> str:
         return f"once({self._target!r})"
+
+    def _options_(self) -> object:
+        """Return what bears on the results besides the function."""
+        return fingerprint(self._version)
 
     def _fingerprint_(self) -> object:
         return "once", self._target, self._version

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +11,10 @@ from onecopy.datasets.images.files.table import FileTable, local_info
 from onecopy.datasets.images.options import FileLoader, ImageOptions
 from onecopy.datasets.images.own_loader.probes import knows_loader
 from onecopy.errors import UnsupportedError, warn
-from onecopy.identity.code import reached_code
+from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.unseeded import watch_for
+from onecopy.identity.evidence import unhashed
+from onecopy.identity.guard import Guard
 from onecopy.memory import codec
 from onecopy.memory.codec import encode_sample
 from onecopy.memory.libc import Buffer, Bytes
@@ -41,8 +42,7 @@ class CustomLoaderCache(ImageCache):
         self._may_store = not isinstance(store, ListedStore) or knows_loader(
             store.keyed.segment.identity.note
         )
-        code = loader if hasattr(loader, "__code__") or isinstance(loader, partial) else type(loader).__call__
-        self._draws = watch_for(reached_code(None, code).functions, loader)
+        self._guard = Guard(watch_for(Dependencies(loader, inspect_value=unhashed).functions, loader).call)
 
     def decode(self, slot: int, payload: Bytes) -> object:
         return super().decode(slot, payload) if self.image_store.store == "jpeg" else codec.decode(payload)
@@ -69,15 +69,16 @@ class CustomLoaderCache(ImageCache):
     def _from_storage(self, slot: int) -> Loaded:
         root, location = self.files.root, self.path(slot)
         path, before = root.for_loader(self.files.paths[slot]), local_info(location)
-        call = self._draws.call(self._loader, path)
-        if call.drew and self._is_first(State.DREW):
+        call = self._guard.run(self._loader, path)
+        objection = self._guard.objection(call)
+        if call.drew and self._is_first(State.UNSTORED):
             warn(
                 f"loader= drew random numbers from {call.drew} for {self.describe(slot)}, so such loads are "
                 "not cached. Move the random steps to transform=."
             )
         # The file, or a link on the way to it, may have changed during the call.
         is_same = before == local_info(location) and path == root.for_loader(self.files.paths[slot])
-        return Loaded(self._encode(call.result), before if call.repeats and is_same else None)
+        return Loaded(self._encode(call.result), before if is_same and not objection else None)
 
     def _encode(self, image: Any) -> list[Buffer]:
         store = self.image_store

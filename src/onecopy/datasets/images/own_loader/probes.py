@@ -7,16 +7,21 @@ settings. Another dataset may list other files, so it loads the noted ones.
 from __future__ import annotations
 
 import json
-from functools import partial
+import os
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from onecopy.datasets.images.files.table import FileTable, local_info
 from onecopy.datasets.images.options import FileLoader
 from onecopy.errors import RandomSourceError
-from onecopy.identity.hashing import fingerprint, qualified_name
-from onecopy.identity.probes import probe_indices
-from onecopy.results.cached.evidence import Evidence
-from onecopy.results.cached.probing import probe
+from onecopy.identity.dependencies import Dependencies
+from onecopy.identity.draws.generators import PrivateGenerators
+from onecopy.identity.draws.unseeded import ThoroughDrawWatch
+from onecopy.identity.evidence import Evidence, unhashed, warn_of_no_sharing
+from onecopy.identity.hashing import qualified_name
+from onecopy.identity.probes import digest_of, probe_indices
+from onecopy.memory.segments.header import FORMAT_VERSION
+from onecopy.memory.segments.segment import Segment
 from onecopy.storage.base import MISSING
 from onecopy.storage.urls import without_credentials
 from onecopy.system.forking import Lost, map_in_child
@@ -26,7 +31,7 @@ _MOST_NOTE_CHARACTERS = 6000
 
 class _Trial(NamedTuple):
     digests: list[str | None]  # None where a load failed
-    evidence: str
+    changed: set[str]  # the labels of the values that loads change
     is_random: bool = False
 
 
@@ -46,18 +51,27 @@ class LoaderProbes:
         """Return a digest for each of the dataset's own probes, or None where the load failed."""
         return self._trial(self._own).digests
 
+    @cached_property
+    def evidence(self) -> Evidence:
+        found = Evidence.of(Dependencies(self._loader), self._trial(self._own).changed)
+        return found._replace(digest=os.urandom(16).hex()) if found.opaque else found
+
     def note(self) -> str:
+        """Return what a new store notes of the loader."""
         trial = self._trial(self._own)
+        if self.evidence.opaque:
+            warn_of_no_sharing("loader=", self.evidence.opaque)
         files = [
             (without_credentials(path), local_info(path).stamp, digest)
             for path, digest in zip(self._own, trial.digests)
         ]
         while len(json.dumps(files)) > _MOST_NOTE_CHARACTERS:
             files.pop()
-        return json.dumps({"evidence": trial.evidence, "rows": self._files_digest, "files": files})
+        return json.dumps({"evidence": self.evidence.digest, "rows": self._files_digest, "files": files})
 
-    def agree_with(self, note: str) -> bool | None:
+    def agree_with(self, store: Segment) -> bool | None:
         """Tell whether the loader is the one that was noted. None means that every noted file has changed."""
+        note = store.identity.note
         theirs = json.loads(note)
         if not knows_loader(note):
             return theirs["rows"] == self._files_digest and not any(self.digests())
@@ -74,14 +88,21 @@ class LoaderProbes:
         digests = dict(zip(paths, ours.digests))
         # One failed read must not make a second cache.
         compared = [digests[path] == digest for path, digest in noted.items() if digests[path]]
-        return ours.evidence == theirs["evidence"] and bool(compared) and all(compared)
+        if not (compared and all(compared)):
+            return False
+        if store.identity.format_version < FORMAT_VERSION:
+            from onecopy.migrations import kept_loaders
+
+            digest = None if self.evidence.opaque else self.evidence.digest
+            return kept_loaders.is_same(self._loader, paths, theirs["evidence"], digest, store)
+        return bool(self.evidence.digest == theirs["evidence"])
 
     def _trial(self, paths: tuple[str, ...]) -> _Trial:
         if paths not in self._trials:
             # In a child, so that what the loader opens never reaches a worker.
             (answer,) = map_in_child(partial(_try, self._loader), [paths])
             if isinstance(answer, Lost):
-                answer = _Trial([None] * len(paths), "")
+                answer = _Trial([None] * len(paths), set())
             elif not (isinstance(answer, _Trial) and any(answer.digests)):
                 answer = _try(self._loader, paths)  # It may need this process's GPU or connections.
             self._trials[paths] = answer
@@ -100,21 +121,16 @@ def knows_loader(note: str) -> bool:
 
 
 def _try(loader: FileLoader, paths: tuple[str, ...]) -> _Trial:
-    before = Evidence({"loader": loader})
-    findings = probe(_Loading(paths, loader), len(paths))
-    facts = before.without(before.changed_in(Evidence({"loader": loader})))
-    return _Trial(findings.digests, fingerprint(facts), bool(findings.randomness))
+    read, draws = Dependencies(loader, inspect_value=unhashed).values, ThoroughDrawWatch(loader)
+    drawn: list[str | None] = []
 
+    def watched(path: str) -> object:
+        call = draws.call(loader, path)
+        drawn.append(call.drew)
+        return call.result
 
-class _Loading:
-    """A loader as a source."""
-
-    def __init__(self, paths: tuple[str, ...], loader: FileLoader) -> None:
-        self._paths = paths
-        self._loader = loader
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    def __getitem__(self, index: int) -> object:
-        return self._loader(self._paths[index])
+    with PrivateGenerators(loader).restored():
+        digests = [digest_of(loader, path) for path in paths]
+        pairs = [(first, digest_of(watched, path)) for first, path in zip(digests, paths) if first]
+    is_random = any(drawn) or any(second not in (first, None) for first, second in pairs)
+    return _Trial(digests, {value.label for value in read if not value.is_intact(None)}, is_random)

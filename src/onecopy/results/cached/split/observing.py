@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import gc
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from onecopy.attributes import attributes
 from onecopy.identity.draws.unseeded import ThoroughDrawWatch
 from onecopy.identity.hashing import fingerprint
+from onecopy.identity.probes import forget_step_addresses
 from onecopy.memory import codec
-from onecopy.results.cached.edits import SettingsWatch
 from onecopy.results.cached.split.placeholders import common_outline, outline_of, signature_of
 from onecopy.results.cached.split.splitting import Outlines
 from onecopy.results.cached.split.stand_ins import StandIn
@@ -23,9 +25,9 @@ from onecopy.results.cached.split.step_lists import (
     looks_random,
     without_idle_draws,
 )
-from onecopy.results.cached.summaries import forget_step_addresses, is_array, is_bulk
+from onecopy.results.cached.summaries import is_array, is_bulk
 from onecopy.results.images import is_storable_image
-from onecopy.samples import leaves_of
+from onecopy.samples import SCALARS, leaves_of
 
 
 class Observer:
@@ -45,7 +47,7 @@ class Observer:
         self._first_unfit = len(steps)  # It makes floats of bytes, or the next step cannot start from it.
         self._transform = without_idle_draws(transform)
         self._draws = draws
-        self._settings: SettingsWatch | None = None
+        self._settings = _settings_of(steps)  # when the current load began
 
     @property
     def is_random(self) -> bool:
@@ -58,7 +60,7 @@ class Observer:
 
     def begin_load(self) -> None:
         self.arguments = []
-        self._settings = SettingsWatch(None, {str(n): step for n, step in enumerate(self.pipeline.steps)})
+        self._settings = _settings_of(self.pipeline.steps)
 
     def reads(self, *sources: object) -> bool:
         """Tell whether a step is a method of a source, or a closure over it."""
@@ -71,7 +73,7 @@ class Observer:
         self.is_steered = True
 
     def _on_call(self, arguments: Arguments) -> Any:
-        if not self.arguments and self._settings and self._settings.changed(None):
+        if not self.arguments and self._settings != _settings_of(self.pipeline.steps):
             self.is_steered = True
         self.arguments.append(fingerprint(tuple(arguments)))
         if not (self.was_called and self.pipeline.is_monai):  # Its steps read whole volumes.
@@ -114,6 +116,16 @@ class Observer:
         differs = first != fingerprint(forget_step_addresses(second))
         may_draw = holds_generator(self.pipeline.steps[position]) and any(map(is_bulk, leaves_of(arguments)))
         return second, bool(watched.drew or differs or may_draw)
+
+
+def _settings_of(steps: Sequence[Step]) -> list[tuple[str, object]]:
+    """List the numbers, flags and texts that some steps hold, alone or in tuples."""
+    return [
+        (name, value)
+        for step in steps
+        for name, value in attributes(step).items()
+        if SCALARS.issuperset(map(type, value if type(value) is tuple else [value]))
+    ]
 
 
 def _makes_floats_of_bytes(before: Arguments, after: Arguments) -> bool:

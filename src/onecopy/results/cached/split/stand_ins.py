@@ -12,7 +12,7 @@ from typing import Any
 from torchvision.datasets.vision import StandardTransform
 
 from onecopy.attributes import attributes, copy_with
-from onecopy.results.cached.split.step_lists import Arguments, Step, steps_of, without_idle_draws
+from onecopy.results.cached.split.step_lists import Arguments, Step, without_idle_draws
 from onecopy.samples import Source
 
 TRANSFORM_NAMES = ("transform", "transforms")
@@ -29,15 +29,6 @@ def transforms_of(source: Source) -> dict[str, Step]:
             if callable(value) and not isinstance(value, StandardTransform):
                 found[name] = value
     return found
-
-
-def labelled_steps(source: Source) -> dict[str, Step]:
-    """Return the steps of a source's transforms, under labels such as "transform[0]"."""
-    return {
-        f"{name}[{position}]": step
-        for name, transform in transforms_of(source).items()
-        for position, step in enumerate(steps_of(transform))
-    }
 
 
 def quiet_transforms(source: Source, overrides: dict[str, Any] | None = None) -> dict[str, Step]:

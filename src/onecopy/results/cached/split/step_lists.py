@@ -37,6 +37,16 @@ class StepList:
         self._is_albumentations = _is_albumentations_compose(transform)
         self.steps: list[Any] = steps_of(transform)
 
+    @property
+    def options(self) -> object:
+        """The settings of the whole that bear on what its steps do."""
+        if self._is_albumentations:
+            formats = {
+                name: each.params.to_dict_private() for name, each in self.transform.processors.items()
+            }
+            return formats, self.transform.additional_targets
+        return _options(self.transform) if self.is_monai else None
+
     def part(self, start: int, end: int | None = None) -> Step:
         """Return a transform of the same kind that runs some of the steps. It shares them with the whole."""
         steps = self.steps[start:end]

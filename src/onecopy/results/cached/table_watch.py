@@ -1,13 +1,12 @@
-"""Noticing that a source is edited after its key was made.
+"""Noticing that a row of a source's tables is edited after its key was made.
 
-A shuffle, a new label, another size or a link that is pointed elsewhere would otherwise store samples
-under a key that stands for others.
+A shuffle or a new label would otherwise store samples under a key that stands for others. Hashing the tables
+again would take seconds in every worker, so a miss compares its own row.
 """
 
 from __future__ import annotations
 
 import copy
-import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,87 +17,9 @@ import torch
 
 from onecopy.identity.hashing import UnstableValueError, fingerprint
 from onecopy.memory.codec import tensor_bytes
-from onecopy.samples import SCALARS, Source
+from onecopy.samples import Source
 
 _MOST_COPIED_BYTES = 32_000_000  # of one table. A list's rows are not copied, so it may have 4 million.
-_MOST_LINKS = 8  # Each costs every miss a `stat`.
-
-
-class SettingsWatch:
-    """Remembers the numbers, flags and texts of a source, and of some steps, each of which has a label."""
-
-    def __init__(self, source: Source | None, steps: dict[str, Any], ignored: Iterable[str] = ()) -> None:
-        self._steps = steps
-        self._ignored = set(ignored)
-        self._known = self._read(source)
-
-    def changed(self, source: Source | None) -> list[str]:
-        known, now = self._known, self._read(source)
-        if now == known:
-            return []
-        # Lists, since they take a NaN for equal to itself.
-        return [name for name in known | now if [known.get(name, ...)] != [now.get(name, ...)]]
-
-    def replaced(self, source: Source) -> list[str]:
-        """Name those that have changed and had a value before, unlike what a worker sets up for itself."""
-        return [name for name in self.changed(source) if self._known.get(name) is not None]
-
-    def accept(self, source: Source) -> None:
-        self._known = self._read(source)
-
-    def _read(self, source: Source | None) -> dict[str, object]:
-        found = _settings(source)
-        for label, step in self._steps.items():
-            found |= {f"{label}.{name}": value for name, value in _settings(step).items()}
-        for name in self._ignored:
-            found.pop(name, None)
-        return found
-
-
-def _settings(holder: object) -> dict[str, object]:
-    return {
-        name: value
-        for name, value in list(getattr(holder, "__dict__", {}).items())
-        if type(value) in SCALARS
-        or (type(value) is tuple and len(value) <= 4 and SCALARS.issuperset(map(type, value)))
-    }
-
-
-class PathWatch:
-    """Remembers where a source's paths lead, which a link or the working directory may change."""
-
-    def __init__(self, real_paths: dict[str, str]) -> None:
-        """`real_paths` gives the real path for each path as the source spells it."""
-        self._real_paths = real_paths
-        self._directory = _working_directory()
-        linked = [path for path, real in real_paths.items() if os.path.abspath(path) != real]
-        self._inodes = {path: _inode(path) for path in sorted(linked, key=len)[:_MOST_LINKS]}
-
-    def looks_unchanged(self) -> bool:
-        is_here = self._directory == _working_directory()
-        return is_here and all(_inode(path) == inode for path, inode in self._inodes.items())
-
-    def moved(self) -> str | None:
-        """Return a path that leads elsewhere now."""
-        return next((path for path, real in self._real_paths.items() if os.path.realpath(path) != real), None)
-
-    def accept(self) -> None:
-        self._directory, self._inodes = _working_directory(), {path: _inode(path) for path in self._inodes}
-
-
-def _working_directory() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
-
-
-def _inode(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 class TableWatch:
@@ -110,6 +31,10 @@ class TableWatch:
             for name, table in getattr(source, "__dict__", {}).items()
             if 0 < _own_bytes(table) <= _MOST_COPIED_BYTES and len(table) == length
         }
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._copies)
 
     def edited(self, source: Source, rows: list[int]) -> list[str]:
         """Name the tables that differ from their copies in length, or in one of some rows."""

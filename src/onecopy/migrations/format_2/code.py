@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from dataclasses import dataclass, field
 
-from onecopy.attributes import attributes, package_of
-from onecopy.identity.bytecode import variable_uses
+from onecopy.attributes import package_of
+from onecopy.identity.definitions import wrapped_by
 from onecopy.identity.hashing import fingerprint, values_read
+from onecopy.migrations.format_2.bytecode import variable_uses
 
 
 @dataclass
@@ -103,14 +103,3 @@ class _Follower:
         else:
             self.reached.reads.add(chain)
             self.follow_name(chain[0])
-
-
-def wrapped_by(definition: object) -> object:
-    """Return the function inside a property, a static method, or a decorator's result."""
-    if isinstance(definition, property):
-        return definition.fget
-    if isinstance(definition, staticmethod | classmethod | types.MethodType):
-        return definition.__func__
-    if isinstance(definition, functools.cached_property | functools.partialmethod | functools.partial):
-        return definition.func
-    return attributes(definition).get("__wrapped__") if callable(definition) else None

@@ -1,4 +1,4 @@
-"""What decides a source's samples but may show in no table or probe: its code, settings and files.
+"""The evidence of `cache` and `loader=` in format 2: a source's code, settings and files.
 
 Each fact has a label, such as `.config.root`. Only what the loading code reads counts, so that a `rank` or a
 run's output folder makes no second cache. Where no probe loads, every attribute counts.
@@ -14,7 +14,7 @@ import re
 import types
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,17 +23,16 @@ from torch.utils.data import Dataset
 from torchvision.datasets.vision import StandardTransform
 
 from onecopy.attributes import attributes, is_a, package_of
-from onecopy.identity.code import ReachedCode, reached_code
 from onecopy.identity.draws.generators import is_users_module, names_in
 from onecopy.identity.hashing import PATH_MAX, UnstableValueError, fingerprint, values_read
 from onecopy.memory.stores.blob import is_shared
+from onecopy.migrations.format_2.code import ReachedCode, reached_code
 from onecopy.samples import SCALARS
 from onecopy.system.open_files import file_behind
 
 IDLE_IN_A_STEP = ("seed", "training")  # Neither bears on a step that draws nothing.
 _DEEPEST = 8
 _MOST_NAMED_ITEMS, _MOST_LISTED_ITEMS = 128, 8
-_SMALL_TABLE_ITEMS, _SMALL_TABLE_BYTES = 5000, 8 << 20  # These are hashed again, to see if loads change them.
 _ENTRIES = ("__getitem__", "__len__", "__call__", "forward")
 _MUTATORS = frozenset({"append", "add", "extend", "update", "setdefault", "pop", "clear", "insert"})
 _STEP_PACKAGES = ("torchvision", "albumentations", "monai", "timm")
@@ -41,8 +40,6 @@ _OUR_ATTRIBUTES = ("__wrapped__", "_source", "_transform", "_sample_transform", 
 _OF_A_PROCESS = re.compile(r"(^|_)(rank|device|pid)$", re.IGNORECASE)
 _OF_A_LOG = re.compile(r"(^|_)log(s|ger)?(_?(file|path|dir|folder|name))?$", re.IGNORECASE)
 _ROWS = (tuple, list, dict, os.PathLike, np.generic, np.ndarray, torch.Tensor, types.SimpleNamespace)
-
-Digests = dict[int, tuple[object, str]]  # of large tables, by id. Each holds its table, so that the id stays.
 
 
 class Evidence:
@@ -55,22 +52,15 @@ class Evidence:
         skipping: Iterable[object] = (),
         thorough: bool = False,
         keyed: Iterable[object] = (),
-        digests: Digests | None = None,
     ) -> None:
-        """`keyed` are the tables that the key has already. `digests` spares hashing a large one twice."""
+        """`keyed` are the tables that the key has already."""
         self.facts: dict[str, object] = {}
-        self.paths: dict[str, str] = {}  # as the source spells them
         self._thorough = thorough
         self._skipped = list(skipping)
         self._keyed = set(map(id, keyed))
-        self._digests = {} if digests is None else digests
         self._words: set[object] = set()  # the names and texts in the user's code so far
         self._seen: dict[tuple[int, tuple[str, ...]], object] = {}
         self._visit("", root, _DEEPEST)
-
-    @property
-    def real_paths(self) -> dict[str, str]:
-        return {path: str(self.facts[label]) for label, path in self.paths.items()}
 
     def changed_in(self, later: Evidence) -> set[str]:
         """Return the labels of the facts that differ, such as a counter's after some loads."""
@@ -125,22 +115,17 @@ class Evidence:
             del self.facts[label]
         else:
             if _is_row(first):
-                self.facts[label] = len(value), self._digest(value, len(value) <= _SMALL_TABLE_ITEMS)
+                self.facts[label] = len(value), self._digest(value)
             if isinstance(value, list | tuple):
                 self._visit(f"{label}[0]", first, depth - 1)
 
-    def _digest(self, table: Any, is_small: bool) -> str:
+    def _digest(self, table: Any) -> str:
         if id(table) in self._keyed:
             return ""
-        if id(table) in self._digests:
-            return self._digests[id(table)][1]
-        digest = ""
         with suppress(UnstableValueError):  # Its rows hold themselves.
             is_dict = isinstance(table, dict)  # whose order may be a set's, which differs between ranks
-            digest = fingerprint(sorted(table.items(), key=lambda item: repr(item[0])) if is_dict else table)
-        if not is_small:
-            self._digests[id(table)] = table, digest
-        return digest
+            return fingerprint(sorted(table.items(), key=lambda item: repr(item[0])) if is_dict else table)
+        return ""
 
     def _visit_object(self, label: str, value: Any, depth: int, chain: tuple[str, ...]) -> None:
         kind, held = type(value), attributes(value)
@@ -157,7 +142,7 @@ class Evidence:
             if is_users_module(value.__module__):
                 self._visit_members(label, value, vars(value), ("__init__", *_ENTRIES, *chain[:1]), depth)
         elif is_shared(value):
-            self.facts[label] = self._digest(value, is_small=False)
+            self.facts[label] = self._digest(value)
         elif "__wrapped__" in held or package_of(kind) == "onecopy":
             for name in _OUR_ATTRIBUTES:
                 self._visit(f"{label}[{name}]", held.get(name), depth)
@@ -171,7 +156,7 @@ class Evidence:
             self._visit_library_object(label, value, held, depth)
 
     def _visit_members(self, label: str, kind: type, held: Any, entries: tuple[str, ...], depth: int) -> None:
-        code = _code_of_class(kind, entries)
+        code = reached_code(kind, *entries)
         self._visit_code(f"{label}[{entries[-1]}]", code, depth)
         for name, *rest in sorted(code.reads):
             owners = (held, *map(vars, kind.__mro__))
@@ -193,7 +178,7 @@ class Evidence:
         for number, function in enumerate(code.functions):
             if is_users_module(function.__module__):
                 here = f"{label}({number})"
-                self.facts[here] = _code_digest(function.__code__)
+                self.facts[here] = fingerprint(function.__code__)
                 self._words.update(names_in(function.__code__), function.__code__.co_consts)
                 self._visit(f"{here}[defaults]", [function.__defaults__, function.__kwdefaults__], depth)
                 for name, value in values_read(function).items():
@@ -231,9 +216,9 @@ class Evidence:
                 )
                 for position, value in enumerate(np.asarray(row, object).reshape(-1)[:_MOST_NAMED_ITEMS]):
                     self._note_path(f"{label}[{position}]", value, must_exist=False)
-                self.facts[label] = self._digest(table, table.size <= _SMALL_TABLE_ITEMS)
+                self.facts[label] = self._digest(table)
             elif not (isinstance(table, torch.Tensor) and table.is_shared()):  # That is a counter or flag.
-                self.facts[label] = self._digest(table, table.nbytes <= _SMALL_TABLE_BYTES)
+                self.facts[label] = self._digest(table)
 
     def _visit_library_object(self, label: str, value: Any, held: dict[str, Any], depth: int) -> None:
         kind = type(value)
@@ -258,7 +243,7 @@ class Evidence:
             return True
         if not (("/" in text and not must_exist) or os.path.exists(text)):
             return False
-        self.paths[label], self.facts[label] = text, os.path.realpath(text)
+        self.facts[label] = os.path.realpath(text)
         return True
 
 
@@ -274,23 +259,5 @@ def is_of_a_process(name: str) -> bool:
     return bool(_OF_A_PROCESS.search(name) or _OF_A_LOG.search(name))
 
 
-def loading_code(kind: type) -> ReachedCode:
-    return _code_of_class(kind, _ENTRIES)
-
-
-def _code_of_class(kind: type, entries: tuple[str, ...]) -> ReachedCode:
-    methods = tuple(value for each in kind.__mro__ for value in vars(each).values() if callable(value))
-    return _follow(kind, entries, tuple(map(id, methods)))
-
-
-@lru_cache(256)
-def _follow(kind: type, entries: tuple[str, ...], methods: tuple[int, ...]) -> ReachedCode:
-    """Follow a class's code once for thousands of instances, and again after a method is replaced."""
-    return reached_code(kind, *entries)
-
-
 def _code_of_function(function: types.FunctionType) -> ReachedCode:
     return reached_code(None, function) if is_users_module(function.__module__) else ReachedCode([function])
-
-
-_code_digest = lru_cache(1024)(fingerprint)

@@ -1,0 +1,152 @@
+"""What a value holds when it counts whole: data, open files, the user's code, or what cannot be told."""
+
+from __future__ import annotations
+
+import io
+import logging
+import pickle
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128
+
+from onecopy.attributes import attributes, holds_only_attributes, is_a, package_of
+from onecopy.identity.definitions import is_code, is_users
+from onecopy.identity.draws.generators import is_generator_type
+from onecopy.identity.hashing import Hasher, UnstableValueError, qualified_name
+from onecopy.system.open_files import file_behind
+
+_ROWS_AT_ONCE = 1024
+
+
+class InstancesOf(NamedTuple):
+    """Stands for the code that can still run on a class's instances, which is all but their constructor."""
+
+    kind: type
+
+
+@dataclass
+class Contents:
+    digest: bytes = b""
+    files: list[str] = field(default_factory=list)  # that it holds open
+    code: list[object] = field(default_factory=list)  # The digest has only the names of these.
+    generators: list[object] = field(default_factory=list)  # Nor does it have the state of these.
+    opaque: str | None = None  # the class of a part whose state cannot be told
+
+
+def contents_of(value: object, *, texts: set[str] | None = None) -> Contents:
+    """Look through a value, and add its text to `texts`."""
+    hasher = _ContentHasher(texts)
+    try:
+        hasher.found.digest = hasher.digest(value)
+    except UnstableValueError:
+        hasher.found.opaque = f"{type(value).__name__} that holds itself"
+    return hasher.found
+
+
+class _ContentHasher(Hasher):
+    def __init__(self, texts: set[str] | None) -> None:
+        super().__init__(strict=False, texts=texts)
+        self.found = Contents()
+        self._numbers: dict[tuple[int, bool], int] = {}  # of the code that it has found
+
+    def _stand_in(self, value: Any) -> object:
+        if type(value) in (list, tuple, dict) and len(value) > _ROWS_AT_ONCE:
+            return self._table_digest(value)
+        return super()._stand_in(value)
+
+    def _table_digest(self, table: Any) -> bytes:
+        """Hash rows of plain values with no call of Python for each, which is ten times quicker."""
+        hasher = xxh3_128(type(table).__name__.encode())
+        rows = iter(table.items() if type(table) is dict else table)
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            hasher.update((self._texts is None and _plain_bytes(some)) or self._digest(some))
+        return hasher.digest()
+
+    def canonical(self, value: Any) -> object:
+        kind = type(value)
+        if is_code(value):
+            return "code", self._number_of(value, value)
+        if is_own := is_users(kind):
+            self._number_of(kind, InstancesOf(kind))
+        if is_generator_type(kind):  # Its state bears only on the calls that draw, and those are watched.
+            self.found.generators.append(value)
+            return "generator"
+        if is_output(value):
+            return "output"
+        if is_a(value, Iterator) and not is_a(value, io.IOBase):  # A hit would not move it on.
+            self.found.opaque = qualified_name(kind)
+            return self.found.opaque
+        if is_a(value, np.lib.npyio.NpzFile):  # It holds a proxy that answers no question about itself.
+            return self.unpicklable(value, TypeError())
+        if is_a(value, np.memmap) and value.filename:
+            self.found.files.append(str(value.filename))
+        if (state := _library_state(value)) is not None:
+            return qualified_name(kind), state
+        if is_own and holds_only_attributes(value) and not hasattr(kind, "_fingerprint_"):
+            return qualified_name(kind), sorted(attributes(value).items())  # Its pickle may leave some out.
+        return super().canonical(value)
+
+    def _number_of(self, definition: object, code: object) -> int:
+        number = self._numbers.setdefault((id(definition), definition is code), len(self._numbers))
+        if number == len(self.found.code):
+            self.found.code.append(code)
+        return number
+
+    def unpicklable(self, value: object, cause: Exception) -> object:
+        kind = type(value)
+        if path := file_behind(value):
+            self.found.files.append(path)
+            return qualified_name(kind), path, str(getattr(value, "name", ""))  # An HDF5 dataset has both.
+        if package_of(kind) == "multiprocessing" and hasattr(value, "get_obj"):  # a `Value` or an `Array`
+            return bytes(value.get_obj())
+        if package_of(kind) != "_thread" and kind.__module__ != "multiprocessing.synchronize":  # Not a lock.
+            self.found.opaque = qualified_name(kind)
+        return qualified_name(kind)
+
+
+def is_output(value: Any) -> bool:
+    """Tell a logger, or a stream from which nothing can be read."""
+    with suppress(ValueError):  # It is closed.
+        return is_a(value, (logging.Logger, logging.LoggerAdapter)) or (
+            is_a(value, io.IOBase) and not value.readable()
+        )
+    return False
+
+
+def _library_state(value: Any) -> object:
+    """Return the state of an object whose library keeps more in it than decides what it does."""
+    packages = {package_of(kind) for kind in type(value).__mro__}
+    if "albumentations" in packages and "params" in (held := attributes(value)) and callable(value):
+        return held | {"params": None, "seed": None}  # the last call's draws, and what seeded its generators
+    if type(value).__module__.startswith("torchvision.transforms") and hasattr(value, "training"):
+        held = {
+            name: item for name, item in vars(value).items() if name != "training" and "_hook" not in name
+        }
+        return held, [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
+    if "omegaconf" in packages and (config := sys.modules["omegaconf"].OmegaConf).is_config(value):
+        with suppress(Exception):  # Each part refers to the whole, and its text may name other settings.
+            return config.to_container(value, resolve=True)
+    return None
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> types.NotImplementedType:
+        raise ValueError("not plain")
+
+
+def _plain_bytes(rows: list[object]) -> bytes | None:
+    file = io.BytesIO()
+    pickler = _PlainPickler(file, protocol=3)  # A later one would take sets, whose order varies.
+    pickler.fast = True
+    try:
+        pickler.dump(rows)
+    except (ValueError, OverflowError):
+        return None
+    return file.getvalue()

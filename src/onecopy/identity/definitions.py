@@ -1,0 +1,78 @@
+"""Functions and classes: what is one, whose it is, and what lies inside a decorator."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from onecopy.attributes import attributes, is_a, package_of
+from onecopy.identity.draws.generators import is_users_module
+
+# Their code counts by name, so that an upgrade keeps caches. Their globals are registries that fill as a
+# program runs, and their objects count as a whole.
+_KNOWN_PACKAGES = sys.stdlib_module_names | {
+    *("onecopy", "numpy", "pandas", "PIL", "cv2", "torch", "torchvision"),
+    *("albumentations", "datasets", "monai", "omegaconf", "timm"),
+}
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
+
+
+def is_users(definition: object) -> bool:
+    """Tell a function or class of the user's own from one that is installed."""
+    is_python = is_a(definition, (type, types.FunctionType))
+    return is_python and is_users_module(definition.__module__)
+
+
+def is_well_known(definition: object) -> bool:
+    return package_of(definition) in _KNOWN_PACKAGES and not is_users(definition)
+
+
+def is_code(value: object) -> bool:
+    return is_a(value, _CODE) or wrapped_by(value) is not None
+
+
+def is_library_definition(value: object) -> bool:
+    """Tell what a library defines under a name from what it makes for the user, such as a closure."""
+    home = sys.modules.get(getattr(value, "__module__", None) or "")
+    is_named = home is not None and vars(home).get(getattr(value, "__name__", "")) is value
+    return is_named and not is_users_module(value.__module__)
+
+
+def wrapped_by(definition: Any) -> object:
+    """Return the function inside a property, a static method, or a decorator's result."""
+    if is_a(definition, property):
+        return definition.fget
+    if is_a(definition, (staticmethod, classmethod, types.MethodType)):
+        return definition.__func__
+    if is_a(definition, (functools.cached_property, functools.partialmethod, functools.partial)):
+        return definition.func
+    return attributes(definition).get("__wrapped__") if callable(definition) else None
+
+
+def layers_of(definition: object) -> Iterator[Any]:
+    """Yield a definition, and then what each decorator wraps."""
+    while definition is not None:
+        yield definition
+        definition = wrapped_by(definition)
+
+
+def class_of(holder: object) -> type:
+    return holder if is_a(holder, type) else type(holder)  # type: ignore[return-value]
+
+
+def definitions_of(kind: type, name: str) -> list[Any]:
+    """Return what a class and its bases define under a name, the one that counts first."""
+    return [vars(base)[name] for base in kind.__mro__ if name in vars(base)]
+
+
+def users_members(kind: type) -> Iterator[tuple[type, str]]:
+    """Name the methods and data in those of a class and its bases that are the user's."""
+    for base in filter(is_users, kind.__mro__):
+        for name, member in list(vars(base).items()):
+            # Python and libraries add entries such as `__slotnames__` to a class as it is used.
+            is_added = name.startswith(("__annotate", "_abc_")) or (name[:2] == "__" and not is_code(member))
+            if not is_added and not is_a(member, (types.MemberDescriptorType, types.GetSetDescriptorType)):
+                yield base, name

@@ -1,0 +1,94 @@
+"""What tells one source or `loader=` from another where no probe does: its code, settings and paths.
+
+Its key must hold across ranks and runs, whether or not a sample has been read already. So it leaves out the
+state that the loading code sets up for itself, and has where a path leads in place of how it is spelled.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import PurePath
+from typing import NamedTuple
+
+from onecopy.attributes import is_a
+from onecopy.errors import warn
+from onecopy.identity.contents import Contents
+from onecopy.identity.dependencies import Dependencies
+from onecopy.identity.files import could_be_path
+from onecopy.identity.hashing import fingerprint
+from onecopy.identity.values import WatchedValue
+from onecopy.samples import leaves_of
+
+_MOST_PATHS = 128
+
+
+class Evidence(NamedTuple):
+    digest: str
+    settings: str  # a digest of all but the code
+    real_paths: dict[str, str]  # by the text that names each
+    opaque: str | None  # says which value cannot be told from another. Then the digests prove nothing.
+
+    @classmethod
+    def of(cls, found: Dependencies, changed: Collection[str]) -> Evidence:
+        """`changed` has the labels of the values that the probes have changed."""
+        data = [value for value in found.values if value.is_data]
+        given = _real_paths([each for each in data if not each.is_assigned], found.constants)
+        data = [value for value in data if not _is_own_state(value, changed, given.values())]
+        real_paths = _real_paths(data, found.constants)
+        facts = [
+            (value.label, real_paths.get(str(value.value)) or value.digest)
+            if is_a(value.value, (str, PurePath))
+            else (value.label, value.digest)
+            for value in data
+        ]
+        settings = fingerprint([facts, sorted(set(real_paths.values()))])
+        return cls(fingerprint([found.code_digest, settings]), settings, real_paths, opaque_among(data))
+
+
+def unhashed(_: object) -> Contents:
+    """Serves `Dependencies` that only have to notice changes."""
+    return Contents()
+
+
+def opaque_among(values: list[WatchedValue]) -> str | None:
+    for value in values:
+        if value.contents.opaque and not value.is_librarys:
+            return f"{value.label}, which holds a {value.contents.opaque}"
+    return None
+
+
+def warn_of_no_sharing(what: str, opaque: str) -> None:
+    warn(
+        f"{what} reads {opaque}, and nothing tells one of those from another. So its results are neither "
+        "kept nor shared with other ranks. Give it a path instead, and have it open that when it first loads."
+    )
+
+
+def _is_own_state(value: WatchedValue, changed: Collection[str], real_paths: Collection[str]) -> bool:
+    """Tell a counter, a cache of the source's own, or a file that it opens from a path that counts anyway."""
+    if not value.is_assigned:
+        return False
+    if value.label in changed or value.is_unset or value.contents.opaque:
+        return True
+    files = [os.path.realpath(file) + "/" for file in value.contents.files]
+    if files:
+        return all(file.startswith(tuple(f"{real}/" for real in real_paths)) for file in files)
+    return type(value.value) is dict and not value.value
+
+
+def _real_paths(values: list[WatchedValue], constants: list[str]) -> dict[str, str]:
+    texts = [text for value in values for text in (*value.texts, *_texts_in_first_rows(value))]
+    candidates = list(filter(could_be_path, dict.fromkeys([*texts, *constants])))
+    # A file that is not there yet counts by its folder, so that ranks agree while one of them makes it.
+    named = (text for text in candidates if os.path.exists(text) or os.path.isdir(os.path.dirname(text)))
+    return {text: os.path.realpath(text) for text, _ in zip(named, range(_MOST_PATHS))}
+
+
+def _texts_in_first_rows(value: WatchedValue) -> list[str]:
+    rows = []
+    for read_row in value.rows:
+        with suppress(LookupError, TypeError):
+            rows.append(read_row(0))
+    return [str(leaf) for leaf in leaves_of(rows) if is_a(leaf, (str, PurePath))][:_MOST_PATHS]

@@ -1,0 +1,85 @@
+"""Which file a text names, and whether that is still the same file."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
+
+from onecopy.identity.hashing import PATH_MAX
+
+
+class NamedFile(NamedTuple):
+    place: bytes  # a digest of the real path of a file or folder, or zeros
+    stamp: int  # a digest of a regular file's size and time, or 0
+    size: int
+
+
+NOTHING = NamedFile(bytes(16), 0, 0)
+
+Look = Callable[[str], NamedFile]  # It takes an absolute path.
+
+
+def could_be_path(text: str) -> bool:
+    return 0 < len(text) < PATH_MAX and "\0" not in text and "\n" not in text
+
+
+def working_directory() -> str:
+    """Return what to put before a relative path."""
+    try:
+        return os.getcwd() + "/"
+    except FileNotFoundError:  # It has been deleted, so no relative path names anything.
+        return "/dev/null/"
+
+
+def look_at(path: str) -> NamedFile:
+    folder, name = os.path.split(path)
+    try:
+        status = os.lstat(path)
+        if stat.S_ISREG(status.st_mode):
+            real = os.path.join(_real_folder(folder), name)
+        else:
+            status, real = os.stat(path), os.path.realpath(path)
+    except (OSError, ValueError):
+        return NOTHING
+    if not stat.S_ISREG(status.st_mode):
+        return NamedFile(path_digest(real), 0, 0)
+    stamp = xxh3_64_intdigest(b"%d %d" % (status.st_size, status.st_mtime_ns)) or 1
+    return NamedFile(path_digest(real), stamp, status.st_size)
+
+
+def named_by(text: str, path: str, look: Look) -> list[tuple[str, NamedFile]]:
+    """Return what a text names. If that is nothing, as with "train/001" before a suffix, add its folder."""
+    found = look(path)
+    if found == NOTHING and "/" in text:
+        folder = os.path.dirname(path)
+        return [(path, found), (folder, look(folder))]
+    return [(path, found)]
+
+
+def links_among(files: dict[str, NamedFile]) -> dict[str, bytes]:
+    """Return the places of those files, given by their absolute paths, that a link leads to."""
+    return {
+        path: found.place
+        for path, found in files.items()
+        if found != NOTHING and found.place != path_digest(os.path.normpath(path))
+    }
+
+
+def path_digest(path: str) -> bytes:
+    return xxh3_128_digest(path.encode("utf-8", "surrogatepass"))
+
+
+def _real_folder(folder: str) -> str:
+    """Do as `realpath`, in one system call where that makes one for each part of the path."""
+    status = os.stat(folder)
+    return _resolve(folder, status.st_dev, status.st_ino, status.st_ctime_ns)
+
+
+@lru_cache(4096)
+def _resolve(folder: str, *state: int) -> str:
+    return os.path.realpath(folder)

@@ -1,0 +1,97 @@
+"""Finding what `memoize` kept in format 2.
+
+A record holds no arguments, so it cannot be given today's key ahead of its call. The store stays in use, and
+a call that finds nothing under today's key looks under the old one. That key missed some of what decides a
+result, so each old context belongs to the first of today's contexts that finds a record in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from onecopy.identity.files import Look
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.header import FORMAT_VERSION, Identity
+from onecopy.memory.segments.segment import BUILD_BYTE
+from onecopy.memory.stores.keyed import KeyedStore
+from onecopy.migrations.format_2.dependencies import Dependencies
+from onecopy.results.memoized.call_cache import Address, Args, CallCache, Kwargs
+from onecopy.results.memoized.context import Context
+from onecopy.results.memoized.file_stamps import FileStamps
+from onecopy.results.memoized.memoize import Memoized
+from onecopy.results.memoized.options import MemoizeOptions
+
+_CLAIMS = xxh3_128_digest(b"claims")  # the key of an entry whose stamp is the number of claims
+
+
+def identity_of(function: Callable[..., object], options: MemoizeOptions) -> Identity | None:
+    old = options.identity(function, Dependencies)
+    if (store := KeyedStore.find(old, options.placement)) is None:
+        return None
+    with closing(store):
+        return old if store.segment.identity.format_version < FORMAT_VERSION else None
+
+
+def restore(function: Callable[..., Any], saved: dict[str, Any], store: KeyedStore) -> Memoized[Any]:
+    """Load the pickle of a memoized function."""
+    identity = store.segment.identity
+    options = MemoizeOptions(
+        identity.version, saved["placement"], saved["images"], bool(saved["allow_random"])
+    )
+    return Memoized(function, options, identity)
+
+
+class _OldKeys(CallCache):
+    _analyse = Dependencies
+
+    def _contexts_of_arguments(self, code: list[object]) -> dict[object, Context]:
+        return {}
+
+
+class TakenOverCalls(CallCache):
+    def __init__(
+        self, function: Callable[..., object], options: MemoizeOptions, store: KeyedStore, stamps: FileStamps
+    ) -> None:
+        super().__init__(function, options, store, stamps)
+        self._old = _OldKeys(function, options, store, stamps)
+
+    def count(self) -> int:
+        claims = self.store.stamp(_CLAIMS)
+        return super().count() - (0 if claims is None else claims + 1)
+
+    def _find(self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look) -> Address:
+        key, _, in_arguments = address = self._locate(context, instance, args, kwargs, look)
+        if self.store.has(key):
+            return address
+        old_context = self._old.context(instance)
+        old_key, old_stamp, _ = self._old._locate(old_context, instance, args, kwargs, look)
+        if (stored := self.store.stamp(old_key)) is None:
+            return address
+        code = fingerprint([getattr(each, "kind", each) for each in in_arguments]) if in_arguments else ""
+        # Of the files that only today's context names, any change ends the claim.
+        contexts = (context, *in_arguments.values())
+        stamps = [
+            file.stamp
+            for each in contexts
+            for path, file in each.files.items()
+            if path not in old_context.files
+        ]
+        ours = xxh3_128_digest(repr([[each.key for each in contexts], list(filter(None, stamps))]).encode())
+        if not self._claim(xxh3_128_digest(b"claim" + old_context.key + code.encode()), ours):
+            return address
+        if stored != old_stamp:  # Its file has changed, and the new result goes under today's key.
+            self.store.remove(old_key)
+        return old_key, old_stamp, in_arguments
+
+    def _claim(self, key: bytes, ours: bytes) -> bool:
+        if not self.store.has(key) and not self.store.full:
+            with closing(self.store.segment.lock(BUILD_BYTE)) as lock:
+                lock.acquire()
+                if not self.store.has(key) and self.store.put(key, [ours], 1):
+                    self.store.put(_CLAIMS, [b"count"], (self.store.stamp(_CLAIMS) or 0) + 1)
+        owner = self.store.get(key)
+        return owner is None or owner.tobytes() == ours

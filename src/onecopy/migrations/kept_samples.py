@@ -1,0 +1,118 @@
+"""Finding what `cache` kept in format 1 or 2. Its key and probes are today's, but not its evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from onecopy.identity.hashing import fingerprint
+from onecopy.identity.probes import digest_of, probe_indices
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.segment import Segment
+from onecopy.migrations.format_2.evidence import Evidence
+from onecopy.migrations.kept_files import claim, older_files
+from onecopy.results.cached.inputs import rows_of, steps_before_cache
+from onecopy.results.cached.opening import Opener, Trial
+from onecopy.results.cached.probing import Prober
+from onecopy.results.cached.split.stand_ins import quiet_transforms, shallow_copy, transforms_of, view_of
+from onecopy.results.cached.tables import tables
+from onecopy.samples import Source
+from onecopy.system.forking import Lost, NeedsParent, map_in_child
+
+T = TypeVar("T")
+
+
+def find(opener: Opener, identity: Identity, trial: Trial) -> tuple[Segment, Trial] | None:
+    """Return the file that an earlier release would have opened, and a trial with the split that it holds."""
+    placement, old = opener.options.placement, _OldEvidence(opener, trial)
+    files = older_files(placement.directory, identity.key)
+    for probes, layout in _layouts(opener, identity, trial, {held.format_version for _, held, _ in files}):
+        wanted = replace(identity, probes=probes, evidence="")
+        alike = [file for file in files if wanted.matches(replace(file[1], evidence=""))]
+        if not alike:
+            continue
+        evidence = opener.inputs(layout).evidence
+        ours = "" if evidence.opaque else evidence.digest
+        # Format 1 has no evidence, so at least a probe has to show that the file is this source's.
+        for name, held, theirs in sorted(alike, key=lambda file: not file[2]):
+            is_ours = bool(ours) and held.evidence == ours
+            is_same = is_ours or (old.matches(theirs, layout) if theirs else any(probes) or not probes)
+            found = claim(placement.directory, name, ours) if is_same else None
+            if found and (segment := Segment.find(found, placement)):
+                return segment, layout
+    return None
+
+
+def _layouts(
+    opener: Opener, identity: Identity, trial: Trial, formats: set[int]
+) -> Iterator[tuple[tuple[str | None, ...], Trial]]:
+    yield identity.probes, trial
+    findings = trial.findings
+    is_unsplit = findings.split and not (
+        findings.split.is_random or findings.randomness or opener.options.images
+    )
+    if 1 in formats and is_unsplit:  # Format 1 split only random transforms, and holds other samples whole.
+        yield (
+            _in_child(partial(_whole_digests, opener)),
+            replace(trial, findings=replace(findings, split=None)),
+        )
+
+
+def _whole_digests(opener: Opener) -> tuple[str | None, ...]:
+    source = shallow_copy(opener.rows)
+    view = view_of(source, quiet_transforms(source))
+    return tuple(digest_of(view.__getitem__, index) for index in probe_indices(opener.length))
+
+
+class _OldEvidence:
+    def __init__(self, opener: Opener, trial: Trial) -> None:
+        self._opener, self._findings = opener, trial.findings
+        self._digests: list[str] = []
+
+    def matches(self, digest: str, layout: Trial) -> bool:
+        """It left out what the probes changed. That is seldom anything, so they run again only if need be."""
+        for attempt in range(2):
+            if attempt == len(self._digests):
+                self._digests.append(_in_child(self._after_probes) if attempt else self._digest())
+            own = self._digests[attempt]
+            if layout.findings.split is not self._findings.split:
+                own = fingerprint([own, self._of_steps(layout)])
+            if own == digest:
+                return True
+        return False
+
+    def _after_probes(self) -> str:
+        options = self._opener.options
+        prober = Prober(
+            self._opener.rows, self._opener.length, options.images, allow_random=options.allow_random
+        )
+        before = self._of(prober.source)
+        prober.run()
+        return self._digest(before, before.changed_in(self._of(prober.source)))
+
+    def _digest(self, before: Evidence | None = None, changed: set[str] | None = None) -> str:
+        opener = self._opener
+        if opener.length and not any(self._findings.digests):
+            before = self._of(opener.rows, thorough=True)
+        facts = (before or self._of(opener.rows)).without(changed or set())
+        return fingerprint([facts, self._of_steps(Trial(self._findings, None, set()))])
+
+    def _of(self, source: Source, *, thorough: bool = False) -> Evidence:
+        rows, keyed = rows_of(source), tables(self._opener.source).values()
+        return Evidence(rows, skipping=transforms_of(rows).values(), thorough=thorough, keyed=keyed)
+
+    def _of_steps(self, layout: Trial) -> dict[str, object]:
+        steps = {
+            id(step): step for step in steps_before_cache(self._opener.rows, layout.findings.split).values()
+        }
+        return Evidence({f"step {position}": step for position, step in enumerate(steps.values())}).without(
+            set()
+        )
+
+
+def _in_child(function: Callable[[], T]) -> T:
+    (answer,) = map_in_child(lambda _: function(), [None])
+    is_empty = isinstance(answer, tuple) and not any(answer)
+    return function() if is_empty or isinstance(answer, Lost | NeedsParent) else answer
