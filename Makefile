@@ -10,7 +10,7 @@ WARNINGS := -Werror -Wall -Wextra -Wshadow -Wstrict-prototypes -Wvla -Wundef -Wc
 SANITIZERS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 PYTHON_HEADERS = -isystem $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 # The tests of all that depends on which kernels there are.
-PIXEL_TESTS := tests/imaging tests/transforms tests/batching tests/datasets/images
+PIXEL_TESTS := tests/imaging tests/transforms tests/batching tests/datasets/images tests/migrations/*_images.py
 JOBS ?= 2
 
 .PHONY: demo kernels test lint lint-c stress bench peers fuzz

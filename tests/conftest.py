@@ -5,7 +5,6 @@ import uuid
 import pytest
 import support
 from hypothesis import HealthCheck, settings
-from support import release
 
 # Python 3.14's forkserver would import torch for every worker. Tests of other methods name them, and the
 # scripts that tests start keep the default.
@@ -64,15 +63,3 @@ def s3():
 @pytest.fixture
 def source(tmp_path):
     return support.Logged(tmp_path)
-
-
-@pytest.fixture(scope="session")
-def run_release(tmp_path_factory):
-    """Runs a program with the latest release of onecopy."""
-    return release.runner(release.unpack(tmp_path_factory.mktemp("release")), prelude=release.CONSTANTS)
-
-
-@pytest.fixture(scope="session")
-def run_today():
-    """Runs a program in the same way, with the code under test."""
-    return release.runner(support.ROOT / "src")

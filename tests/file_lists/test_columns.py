@@ -182,16 +182,6 @@ def test_any_text_and_columns_give_rows_or_our_own_error(read, text, path_column
         assert all(path and "\n" not in path for path, _ in rows)
 
 
-def test_a_list_that_the_release_kept_is_found(run_release, run_today, tmp_path):
-    (tmp_path / "list.txt").write_text("a.jpg 1\n")
-    code = """
-        import onecopy, sys
-        print(list(onecopy.read_file_list("list.txt", keep=True, directory="kept")), "pyarrow" in sys.modules)
-    """
-    assert run_release(code, cwd=tmp_path) == "[('a.jpg', 1)] True\n"
-    assert run_today(code, cwd=tmp_path) == "[('a.jpg', 1)] False\n"
-
-
 SIGNS = "Filename;Width;Roi.X1;ClassId\n0.ppm;53;6;16\n1.ppm;42;5;1\n"
 LONG_ID = "1234567890123456789"
 

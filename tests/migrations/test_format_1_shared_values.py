@@ -1,4 +1,4 @@
-"""What the latest release stored with `once`, `share` and `read_file_list`, today's code reads."""
+"""What the first release stored with `once`, `share` and `read_file_list`, today's code reads."""
 
 import pytest
 
@@ -74,8 +74,8 @@ def project(tmp_path):
     return tmp_path
 
 
-def test_kept_results_and_saved_values_are_read_and_not_built_again(project, run_release, run_today):
-    assert run_release(PROGRAM, cwd=project) == "built\n" * 4
+def test_kept_results_and_saved_values_are_read_and_not_built_again(project, run_first_release, run_today):
+    assert run_first_release(PROGRAM, cwd=project) == "built\n" * 4
     kept = sorted(project.rglob("*.kept"))
     assert run_today(PROGRAM, cwd=project) == ""
     assert sorted(project.rglob("*.kept")) == kept and len(kept) == 5
@@ -102,6 +102,6 @@ DATASETS = """
 """
 
 
-def test_a_kept_image_folder_is_not_built_or_filled_again(tmp_path, folder, run_release, run_today):
-    assert run_release(DATASETS, cwd=tmp_path) == "built\ncached 0\n"
+def test_a_kept_image_folder_is_not_built_or_filled_again(tmp_path, folder, run_first_release, run_today):
+    assert run_first_release(DATASETS, cwd=tmp_path) == "built\ncached 0\n"
     assert [run_today(DATASETS, cwd=tmp_path) for _ in range(2)] == ["cached 12\n"] * 2

@@ -1,4 +1,4 @@
-"""What the latest release kept or saved of an image dataset, today's code reads without its storage."""
+"""What the first release kept or saved of an image dataset, today's code reads without its storage."""
 
 import os
 
@@ -60,11 +60,11 @@ PROGRAM = """
 
 
 @pytest.fixture
-def both(tmp_path, run_release, run_today):
+def both(tmp_path, run_first_release, run_today):
     make_folder(tmp_path / "photos")
     return tuple(
         lambda code, run=run: run(PROGRAM + code.replace("\n        ", "\n    "), cwd=tmp_path)
-        for run in (run_release, run_today)
+        for run in (run_first_release, run_today)
     )
 
 
