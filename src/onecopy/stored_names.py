@@ -7,7 +7,7 @@ stored name never changes. Those that only earlier releases wrote are in `migrat
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -19,14 +19,24 @@ T = TypeVar("T")
 
 # Stored name: today's name. All lie below `onecopy`.
 STORED = {
+    "containers.shared_dict._Items": "sharing.containers.shared_dict._Items",
+    "containers.shared_dict._Keys": "sharing.containers.shared_dict._Keys",
+    "containers.shared_dict._Values": "sharing.containers.shared_dict._Values",
     "datasets.cached.CachedDataset": "CachedDataset",
     "datasets.cached.cache": "cache",
+    "datasets.editable.EditableList": "datasets.images.rows.EditableList",
     "datasets.image_folder.ImageFolder": "ImageFolder",
     "datasets.image_list.ImageList": "ImageList",
     "datasets.image_stores.ImageStore": "datasets.images.image_store.ImageStore",
+    "datasets.images.image_list.NoClassesError": "datasets.images.image_list.NoClassesError",
+    "datasets.images.pickling.SavedCache": "datasets.images.pickling.SavedCache",
     "datasets.result_images._from_jpeg": "results.images._from_jpeg",
+    "datasets.statistics.Stats": "datasets.statistics.Stats",
     "datasets.statistics.stats": "stats",
     "datasets.warming.warm": "warm",
+    "diagnostics.audit.findings.audit": "audit",
+    "diagnostics.report.Finding": "cli.diagnostics.audit.report.Finding",
+    "diagnostics.report.Report": "cli.diagnostics.audit.report.Report",
     "loading.epochs.InOrder": "loader.samplers.default.InOrder",
     "loading.epochs.Shuffled": "loader.samplers.default.Shuffled",
     "loading.loader.Loader": "Loader",
@@ -45,14 +55,19 @@ STORED = {
     "sharing.shared_dict.SharedDict": "SharedDict",
     "sharing.shared_frame._from_arrow": "sharing.containers.shared_frame._from_arrow",
     "sharing.shared_list.SharedList": "SharedList",
+    "text.Explanation": "text.Explanation",
 }
 # Keys alone know these classes so. In a pickle, each name stands for an earlier class.
 _IN_KEYS = (
-    "datasets.editable.EditableList",
     "datasets.image_cache.CustomLoaderCache",
     "datasets.image_cache.ImageCache",
     "datasets.source.CachedSource",
 )
+# Keys know all else in these folders, such as a shared dict's methods, by the folder's stored name.
+_FOLDERS_IN_KEYS = {
+    "onecopy.sharing.containers": "onecopy.containers",
+    "onecopy.transforms.imaging": "onecopy.imaging",
+}
 
 _PACKAGE = "onecopy"
 _BY_OWN_NAME = {name.rpartition(".")[2]: f"{_PACKAGE}.{name}" for name in [*STORED, *_IN_KEYS]}
@@ -73,14 +88,21 @@ def pickled_by_stored_name(definition: T) -> T:
 
 def stored_name(module: str, name: str) -> str:
     """Return the name that a key uses for a class or function. Other people's stay as they are."""
-    is_ours = module.partition(".")[0] == _PACKAGE
-    return _BY_OWN_NAME[name] if is_ours and name in _BY_OWN_NAME else f"{module}.{name}"
+    if module.partition(".")[0] == _PACKAGE and name in _BY_OWN_NAME:
+        return _BY_OWN_NAME[name]
+    folder, dot, file = module.rpartition(".")
+    return f"{_FOLDERS_IN_KEYS.get(folder, folder)}{dot}{file}.{name}"
 
 
 def look_up(name: str) -> Any:
     """Return what has a name below `onecopy` today."""
     home, _, last = f"{_PACKAGE}.{name}".rpartition(".")
     return getattr(import_module(home), last)
+
+
+def former_names(module: str) -> Callable[[str], Any]:
+    """Return the `__getattr__` for a module in which stored data looks for a name that is not there."""
+    return partial(_find, module.partition(".")[2])
 
 
 def _find(module: str, name: str) -> Any:
@@ -110,7 +132,7 @@ class _StoredModules(MetaPathFinder, Loader):
         return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = partial(_find, module.__name__.partition(".")[2])
+        vars(module)["__getattr__"] = former_names(module.__name__)
 
 
 sys.meta_path.append(_StoredModules())

@@ -6,6 +6,7 @@ To add a format's files, call `open_all` once with an empty directory, fill the 
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,8 +16,8 @@ import torch
 from PIL import Image
 
 import onecopy
-from onecopy.datasets.images.format_1 import Format1Cache
 from onecopy.memory.segments.folder import folder_path
+from onecopy.migrations import image_stores
 
 PIXELS = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
 ROWS = [(f"cats/{number}.jpg", number % 3) for number in range(600)]
@@ -46,7 +47,7 @@ def open_all(scratch, directory):
     for path in scratch.rglob("*.*"):
         os.utime(path, (0, 0))
     place, real = {"keep": True, "directory": directory}, os.path.realpath
-    of_folder = Format1Cache.of_folder
+    with_options = image_stores._with_options
 
     def resolve(path, **more):
         found = real(path, **more)
@@ -55,7 +56,11 @@ def open_all(scratch, directory):
     with (
         mock.patch("os.path.realpath", resolve),
         # Images are read through their real path, so only the key of their cache can be given another.
-        mock.patch.object(Format1Cache, "of_folder", lambda _, *a, **k: of_folder("/data/images", *a, **k)),
+        mock.patch.object(
+            image_stores,
+            "_with_options",
+            lambda old, options: with_options(replace(old, name="/data/images"), options),
+        ),
     ):
         return {
             "samples": onecopy.cache(Source(), "samples", version=1, **place),

@@ -113,18 +113,3 @@ def test_records_go_from_one_store_to_another(open_store):
     sender.read_records(slots, sizes, data)
     receiver.put_records(slots, sizes, data)
     assert located(receiver, range(6)) == [payload_of(number, SIZE) for number in range(5)] + [None]
-
-
-@pytest.mark.parametrize("in_use", [False, True])
-def test_a_store_by_slot_is_taken_over_and_gives_up_its_room_unless_in_use(tmp_path, in_use):
-    old_identity, placement = new_identity(slots=50), Placement.of(keep=True, directory=tmp_path)
-    with closing(RecordStore.open(old_identity, placement)) as old:
-        fill(old, range(50))
-        other = RecordStore.open(old_identity, placement) if in_use else None
-        store = listed(new_identity(), range(50))
-        assert store.copy_from(old, stamp=Rows.ADOPTED) and store.copy_from(old, stamp=Rows.ADOPTED)
-        assert (next(tmp_path.glob("*/*")).stat().st_blocks * 512 > 50 * SIZE) == in_use
-    assert other is None or fill(other, range(50)) == []
-    store.recheck()
-    assert located(store, range(50)) == [payload_of(number, SIZE) for number in range(50)]
-    assert store.keyed.stamp(key_of(7)) == 99

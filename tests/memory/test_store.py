@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from onecopy import OnecopyError, OnecopyWarning
 from onecopy.memory.segments.header import HEADER_BYTES, Identity
 from onecopy.memory.segments.placement import Placement
-from onecopy.memory.stores.records import MAX_RECORD_BYTES, MAX_SAMPLES, RecordStore
+from onecopy.memory.stores.log import MAX_RECORD_BYTES
+from onecopy.memory.stores.records import MAX_SAMPLES, RecordStore
 
 SLOTS = 8
 slots = st.integers(0, SLOTS - 1)

@@ -38,8 +38,6 @@ def read(store, number, stamp=0):
 class Rows:
     """A listing of numbered files, each with the stamp 1 unless `changed` gives another."""
 
-    ADOPTED = 99
-
     def __init__(self, numbers, changed=None):
         self.numbers, self.changed, self.stamped = np.array(numbers), changed or {}, 0
 
@@ -52,6 +50,3 @@ class Rows:
 
     def note(self, slot):
         return b"%d.jpg" % self.numbers[slot]
-
-    def adopts(self, slot, stored_stamp):
-        return stored_stamp == self.ADOPTED

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from onecopy.datasets.tree import Selection, selections
 from onecopy.memory.sizes import format_size
+from onecopy.stored_names import public
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Stats:
         return f"{self.cached:,} of {self.total:,} samples cached ({format_size(self.nbytes)}){failed}"
 
 
+@public
 def stats(dataset: object) -> Stats:
     """Count a dataset's cached and failed samples. Every process on the machine gets the same answer.
 

@@ -21,6 +21,7 @@ from onecopy.fill.filler import Signals, fill
 from onecopy.fill.progress import showing_progress
 from onecopy.fill.runners import check_workers
 from onecopy.identity.hashing import fingerprint
+from onecopy.stored_names import public
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from onecopy.datasets.leaf import Indices
 
 
+@public
 def warm(
     dataset: object,
     *,

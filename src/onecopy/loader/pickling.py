@@ -14,7 +14,6 @@ _PLAIN_ARGUMENTS = (
 )
 _MEMORY_FORMATS = {"contiguous_format": torch.contiguous_format, "channels_last": torch.channels_last}
 _NOT_ADDED = "memory_format", "in_order", "device", "seed", "_jobs", "_epochs"
-_NOT_ADDED_IN_FIRST_RELEASE = "_destination", "_buffers", "_workers"
 _LIGHTNINGS = "__pl_", "__dataset"  # how the notes begin that it makes on a loader
 
 
@@ -42,21 +41,10 @@ def loader_state(loader: DataLoader[object], position: dict[str, Any]) -> dict[s
 def restore_loader(loader: DataLoader[object], initialize: Callable[..., None], state: dict[str, Any]) -> Any:
     """Make a loader from what `loader_state` returned, and return the position that it was given."""
     if "_epochs" in state:
-        state = _from_first_release(state)
+        from onecopy.migrations import loader_pickles
+
+        state = loader_pickles.loader_state(state)
     arguments = state["arguments"]
     initialize(loader, **{**arguments, "memory_format": _MEMORY_FORMATS[arguments["memory_format"]]})
     vars(loader).update(state["attributes"])
     return state["position"]
-
-
-def _from_first_release(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Convert the pickled state of release 0.1.0, which was the loader's attributes."""
-    old = DataLoader.__new__(DataLoader)
-    vars(old).update({name: attributes[name] for name in attributes.keys() - _NOT_ADDED_IN_FIRST_RELEASE})
-    epochs, sampler = vars(attributes["_epochs"]), getattr(old.sampler, "__dict__", {})
-    epoch = sampler.get("epoch")
-    if not isinstance(epoch, int):
-        epoch = epochs["_epoch"]
-    elif sampler.pop("_used_epoch", None) == epoch:
-        epoch += 1
-    return loader_state(old, {"seed": epochs["_seed"], "epoch": epoch, "saved": epochs["_saved"]})

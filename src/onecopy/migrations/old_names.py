@@ -9,29 +9,33 @@ from onecopy.stored_names import look_up
 
 # Old name: today's name.
 MOVED = {
+    "datasets.generic.cached.cache": "cache",
+    "datasets.image_cache.CustomLoaderCache": "migrations.image_pickles.FirstCache",
+    "datasets.image_cache.ImageCache": "migrations.image_pickles.FirstCache",
     "datasets.result_images.ResultImages": "results.images.ResultImages",
+    "diagnostics.audit.audit": "audit",
     "diagnostics.audit.report.Finding": "cli.diagnostics.audit.report.Finding",
     "diagnostics.audit.report.Report": "cli.diagnostics.audit.report.Report",
-    "diagnostics.report.Finding": "cli.diagnostics.audit.report.Finding",
-    "diagnostics.report.Report": "cli.diagnostics.audit.report.Report",
+    "file_lists.reading.read_file_list": "read_file_list",
     "memory.header.Identity": "memory.segments.header.Identity",
     "memory.keyed.store.KeyedStore": "memory.stores.keyed.KeyedStore",
     "memory.placement.Placement": "memory.segments.placement.Placement",
     "memory.records.RecordStore": "memory.stores.records.RecordStore",
     "memory.segment.Segment": "memory.segments.segment.Segment",
+    "sharing.shared_dict._Items": "sharing.containers.shared_dict._Items",
+    "sharing.shared_dict._Keys": "sharing.containers.shared_dict._Keys",
+    "sharing.shared_dict._Values": "sharing.containers.shared_dict._Values",
 }
 
 # Each of these loads as a `Retired`, for its owner's `__setstate__` to read.
 RETIRED = {
-    "datasets.editable.EditableList",
     "datasets.edits.SettingsWatch",
     "datasets.edits.TableWatch",
     "datasets.files.FileTable",
-    "datasets.image_cache.CustomLoaderCache",
-    "datasets.image_cache.ImageCache",
     "datasets.image_dataset.ImageOptions",
     "datasets.image_dataset._Loading",
     "datasets.image_stores.ImageForm",
+    "datasets.images.options.Options",
     "datasets.source.CachedSource",
     "datasets.source.SourceCache",
     "datasets.splitting.Call",
@@ -43,6 +47,8 @@ RETIRED = {
     "loading.epochs.Epochs",
     "loading.permutation.Permutation",
     "loading.samplers.Progress",
+    "memory.keyed.listed.ListedStore",
+    "system.randomness.DrawWatch",
 }
 
 # Methods of those that old pickles look up, since something held them bound.

@@ -17,12 +17,14 @@ from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
 from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.part_finder import Part, PartFinder
 from onecopy.sharing.parts import PartRecord, estimate_bytes, open_part
+from onecopy.stored_names import public
 
 # The largest parts get a segment each, so that ranks which differ in one part still share the others.
 # The rest lie together, since each segment takes descriptors.
 _OWN_SEGMENTS = 7
 
 
+@public
 def share(obj: object) -> Any:
     """Return an equivalent of `obj` whose large lists, dicts, arrays and tensors are in shared memory.
 

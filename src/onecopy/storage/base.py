@@ -20,7 +20,7 @@ from xxhash import xxh3_64_intdigest
 
 from onecopy.memory.libc import Bytes
 from onecopy.memory.sizes import format_size
-from onecopy.memory.stores.records import MAX_RECORD_BYTES
+from onecopy.memory.stores.log import MAX_RECORD_BYTES
 from onecopy.storage.urls import is_url
 from onecopy.system.threads import READS_IN_FLIGHT, map_io
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from onecopy.errors import OnecopyError, UnsupportedError
 from onecopy.memory.libc import Bytes
-from onecopy.memory.stores.records import MAX_RECORD_BYTES
+from onecopy.memory.stores.log import MAX_RECORD_BYTES
 from onecopy.storage.base import MISSING, Entry, FileInfo, check_size, make_stamp
 from onecopy.storage.urls import Url
 

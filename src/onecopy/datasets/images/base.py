@@ -17,7 +17,7 @@ from onecopy.datasets.images.columns import label_tensor
 from onecopy.datasets.images.opening import open_cache
 from onecopy.datasets.images.options import FileLoader
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
-from onecopy.datasets.images.rows import EditableList
+from onecopy.datasets.images.rows import EditableList, is_edited
 from onecopy.datasets.leaf import CachedLeaf, Indices, Transform, check_index
 from onecopy.datasets.reader import Reader, current_reader
 from onecopy.errors import UnsupportedError
@@ -152,7 +152,7 @@ class ImageDataset(CachedLeaf):
 
     def _is_as_listed(self) -> bool:
         """Tell whether sample `i` is still slot `i`."""
-        return self._current_rows is self._listed_rows and not self._listed_rows.edited
+        return self._current_rows is self._listed_rows and not is_edited(self._listed_rows)
 
     def _after_cache(self) -> list[Transform]:
         return [] if self.transform is None else [self.transform]

@@ -11,26 +11,42 @@ from onecopy.datasets.images.image_store import is_clipped
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import SampleError, StorageError, warn
-from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import State
 from onecopy.memory.stores.keyed import ListedStore
-from onecopy.memory.stores.records import RecordStore
 from onecopy.storage.base import FileInfo, Storage
 from onecopy.transforms.imaging.decode import open_rgb
-from onecopy.transforms.imaging.jpeg import file_of
 
 
 class ImageCache(SampleCache):
     """Reads and decodes files itself, so any number of threads may fill it."""
 
     thread_safe = True
+    store: ListedStore
 
-    def __init__(self, store: RecordStore, files: FileTable, options: ImageOptions) -> None:
+    def __init__(self, store: ListedStore, files: FileTable, options: ImageOptions) -> None:
         super().__init__(store)
         self.files = files
         self.options = options
         self.image_store = options.image_store
+
+    def __copy__(self) -> ImageCache:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> ImageCache:
+        return self.duplicate()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if isinstance(self.files.shared_rows, list):  # A worker process gets shared ones.
+            from onecopy.migrations import image_pickles
+
+            image_pickles.upgrade_second(self)
+
+    def _fingerprint_(self) -> object:
+        return self.image_store, self.options.version, self.options.loader, self.files.digest
 
     @property
     def storage(self) -> Storage:
@@ -93,12 +109,10 @@ class ImageCache(SampleCache):
                 f"{self.describe(slot)} has changed since the folder was listed, so it is read but not "
                 "cached. Construct the dataset again to cache it."
             )
-        elif isinstance(self.store, ListedStore):
+        else:
             self.store.put(slot, parts, stamp=info.stamp or NO_FILE)
             if self._is_first(State.TIDIED):  # Now, since a list's constructor may look at only 8 files.
                 remove_dead_records(self.store.keyed, self.storage)
-        else:
-            self.store.put(slot, [file_of(codec.join(parts))])  # Format 1 has no index before a JPEG.
 
     def _is_first(self, flag: State) -> bool:
         is_first = not self.store.state[flag]

@@ -23,7 +23,6 @@ from onecopy.datasets.images.files.listing import (
 )
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import FileTable
-from onecopy.datasets.images.format_1 import Format1Cache
 from onecopy.datasets.images.image_store import Interpolation, Size
 from onecopy.datasets.images.opening import open_cache
 from onecopy.datasets.images.options import FileLoader, ImageOptions
@@ -110,9 +109,8 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
                 listing = self._list_folder(opened, is_valid_file, allow_empty, options.transient)
             finally:
                 _being_listed.reset(before)
-            old = Format1Cache.of_folder(opened.name, listing, options, filtered=filtered)
             files = FileTable(opened, listing.rows, options, listing)
-            self._use_cache(open_cache(files, options, old, tidy=True))
+            self._use_cache(open_cache(files, options, tidy=True))
         self.imgs = self.samples
         if not (opened.local or filtered):
             warn_of_splits_as_classes(opened.path, self.classes, files.paths)

@@ -16,7 +16,6 @@ from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.files import absent
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import FileTable
-from onecopy.datasets.images.format_1 import Format1Cache
 from onecopy.datasets.images.image_store import Interpolation, Size
 from onecopy.datasets.images.opening import open_cache
 from onecopy.datasets.images.options import FileLoader, ImageOptions
@@ -115,8 +114,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
             options.loader and any(LoaderProbes(table, options.loader).digests())
         ):
             raise error
-        old = Format1Cache.of_list(table, options) if opened.local and not suffix else None
-        self._use_cache(open_cache(table, options, old))
+        self._use_cache(open_cache(table, options))
         self.imgs = self.samples
 
     @cached_property

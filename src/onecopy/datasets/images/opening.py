@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -13,42 +12,39 @@ import numpy as np
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.files.dead_records import remove_dead_records
 from onecopy.datasets.images.files.table import FileTable
-from onecopy.datasets.images.format_1 import Format1Cache
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.own_loader.cache import CustomLoaderCache
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
-from onecopy.errors import StorageError, UnsupportedError
+from onecopy.errors import UnsupportedError
 from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import Identity, State
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.keyed import KeyedStore, ListedStore
-from onecopy.memory.stores.records import RecordStore
+from onecopy.memory.stores.keyed.index import STAMP
 from onecopy.storage.urls import is_url
 
 _ROWS_FOR_A_NAME = 1024
 _LEVELS_ABOVE = 3
 
 
-def open_cache(
-    files: FileTable, options: ImageOptions, old: Format1Cache | None = None, *, tidy: bool = False
-) -> ImageCache:
-    """Open a dataset's cache. If `old` has been kept, its images move into it.
-
-    With `tidy`, which needs the files to be within reach, dead records make room first.
-    """
+def open_cache(files: FileTable, options: ImageOptions, *, tidy: bool = False) -> ImageCache:
+    """With `tidy`, which needs the files to be within reach, dead records make room first."""
     if options.loader is not None and not files.root.local:
         raise UnsupportedError(
             f"loader= opens files itself, and those of {files.root.name!r} are not in a local folder.",
             remedy="Leave loader out, and convert the images in transform=.",
         )
-    RecordStore.check_length(files.root.name, len(files.paths))
+    ListedStore.check_length(files.root.name, len(files.paths))
     probes = None if options.loader is None else LoaderProbes(files, options.loader)
-    if old is not None and files.root.local and old.kept_files():
-        store = _take_over(old.with_probes(probes.digests() if probes else []), files, options, probes)
-    else:
-        store = _open_store(files, options, probes, tidy=tidy)
-        if old is not None and options.placement.keep and not store.nbytes:
-            old.remove_outdated()
+    if files.root.local and keeps_older(options.placement.directory, "images", up_to_format=1):
+        from onecopy.migrations import image_stores
+
+        return cache_over(image_stores.open_store(files, options, probes, tidy=tidy), files, options)
+    return cache_over(open_store(files, options, probes, tidy=tidy), files, options)
+
+
+def cache_over(store: ListedStore, files: FileTable, options: ImageOptions) -> ImageCache:
     if options.loader is None:
         return ImageCache(store, files, options)
     return CustomLoaderCache(store, files, options, options.loader)
@@ -61,23 +57,7 @@ def store_identity(name: str, options: ImageOptions, loader: object = None, numb
     return Identity("images", name, key, version=options.version, form=form)
 
 
-def _take_over(
-    old: Format1Cache, files: FileTable, options: ImageOptions, probes: LoaderProbes | None
-) -> RecordStore:
-    try:  # What was kept stays kept, even where this call does not ask for it.
-        new = _open_store(files, replace(options, placement=replace(options.placement, keep=True)), probes)
-    except StorageError:  # The directory is full.
-        if (as_it_is := old.open()) is None:
-            raise
-        return as_it_is
-    if (store := old.move_into(new, files)) is not new:
-        with closing(new):
-            if not new.nbytes:
-                new.keyed.segment.discard()
-    return store
-
-
-def _open_store(
+def open_store(
     files: FileTable, options: ImageOptions, probes: LoaderProbes | None, *, tidy: bool = False
 ) -> ListedStore:
     names, number, discarded = _names(files), 0, False
@@ -92,6 +72,10 @@ def _open_store(
             keyed.segment.discard()
         else:
             number += 1
+    if _has_older_stamps(keyed):
+        from onecopy.migrations import time_stamps
+
+        time_stamps.upgrade(keyed, for_list=files.listing is None)
     if tidy and not keyed.state[State.TIDIED]:
         keyed.state[State.TIDIED] = 1
         if remove_dead_records(keyed, files.root.storage):
@@ -99,9 +83,20 @@ def _open_store(
             keyed = KeyedStore.open(keyed.segment.identity, options.placement)
     listing = replace(keyed.segment.identity, key=files.digest, slots=len(files.paths), keyed=False, note="")
     store = ListedStore.over(keyed, listing, files)
+    store.state[State.TIDIED] |= keyed.state[State.TIDIED]
     if files.listing is None:  # A file may have changed since a job that is still running looked at it.
         store.recheck()
     return store
+
+
+def _has_older_stamps(keyed: KeyedStore) -> bool:
+    """Our stamps have 63 bits. Only a file of format 2 may hold others, and one look holds for the run."""
+    if keyed.segment.identity.format_version > 2 or keyed.state[State.STAMPS_CHECKED]:
+        return False
+    if any(int(cells[:, STAMP].max()) >> 63 for cells in keyed.index.entries()):
+        return True
+    keyed.state[State.STAMPS_CHECKED] = 1
+    return False
 
 
 def _first_or_new(identities: list[Identity], placement: Placement, note: Callable[[], str]) -> KeyedStore:

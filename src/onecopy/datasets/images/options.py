@@ -14,6 +14,9 @@ from onecopy.errors import ArgumentError
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.placement import Placement
 from onecopy.samples import check_callable
+from onecopy.stored_names import former_names
+
+__getattr__ = former_names(__name__)
 
 FileLoader = Callable[[str], object]
 

@@ -132,4 +132,9 @@ class EditableList(MutableSequence[Any]):
         return list, (), None, iter(self)
 
 
+def is_edited(rows: Sequence[object]) -> bool:
+    """A subclass that pickles its own attributes gets plain lists back, which may hold any edit."""
+    return type(rows) is not EditableList or rows.edited
+
+
 ForkingPickler.register(EditableList, lambda rows: (EditableList, ((),), vars(rows)))

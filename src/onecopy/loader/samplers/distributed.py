@@ -148,7 +148,11 @@ class DistributedSampler(data.DistributedSampler[int]):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state) if "_progress" not in state else _from_first_release(state)
+        if "_progress" in state:
+            from onecopy.migrations import loader_pickles
+
+            state = loader_pickles.sampler_state(state)
+        state = dict(state)
         position, weights = state.pop("position"), state.pop("weight_sums", None)
         arguments = {name: state.pop(name) for name in _ARGUMENTS}
         # The dataset may refer to this sampler, and then has no length yet.
@@ -240,12 +244,3 @@ class DistributedSampler(data.DistributedSampler[int]):
             return indices
 
         return several_shuffles
-
-
-def _from_first_release(state: dict[str, Any]) -> dict[str, Any]:
-    """Convert the pickled state of release 0.1.0, which was the sampler's attributes."""
-    progress = state["_progress"]
-    position = {name: state[f"_{name}"] for name in ("length", "base", "resuming")}
-    position["steps"] = progress.end - operator.length_hint(progress.block)
-    kept = {name: value for name, value in state.items() if name not in _NOT_PICKLED}
-    return {**kept, "position": position, "num_samples": None}

@@ -41,6 +41,7 @@ class State(IntEnum):
     TIDIED = 9  # someone has looked for the records of files that are gone
     CLIPPED = 10  # someone has warned of an image with more than 8 bits a pixel
     DREW = 11  # someone has warned of a load that drew random numbers
+    STAMPS_CHECKED = 12  # someone has looked whether a store of images needs a migration
 
 
 class DamagedError(StorageError):

@@ -31,7 +31,6 @@ from onecopy.memory.stores.log import (
     RecordLog,
     Words,
 )
-from onecopy.memory.stores.log import MAX_RECORD_BYTES as MAX_RECORD_BYTES
 
 MAX_SAMPLES = 2**32
 BLOCK_SLOTS = 1 << 20  # so that work on all slots needs little private memory

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import reprlib
 from collections import Counter, defaultdict
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Reversible, ValuesView
 from functools import partial
 from itertools import islice
 from multiprocessing.reduction import ForkingPickler
@@ -24,7 +24,7 @@ from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.containers.read_only import refusal
 from onecopy.sharing.containers.regions import Numbers, Region, RegionWriter
 from onecopy.sharing.containers.shared_list import SharedList, write_rows
-from onecopy.stored_names import public
+from onecopy.stored_names import pickled_by_stored_name, public
 
 
 class DictLayout(NamedTuple):
@@ -164,6 +164,7 @@ class SharedDict(Shared, Mapping[Any, Any]):
         return -1
 
 
+@pickled_by_stored_name
 class _Keys(KeysView[Any]):
     _mapping: SharedDict
 
@@ -174,27 +175,34 @@ class _Keys(KeysView[Any]):
         return reversed(self._mapping)
 
 
+@pickled_by_stored_name
 class _Values(ValuesView[Any]):
     _mapping: SharedDict
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._mapping._values)
+        return iter(_values_of(self._mapping))
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self._mapping._values)
+        return reversed(_values_of(self._mapping))
 
 
+@pickled_by_stored_name
 class _Items(ItemsView[Any, Any]):
     _mapping: SharedDict
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return zip(self._mapping._keys, self._mapping._values)
+        return zip(self._mapping, _values_of(self._mapping))
 
     def __reversed__(self) -> Iterator[tuple[Any, Any]]:
-        return zip(reversed(self._mapping._keys), reversed(self._mapping._values))
+        return zip(reversed(self._mapping), reversed(_values_of(self._mapping)))
 
     def __contains__(self, item: Any) -> bool:
         return item[0] in self._mapping and super().__contains__(item)
+
+
+def _values_of(mapping: SharedDict | dict[Any, Any]) -> Reversible[Any]:
+    """A view that comes from a pickle has a plain dict."""
+    return mapping._values if isinstance(mapping, SharedDict) else mapping.values()
 
 
 ForkingPickler.register(

@@ -16,8 +16,10 @@ from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.storage.file_lists.columns import Column, LabelColumns, Wanted
 from onecopy.storage.file_lists.names import HasCredentials
+from onecopy.stored_names import public
 
 
+@public
 def read_file_list(
     path: str | os.PathLike[str],
     labels: str | os.PathLike[str] | None = None,

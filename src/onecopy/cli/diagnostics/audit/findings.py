@@ -14,6 +14,7 @@ from onecopy.attributes import attributes, is_a, package_of
 from onecopy.cli.diagnostics.audit import footprint
 from onecopy.cli.diagnostics.audit.footprint import CONTAINERS, Footprint, Scale, is_opaque, library_type
 from onecopy.cli.diagnostics.audit.report import Finding, Report
+from onecopy.stored_names import public
 
 _LEAST_BYTES = 1 << 20
 _FEW = 16  # Up to this many members of a list or dict are named one by one.
@@ -33,6 +34,7 @@ class _Place(NamedTuple):
     siblings: int = 1  # how many places have this path
 
 
+@public
 def audit(dataset: object) -> Report:
     """Report the attributes that will be copied per rank and per worker, with their sizes and a fix.
 

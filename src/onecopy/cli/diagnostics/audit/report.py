@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from html import escape
 
 from onecopy.memory.sizes import format_size
+from onecopy.stored_names import pickled_by_stored_name
 from onecopy.text import printable
 
 _TITLES = ("Attribute", "Holds", "Per rank", "Per forked worker", "Per spawned worker")
 _TEXT_COLUMNS = 2
 
 
+@pickled_by_stored_name
 @dataclass(frozen=True)
 class Finding:
     """One attribute that ranks or workers will copy.
@@ -38,6 +40,7 @@ class Finding:
         return self.rank_bytes or self.spawn_bytes
 
 
+@pickled_by_stored_name
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `audit` returns. It prints as a table, in a terminal and in a notebook.

@@ -30,8 +30,7 @@ class Listing:
     rows: SharedList
     sizes: SharedList
     stamps: SharedList
-    names_digest: str  # of the paths below the root
-    portable_digest: str  # of those and the sizes, which a copy on another machine has too
+    portable_digest: str  # of the paths below the root and the sizes, which a copy on another machine has too
     digest: str  # of those and the stamps
     labels_found: set[object]
     skipped: list[str]  # hidden entries, folders that cannot be read, and loops of links
@@ -60,7 +59,7 @@ def list_classes(
         return _write(writer, root, walk_classes(root.storage, class_to_idx, extensions, skipped), skipped)
 
     name = _name(root)
-    key = fingerprint([name, root.path, sorted(class_to_idx.items()), extensions])
+    key = fingerprint([root.name, root.path, sorted(class_to_idx.items()), extensions])
     shared_pass = Blob.obtain_fresh(Identity("listing", name, key), placement, build)
     # Under a key of its content, so that an equal listing from another time is the same memory.
     return _read(shared_pass.publish("listing", name, placement))
@@ -104,7 +103,7 @@ def _write(
             yield row
 
     layouts = write_rows(writer, rows()), write_rows(writer, sizes), write_rows(writer, stamps)
-    digests = [names.hexdigest()]
+    digests = []
     for more in (sizes, stamps):
         names.update(more)
         digests.append(names.hexdigest())
@@ -112,9 +111,9 @@ def _write(
 
 
 def _read(blob: Blob) -> Listing:
-    layouts, (names, portable, digest), labels, skipped = pickle.loads(blob.root)
+    layouts, (portable, digest), labels, skipped = pickle.loads(blob.root)
     rows, sizes, stamps = (SharedList(blob, layout) for layout in layouts)
-    return Listing(rows, sizes, stamps, names, portable, digest, set(labels), skipped)
+    return Listing(rows, sizes, stamps, portable, digest, set(labels), skipped)
 
 
 def warn_of_splits_as_classes(root: str, classes: list[str], paths: Sequence[str]) -> None:

@@ -25,10 +25,6 @@ from onecopy.storage.urls import without_credentials
 from onecopy.system.threads import map_io
 
 NO_FILE = 1  # The stamp of a path that names no file. A user's loader may still make something of it.
-# Real stamps have 63 bits. With this one set, the rest is a time: the file was read no later than that.
-READ_BEFORE = 1 << 63
-# Beside that: all files were copied or given another mode since, so their ctime says nothing of their data.
-BY_MTIME = 1 << 62
 
 _PATHS_AT_ONCE = 1 << 16
 
@@ -85,18 +81,6 @@ class FileTable:
         # A loader's URL may be of a kind that only the loader knows.
         infos = map_io(local_info, locations) if self._by_spelling else self.root.storage.stat_many(locations)
         return np.fromiter((info.stamp for info in infos), np.uint64, len(slots))
-
-    def adopts(self, slot: int, stored_stamp: int) -> bool:
-        """Tell whether a record from a list's cache of format 1, which has no stamp, postdates its file."""
-        if not stored_stamp & READ_BEFORE or self.listing is not None:
-            return False
-        try:  # `mv`, `cp -p` and `unzip` can put an older file in its place, which only ctime shows.
-            found = [look(self.location(slot)) for look in (os.stat, os.lstat)]
-        except OSError:
-            return False
-        times = [each.st_mtime_ns for each in found]
-        times += [] if stored_stamp & BY_MTIME else [each.st_ctime_ns for each in found]
-        return max(times) <= stored_stamp % BY_MTIME
 
     def note(self, slot: int) -> bytes:
         """Return what finds a record's file again without this table: nothing, if that takes credentials."""

@@ -19,7 +19,6 @@ from onecopy.memory.codec import encode_sample
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import State
 from onecopy.memory.stores.keyed import ListedStore
-from onecopy.memory.stores.records import RecordStore
 from onecopy.storage.base import FileInfo
 
 
@@ -34,7 +33,7 @@ class CustomLoaderCache(ImageCache):
     thread_safe = False
 
     def __init__(
-        self, store: RecordStore, files: FileTable, options: ImageOptions, loader: FileLoader
+        self, store: ListedStore, files: FileTable, options: ImageOptions, loader: FileLoader
     ) -> None:
         super().__init__(store, files, options)
         self._loader = loader

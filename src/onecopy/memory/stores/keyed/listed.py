@@ -16,7 +16,6 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.segments import folder
 from onecopy.memory.segments.header import SLOTS_KIND, Identity, State, inode_digest
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import Segment
@@ -27,7 +26,6 @@ from onecopy.memory.stores.log import EMPTY, FAILED, Integers, Words
 from onecopy.memory.stores.records import RecordStore
 
 _BLOCK_SLOTS = 1 << 18
-_MOVE_BYTES = 64 << 20
 _SLOW_SEARCH_SECONDS = 0.2
 
 
@@ -42,9 +40,6 @@ class Entries(Protocol):
 
     def note(self, slot: int) -> bytes:
         """Return what is stored beside a row's payload, for `KeyedStore.notes`."""
-
-    def adopts(self, slot: int, stored_stamp: int) -> bool:
-        """Tell whether an entry with another stamp serves all the same."""
 
 
 class ListedStore(RecordStore):
@@ -109,29 +104,6 @@ class ListedStore(RecordStore):
         self.state[State.STORED] = 0
         self.state[State.RECHECKS] += 1
 
-    def copy_from(self, old: RecordStore, stamp: int | None = None) -> bool:
-        """Take over the payloads of a store with the same slots. Returns whether all of them fitted.
-
-        While nobody else has it open, `old` gives up each record that has been copied, and its room. So
-        this needs little more room than `old` takes, and can be run again after a kill.
-        """
-        indices = np.flatnonzero(old._words() > FAILED)
-        indices = indices[old._words()[indices].argsort()]
-        offsets, sizes = log.extents(old._words()[indices])
-        for rows in np.split(np.arange(len(indices)), np.flatnonzero(np.diff(offsets // _MOVE_BYTES)) + 1):
-            for index in indices[rows].tolist():
-                # An entry that is there already may be newer, unless the row's own stamp says otherwise.
-                wanted = 0 if stamp else int(self.entries.stamps(np.array([index]))[0])
-                payload = None if self.keyed.has(self._key(index), wanted) else old.read(index)
-                if payload is not None and not self.put(index, [payload], stamp):
-                    return False
-            if len(rows) and old.segment.is_file and not folder.in_use(old.segment.fd):
-                old._words()[indices[rows]] = EMPTY
-                if not folder.in_use(old.segment.fd):  # A newcomer may have seen the slots before that.
-                    start = int(offsets[rows[0]])
-                    old.segment.punch(start, int(offsets[rows[-1]] + sizes[rows[-1]]) - start)
-        return True
-
     def _key(self, index: int) -> bytes:
         return self.entries.keys(np.array([index])).tobytes()
 
@@ -155,7 +127,7 @@ class ListedStore(RecordStore):
         if word <= REMOVED:
             return EMPTY
         stamp = int(self.entries.stamps(np.array([index]))[0])
-        if stamp not in (0, stored) and not self.entries.adopts(index, stored):
+        if stamp not in (0, stored):
             return EMPTY
         self._slots[index] = word
         return word
@@ -188,8 +160,6 @@ class ListedStore(RecordStore):
         slots, stored, words = slots[present], stored[present], words[present]
         stamps = self.entries.stamps(slots)
         current = (stamps == 0) | (stamps == stored)
-        for row in np.flatnonzero(~current).tolist():
-            current[row] = self.entries.adopts(int(slots[row]), int(stored[row]))
         self._words()[slots[current]] = words[current]
 
     def _prove(self, record: Bytes, index: int, word: int) -> bool:
