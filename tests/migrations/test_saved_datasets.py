@@ -114,8 +114,9 @@ def parts():
     return images.samples, images.targets, user.Files(paths=[path for path, _ in images.samples][:3])
 
 
-def loader_of_a_folder():
-    return [user.Files(read=IMAGES["pixels"](**KEEP).loader)]
+def loaders_of_images():
+    held = [IMAGES[name](**KEEP) for name in ("pixels", "list of rows", "loader", "zip", "tar", "URL")]
+    return [user.Files(paths=[path for path, _ in each.samples], read=each.loader) for each in held]
 
 
 def attributes_of(dataset):
@@ -138,7 +139,7 @@ def load_group():
     return describe_group(load())
 
 
-@pytest.mark.parametrize("make", [edited, folds, views, parts, loader_of_a_folder])
+@pytest.mark.parametrize("make", [edited, folds, views, parts, loaders_of_images])
 def test_datasets_that_were_saved_together_keep_their_edits_and_attributes(make, second_release, today):
     written = second_release(save_group, make)
     assert today(load_group) == today(load_group) == written

@@ -2,6 +2,7 @@
 
 import collections
 import importlib
+import threading
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,8 @@ FAILURES = [
     lambda: onecopy.read_file_list(NAMES)[99],
     lambda: onecopy.read_file_list(NAMES).append(2),
     lambda: onecopy.ImageFolder("data/missing"),
+    lambda: IMAGES["list file with columns"]().classes,
+    lambda: onecopy.once(user.read_beside)(NAMES, threading.Lock()),
 ]
 
 

@@ -100,6 +100,7 @@ IMAGES = {
     "tar": archive("photos.tar"),
     "tar with gzip": archive("photos.tar.gz", size=32),
     "folder in a tar": archive("outer.tar/photos", size=48, store="jpeg"),
+    "URL": lambda **placement: folder(Path(ROOT).absolute().as_uri(), size=32)(**placement),
     "list in a zip": listed(rows, "data/photos.zip", size=32),
 }
 
