@@ -41,6 +41,7 @@ class State(IntEnum):
     TIDIED = 9  # someone has looked for the records of files that are gone
     CLIPPED = 10  # someone has warned of an image with more than 8 bits a pixel
     UNSTORED = 11  # someone has warned of a result that is not stored
+    STAMPS_CHECKED = 12  # someone has looked whether a store of images needs a migration
 
 
 class DamagedError(StorageError):
