@@ -32,12 +32,6 @@ def replace_first(sample: Any, first: object) -> Any:
     return sample._make(items) if hasattr(sample, "_make") else type(sample)(items)
 
 
-def transform_first(sample: object, transform: Callable[[Any], Any]) -> Any:
-    if isinstance(sample, tuple) and sample:
-        return replace_first(sample, transform(sample[0]))
-    return transform(sample)
-
-
 def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """Return the keys and items of a tuple, list or dict, and None for anything else."""
     if issubclass(type(value), dict):

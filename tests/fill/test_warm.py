@@ -281,7 +281,7 @@ def test_many_leaves_share_one_set_of_workers(tmp_path, name):
 
 
 def test_large_samples_are_loaded_few_at_a_time(name, monkeypatch):
-    monkeypatch.setattr("onecopy.fill.concurrency.spare_ram_bytes", lambda share: 600 << 20)
+    monkeypatch.setattr("onecopy.fill.window.spare_ram_bytes", lambda share: 600 << 20)
     threads = set()
 
     class Notes(Values):

@@ -36,15 +36,19 @@ def warn_of_failure(error: SampleError, consequence: str) -> None:
     warn(f"{error.problem} {consequence}")
 
 
-def read_or_substitute(read: Callable[..., T], index: int, length: int, *arguments: object) -> T:
+def warn_of_substitute(error: SampleError) -> None:
+    warn_of_failure(error, "The next sample takes its place.")
+
+
+def read_or_substitute(read: Callable[[int], T], index: int, length: int) -> T:
     """Read a sample or, failing that, the next that loads: in a sorted dataset, one of the same class."""
     attempts = min(FAILURES_IN_A_ROW, length)
     for step in range(attempts - 1):
         try:
-            return read((index + step) % length, *arguments)
+            return read((index + step) % length)
         except SampleError as error:
-            warn_of_failure(error, "The next sample takes its place.")
+            warn_of_substitute(error)
     try:
-        return read((index + attempts - 1) % length, *arguments)
+        return read((index + attempts - 1) % length)
     except SampleError as error:
         raise broken_source_error(attempts, index, error) from error

@@ -8,43 +8,51 @@ from __future__ import annotations
 import copy
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from onecopy.datasets.reader import Reader
 from onecopy.datasets.sample_cache import SampleCache
+from onecopy.datasets.stages import Stage
 from onecopy.errors import OutOfRangeError, UnsupportedError
 
 Indices = NDArray[np.int64]
 Transform = Callable[[Any], Any]
+NO_SLOT = -1
 LeafT = TypeVar("LeafT", bound="CachedLeaf")
 
 
-class Readable(Dataset[Any], ABC):
-    """A dataset of ours. Its `__getitem__` is `_read_through(current_reader.get(), index)`."""
+class StagedDataset(Dataset[Any], ABC):
+    """A dataset of ours. Its `__getitem__` gets a sample from a cache or a dataset, and runs `_stages`."""
 
     _on_error: str = "raise"
 
     @abstractmethod
     def __len__(self) -> int: ...
 
-    def _read_through(self, reader: Reader, index: int) -> Any:
-        """Return a sample, using `reader` for every step. This checks the index, and substitutes."""
-        raise NotImplementedError
-
-    def _after_cache(self) -> list[Callable[..., Any]]:
-        """Return what `_read_through` passes to `reader.transform`, in order: the very same objects."""
-        raise NotImplementedError
+    @abstractmethod
+    def _stages(self) -> list[Stage]:
+        """Return what is done to each sample, in order. A later assignment to the dataset changes none."""
 
 
-class CachedLeaf(Readable):
+class CachedLeaf(StagedDataset):
     """A dataset that reads one cache."""
 
     _machine_cache: SampleCache
+
+    def _reads_its_cache(self) -> bool:
+        """Return False if the user has put a loader of their own in the cache's place."""
+        return True
+
+    def _locate(self, indices: Indices) -> tuple[Indices, list[Any] | None]:
+        """Return the slot of each of some samples, or `NO_SLOT`, and their labels if the cache has none.
+
+        With labels, the stages start from (what the slot holds, label).
+        """
+        return indices, None
 
     def _slots(self, indices: Indices | None) -> Indices | None:
         """Return the slots behind some samples. None stands for all, in both directions.
@@ -52,13 +60,6 @@ class CachedLeaf(Readable):
         A sample that has no slot is left out.
         """
         return indices
-
-    def _batch_labels(self, indices: Indices) -> Sequence[Any] | Indices | None:
-        """Return the labels of some samples, if each sample is (transformed image, label), else None.
-
-        Only a dataset whose labels lie outside its cache has these. They come before `target_transform`.
-        """
-        return None
 
     def _title(self) -> str:
         """Name the data in a way that holds on any machine, so that a checkpoint can be matched to it."""

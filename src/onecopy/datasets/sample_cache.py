@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onecopy.datasets.failures import load_error
-from onecopy.datasets.reader import AS_WRITTEN, current_reader
+from onecopy.datasets.stages import AS_WRITTEN, current_caller
 from onecopy.errors import EditedSourceError, RandomSourceError, SampleError
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
@@ -52,6 +52,9 @@ class SampleCache(ABC):
     def describe(self, slot: int) -> str:
         """Name a sample for an error message."""
 
+    def warn_of_edits(self) -> None:  # noqa: B027
+        """Warn if what the samples were made from has changed. It is called about once an epoch."""
+
     def decode(self, slot: int, payload: Bytes) -> Any:
         """Return the value that a payload holds. It may keep `payload`, which is the caller's own."""
         return codec.decode(payload)
@@ -63,20 +66,21 @@ class SampleCache(ABC):
         """
         return codec.decode_to_pixels(payload)
 
-    def read(self, slot: int) -> Bytes:
+    def load(self, slot: int) -> Any:
+        """Return a slot's value, from a hit or a miss."""
         payload = self.store.read(slot)
-        return codec.join(self.fill(slot)) if payload is None else payload
+        return self.decode(slot, codec.join(self.fill(slot)) if payload is None else payload)
 
     def fill(self, slot: int) -> list[Buffer]:
         """Run a whole miss, and return the parts of the payload."""
         return self.put_fetched(slot, self.fetch(slot))
 
     def fetch(self, slot: int) -> Any:
-        token = current_reader.set(AS_WRITTEN)  # What is stored must not depend on which loader asked first.
+        token = current_caller.set(AS_WRITTEN)  # What is stored must not depend on which loader asked first.
         try:
             return self.attempt(slot, self._from_storage, slot)
         finally:
-            current_reader.reset(token)
+            current_caller.reset(token)
 
     def put_fetched(self, slot: int, fetched: Any) -> list[Buffer]:
         self.store.put(slot, fetched)

@@ -6,24 +6,44 @@ import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, Subset, SubsetRandomSampler
 
 from onecopy.attributes import package_of
-from onecopy.datasets.leaf import CachedLeaf, Indices, Readable
+from onecopy.datasets.leaf import CachedLeaf, Indices, StagedDataset, check_index
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import ArgumentError, UnsupportedError
 
 MAX_DEPTH = 200  # Python's own limit on recursion would strike soon after.
+NO_INDICES = np.empty(0, np.int64)
 
 
-class Wrapper(Readable):
+class Wrapper(StagedDataset):
     """A dataset whose samples are those of `_inner`, one for one."""
 
     _inner: Any
+
+
+class Branch(NamedTuple):
+    """One dataset in a tree, and what some indices of the root are in it."""
+
+    way: tuple[Any, ...]  # the datasets from the root down to this one
+    kind: type | None  # see `kind_of`
+    indices: Indices | None  # None for all
+    positions: Indices | None  # of those among the root's; None if they are all of them, in order
+
+    @property
+    def dataset(self) -> Any:
+        return self.way[-1]
+
+    @property
+    def substitutes(self) -> bool:
+        """Whether another sample takes the place of one that fails here."""
+        return any(isinstance(each, StagedDataset) and each._on_error == "substitute" for each in self.way)
 
 
 @dataclass
@@ -47,34 +67,98 @@ def is_plain(dataset: object, kind: type) -> bool:
     )
 
 
-def read_as(dataset: object) -> type | None:
-    """Return `Subset`, `ConcatDataset` or `Readable` if a dataset reads as that does, and None if not."""
+def kind_of(dataset: object, *, plain_only: bool = False) -> type | None:
+    """Return `CachedLeaf`, `Wrapper`, `Subset` or `ConcatDataset`, or None for any other dataset.
+
+    With `plain_only`, a subclass that reads its samples in its own way counts as another dataset.
+    """
+    if isinstance(dataset, StagedDataset):
+        own = type(dataset)
+        if plain_only and (package_of(own.__getitem__) != "onecopy" or hasattr(own, "__getitems__")):
+            return None
+        return Wrapper if isinstance(dataset, Wrapper) else CachedLeaf
     for kind in (Subset, ConcatDataset):
-        if is_plain(dataset, kind):
+        if is_plain(dataset, kind) if plain_only else isinstance(dataset, kind):
             return kind
-    if isinstance(dataset, Readable) and not hasattr(type(dataset), "__getitems__"):
-        return Readable if package_of(type(dataset).__getitem__) == "onecopy" else None
     return None
 
 
+def descend(
+    dataset: object, indices: Any = None, *, plain_only: bool = False, above: tuple[Any, ...] = ()
+) -> Iterator[Branch]:
+    """Yield a dataset and each one below it that some indices, or all, lead to, depth first.
+
+    `NO_INDICES` leads to every dataset, and looks at the indices of no `Subset`. `above` is the way to
+    `dataset`, if it is not the root.
+    """
+    return _descend((*above, dataset), _checked(indices, dataset), None, plain_only)
+
+
+def _descend(
+    way: tuple[Any, ...], indices: Indices | None, positions: Indices | None, plain_only: bool
+) -> Iterator[Branch]:
+    if len(way) > MAX_DEPTH and sum(not isinstance(each, Wrapper) for each in way[:-1]) > MAX_DEPTH:
+        raise ArgumentError(
+            f"Subset and ConcatDataset are nested more than {MAX_DEPTH} deep, as adding datasets in a loop "
+            "does. Join the parts in one ConcatDataset([...])."
+        )
+    dataset = way[-1]
+    kind = kind_of(dataset, plain_only=plain_only)
+    yield Branch(way, kind, indices, positions)
+    if kind is Wrapper:
+        yield from _descend((*way, dataset._inner), indices, positions, plain_only)
+    elif kind is Subset:
+        yield from _descend((*way, dataset.dataset), _in_subset(dataset, indices), positions, plain_only)
+    elif kind is ConcatDataset and (indices is None or not len(indices)):
+        for part in dataset.datasets:
+            yield from _descend((*way, part), indices, positions, plain_only)
+    elif kind is ConcatDataset and indices is not None:
+        for part, inside, chosen in _in_parts(dataset, indices):
+            among = chosen if positions is None else positions[chosen]
+            yield from _descend((*way, part), inside, among, plain_only)
+
+
+def _checked(indices: Any, dataset: Any) -> Indices | None:
+    """Return indices as a checked array. Those of the user's own dataset may be anything, and are dropped."""
+    if indices is None or not isinstance(dataset, (StagedDataset, Subset, ConcatDataset)):
+        return None
+    if not len(indices):
+        return NO_INDICES
+    array, length = np.asarray(indices), len(dataset)
+    if array.ndim == 1 and array.dtype.kind in "iu" and array.min() >= 0 and array.max() < length:
+        return array.astype(np.int64, copy=False)
+    return np.array([check_index(index, length) for index in indices], np.int64)
+
+
+def _in_subset(subset: Subset[Any], indices: Indices | None) -> Indices | None:
+    """Return what some indices of a `Subset`, or all, are in its dataset."""
+    chosen: Any = subset.indices
+    if indices is None and isinstance(chosen, range):
+        chosen = np.arange(chosen.start, chosen.stop, chosen.step)
+    elif indices is not None:
+        is_array = isinstance(chosen, np.ndarray | torch.Tensor)
+        chosen = np.asarray(chosen)[indices] if is_array else [chosen[i] for i in indices.tolist()]
+    return _checked(chosen, subset.dataset)
+
+
+def _in_parts(whole: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[Any, Indices, Indices]]:
+    """Yield each part that some indices fall into, what they are in it, and their positions in `indices`."""
+    ends = whole.cumulative_sizes
+    if len(indices) < len(ends):  # A batch over thousands of parts must not pay for all of them.
+        numbers = np.array([bisect_right(ends, index) for index in indices.tolist()], np.int64)
+    else:
+        numbers = np.searchsorted(ends, indices, "right")
+    order = numbers.argsort(kind="stable")
+    numbers, indices = numbers[order], indices[order]
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(order)]):
+        if (number := numbers.item(start)) < len(ends):  # A subclass may be longer than its parts.
+            first = ends[number - 1] if number else 0
+            yield whole.datasets[number], indices[start:stop] - first, order[start:stop]
+
+
 def check_depth(dataset: object) -> None:
-    level = [dataset]
-    for _ in range(MAX_DEPTH + 1):
-        level = list({id(part): part for node in level for part in _parts(node)}.values())
-        if not level:
-            return
-    raise ArgumentError(
-        f"Subset and ConcatDataset are nested more than {MAX_DEPTH} deep, as adding datasets in a loop does. "
-        "Join the parts in one ConcatDataset([...])."
-    )
-
-
-def _parts(dataset: Any) -> list[Any]:
-    if is_plain(dataset, Subset):
-        return [dataset.dataset]
-    if is_plain(dataset, ConcatDataset):
-        return dataset.datasets  # type: ignore[no-any-return]
-    return _parts(dataset._inner) if isinstance(dataset, Wrapper) else []
+    for _ in descend(dataset, NO_INDICES, plain_only=True):
+        pass
 
 
 def map_leaves(dataset: object, function: Callable[[Any], Any]) -> Any:
@@ -98,72 +182,21 @@ def _map_leaves(node: Any, function: Callable[[Any], Any], done: dict[int, Any])
 
 def leaves(dataset: object) -> list[CachedLeaf]:
     """Return each distinct cached leaf, whether or not a `Subset` reaches it. No index is looked at."""
-    found: dict[int, CachedLeaf] = {}
-    pending = [dataset]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, CachedLeaf):
-            found[id(node)] = node
-        elif isinstance(node, Wrapper):
-            pending.append(node._inner)
-        elif isinstance(node, Subset):
-            pending.append(node.dataset)
-        elif isinstance(node, ConcatDataset):
-            pending += reversed(node.datasets)
-    return list(found.values())
+    found = (branch.dataset for branch in cached_branches(dataset, NO_INDICES))
+    return list({id(leaf): leaf for leaf in found}.values())
 
 
-def walk(
-    dataset: object, indices: Indices | None = None, substitutes: bool = False
-) -> Iterator[tuple[CachedLeaf, Indices | None, bool]]:
-    """Yield each cached leaf, its indices behind `indices`, and whether its failures are substituted."""
-    if isinstance(dataset, CachedLeaf):
-        yield dataset, indices, substitutes or dataset._on_error == "substitute"
-    elif isinstance(dataset, Wrapper):
-        yield from walk(dataset._inner, indices, substitutes or dataset._on_error == "substitute")
-    elif isinstance(dataset, Subset):
-        yield from walk(dataset.dataset, indices_behind(dataset, indices), substitutes)
-    elif isinstance(dataset, ConcatDataset) and indices is None:
-        for part in dataset.datasets:
-            yield from walk(part, None, substitutes)
-    elif isinstance(dataset, ConcatDataset) and indices is not None:
-        for part, _, inside in parts_behind(dataset, indices):
-            yield from walk(part, inside, substitutes)
-
-
-def indices_behind(subset: Subset[Any], indices: Indices | None) -> Indices:
-    """Return what some indices of a `Subset`, or all, are in its dataset."""
-    chosen: Any = subset.indices
-    if indices is None and isinstance(chosen, range):
-        chosen = np.arange(chosen.start, chosen.stop, chosen.step)
-    elif indices is not None:
-        is_array = isinstance(chosen, np.ndarray | torch.Tensor)
-        chosen = np.asarray(chosen)[indices] if is_array else [chosen[i] for i in indices.tolist()]
-    inner = np.array(chosen if isinstance(chosen, list) else np.asarray(chosen), np.int64)
-    inner[inner < 0] += len(subset.dataset)  # type: ignore[arg-type]
-    return inner
-
-
-def parts_behind(whole: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[Any, Indices, Indices]]:
-    """Yield each part that some indices fall into, their positions in `indices`, and what they are in it."""
-    ends = whole.cumulative_sizes
-    if len(indices) < len(ends):  # A batch over thousands of parts must not pay for all of them.
-        numbers = np.array([bisect_right(ends, index) for index in indices.tolist()], np.int64)
-    else:
-        numbers = np.searchsorted(ends, indices, "right")
-    order = numbers.argsort(kind="stable")
-    for positions in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ():
-        if (number := int(numbers[positions[0]])) < len(ends):
-            yield whole.datasets[number], positions, indices[positions] - (ends[number - 1] if number else 0)
+def cached_branches(dataset: object, indices: Indices | None = None) -> Iterator[Branch]:
+    """Yield the cached leaves that `descend` reaches."""
+    return (branch for branch in descend(dataset, indices) if branch.kind is CachedLeaf)
 
 
 def selections(dataset: object, indices: Indices | None = None) -> list[Selection]:
     """Return what a dataset, or some of its samples, can reach of each distinct cache."""
-    check_depth(dataset)
     found: dict[tuple[int, int], list[Selection]] = {}
-    for leaf, inner, substitutes in walk(dataset, indices):
-        selection = Selection(leaf._machine_cache, leaf._slots(inner), substitutes)
-        found.setdefault(leaf._machine_cache.store.segment.inode(), []).append(selection)
+    for branch in cached_branches(dataset, indices):
+        cache, slots = branch.dataset._machine_cache, branch.dataset._slots(branch.indices)
+        found.setdefault(cache.store.segment.inode(), []).append(Selection(cache, slots, branch.substitutes))
     if not found and not leaves(dataset):
         raise UnsupportedError(
             f"this {type(dataset).__name__} holds no onecopy cache. Pass what onecopy.cache, ImageFolder or "

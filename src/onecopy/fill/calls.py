@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,10 +15,18 @@ from onecopy.datasets.failures import load_error
 from onecopy.datasets.leaf import Indices
 from onecopy.datasets.statistics import Stats
 from onecopy.errors import SampleError
-from onecopy.fill.concurrency import estimate_bytes
 from onecopy.fill.filler import Signals
 from onecopy.fill.progress import showing_count
-from onecopy.fill.runners import Loads, Outcome, check_workers, run_here, run_in_processes, run_on_threads
+from onecopy.fill.runners import (
+    Loads,
+    Outcome,
+    check_workers,
+    run_here,
+    run_in_processes,
+    run_on_threads,
+    taking_from,
+)
+from onecopy.fill.window import bytes_held
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.storage.folder import LocalFolder
 from onecopy.system.cpus import ranks_on_machine
@@ -44,7 +52,7 @@ def call_each(
     loads = Loads(
         len(items),
         indices.take,
-        lambda index: Outcome(estimate_bytes(function(items[order.item(index)]))),
+        lambda index: Outcome(bytes_held(function(items[order.item(index)]))),
         indices.done,
     )
     label = getattr(function, "__name__", "calls")
@@ -85,14 +93,11 @@ class _Indices:
     def __init__(self, length: int, stop_when: Callable[[], bool]) -> None:
         rank = os.environ.get("LOCAL_RANK", "")
         start = length * int(rank) // ranks_on_machine() % max(length, 1) if rank.isdecimal() else 0
-        self._left = chain(range(start, length), range(start))
-        self._stop_when = stop_when
+        self.take = taking_from(
+            takewhile(lambda _: not stop_when(), chain(range(start, length), range(start)))
+        )
         self._lock = threading.Lock()
         self.finished = 0
-
-    def take(self, count: int) -> list[int]:
-        with self._lock:
-            return [] if self._stop_when() else list(islice(self._left, count))
 
     def done(self, index: int, outcome: Outcome) -> None:
         if outcome.error is not None:
@@ -109,7 +114,7 @@ def _first_text(item: object) -> str:
 
 def _read(dataset: Any, index: int) -> Outcome:
     try:
-        return Outcome(estimate_bytes(dataset[index]))
+        return Outcome(bytes_held(dataset[index]))
     except MemoryError:
         raise
     except Exception as error:

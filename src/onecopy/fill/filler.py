@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 
 from onecopy.datasets.failures import FAILURES_IN_A_ROW, broken_source_error, warn_of_failure
 from onecopy.datasets.sample_cache import SampleCache
@@ -16,7 +16,8 @@ from onecopy.datasets.tree import Selection
 from onecopy.errors import OnecopyError, SampleError, warn
 from onecopy.fill.plan import FillPlan, FillTask, Samples, Stopped, count_quickly
 from onecopy.fill.read_ahead import ReadAhead
-from onecopy.fill.runners import Loads, Outcome, run_in_processes, run_on_threads
+from onecopy.fill.runners import Loads, Outcome, run_in_processes, run_on_threads, taking_from
+from onecopy.fill.window import Window
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.memory.libc import Buffer
 from onecopy.storage.base import Storage
@@ -88,13 +89,7 @@ class _Filler:
         # What a rank took and never stored. Failures are tried again where they raise, so every rank does.
         if count := self._count_missing(skip_substituted=True):
             runs = (run for block in samples.blocks for run in samples.missing(block, skip_substituted=True))
-            tasks, lock = map(samples.task, map(int, chain.from_iterable(runs))), threading.Lock()
-
-            def take(count: int) -> list[FillTask]:
-                with lock:
-                    return list(islice(tasks, count))
-
-            self._load(take, count)
+            self._load(taking_from(map(samples.task, map(int, chain.from_iterable(runs)))), count)
 
     def _is_over(self) -> bool:
         return self._ended or self._signals.stop.is_set() or len(self.full) == len(self._parts)
@@ -175,8 +170,9 @@ class _Filler:
         readers = min(readers, loads.count) if storage.random_access else 1
         # Twice the cores, so that none idles while a thread waits for the GIL or the write lock.
         decoders = min(2 * cpus_for_process(), readers if self._workers is not None else loads.count)
-        with closing(ReadAhead(loads.take, fetch, size_of, readers)) as ahead:
-            stores = Loads(loads.count, ahead.take, store, lambda item, outcome: self._done(item[0], outcome))
+        with closing(ReadAhead(fetch, readers, Window(2 * readers), size_of)) as ahead:
+            take = taking_from(ahead.as_completed(loads.take))
+            stores = Loads(loads.count, take, store, lambda item, outcome: self._done(item[0], outcome))
             run_on_threads(stores, decoders)
 
     def _done(self, task: FillTask, outcome: Outcome) -> None:

@@ -1,6 +1,6 @@
 """Running many loads: in this thread, on threads or in processes.
 
-Worker `i` takes tasks only while `Concurrency` allows more than `i` loads. The same few workers then do all
+Worker `i` takes tasks only while the window allows more than `i` loads. The same few workers then do all
 large samples, and the others' heaps stay small.
 """
 
@@ -11,17 +11,18 @@ import secrets
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
 from onecopy.errors import ArgumentError, OnecopyError
-from onecopy.fill.concurrency import Concurrency
+from onecopy.fill.window import LoadWindow
 from onecopy.system.cpus import cpus_for_process, cpus_for_rank
 from onecopy.system.threads import READS_IN_FLIGHT, ThreadPool
 from onecopy.workers.pool import WorkerPool
@@ -53,6 +54,17 @@ class Loads(Generic[T]):
     done: Callable[[T, Outcome], None]  # may raise, which ends the run
 
 
+def taking_from(tasks: Iterator[T]) -> Callable[[int], list[T]]:
+    """Return a `Loads.take` with which several threads may share an iterator."""
+    lock = threading.Lock()
+
+    def take(count: int) -> list[T]:
+        with lock:
+            return list(islice(tasks, count))
+
+    return take
+
+
 def check_workers(workers: object) -> None:
     if workers is not None and (not isinstance(workers, int) or workers < 0):
         raise ArgumentError(f"workers is {workers!r}. Give a number of loads to keep in flight, or None.")
@@ -69,16 +81,16 @@ def run_on_threads(loads: Loads[T], workers: int | None) -> None:
 
     def work(number: int) -> None:
         while not ended.is_set() and not pool.closed:
-            if number >= concurrency.allowed():
+            if number >= window.allowed():
                 ended.wait(_IDLE_SECONDS)
             elif tasks := loads.take(1):
                 outcome = loads.load(tasks[0])
-                concurrency.note(outcome.nbytes)
+                window.note(outcome.nbytes)
                 loads.done(tasks[0], outcome)
             else:
                 ended.set()
 
-    with closing(Concurrency(threads)) as concurrency, closing(ThreadPool(threads)) as pool:
+    with closing(LoadWindow(threads)) as window, closing(ThreadPool(threads)) as pool:
         running = [pool.submit(work, number) for number in range(threads)]
         for finished in wait(running, return_when=FIRST_EXCEPTION).done:
             finished.result()
@@ -100,28 +112,28 @@ def run_in_processes(
         workers or max(_LEAST_PROCESSES, cpus_for_rank()), -(-loads.count // _LEAST_TASKS_PER_PROCESS)
     )
     with (
-        closing(Concurrency(max(1, wanted))) as concurrency,
+        closing(LoadWindow(max(1, wanted))) as window,
         WorkerPool(
             partial(_load_in_worker, loads.load),
-            concurrency.allowed(),
+            window.allowed(),
             seed=secrets.randbits(63),
             dataset=dataset,
             multiprocessing_context="spawn" if torch.cuda.is_initialized() else None,
         ) as pool,
     ):
         started()
-        _keep_busy(pool, loads, concurrency)
+        _keep_busy(pool, loads, window)
 
 
 _Reply = tuple[list[Outcome], list[Warning], float]  # and the seconds that it took
 
 
-def _keep_busy(pool: WorkerPool[list[T], _Reply], loads: Loads[T], concurrency: Concurrency) -> None:
+def _keep_busy(pool: WorkerPool[list[T], _Reply], loads: Loads[T], window: LoadWindow) -> None:
     running: dict[Future[_Reply], tuple[int, list[T]]] = {}
     queued, more, at_once = [0] * pool.num_workers, True, 1
     try:
         while more or running:
-            worker = min(range(min(concurrency.allowed(), pool.num_workers)), key=queued.__getitem__)
+            worker = min(range(min(window.allowed(), pool.num_workers)), key=queued.__getitem__)
             if more and queued[worker] < _MESSAGES_PER_PROCESS:
                 if more := bool(tasks := loads.take(at_once)):
                     running[pool.submit(tasks, worker)] = worker, tasks
@@ -134,10 +146,10 @@ def _keep_busy(pool: WorkerPool[list[T], _Reply], loads: Loads[T], concurrency: 
                 for note in notes:
                     warnings.warn(note, stacklevel=1)
                 for task, outcome in zip(tasks, outcomes, strict=True):
-                    concurrency.note(outcome.nbytes)
+                    window.note(outcome.nbytes)
                     loads.done(task, outcome)
                 quick = len(tasks) * _MESSAGE_SECONDS / seconds
-                small = _MESSAGE_BYTES / max(concurrency.sample_bytes, 1)
+                small = _MESSAGE_BYTES / max(window.sample_bytes, 1)
                 at_once = max(1, int(min(quick, small, 2 * len(tasks), _MOST_TASKS_PER_MESSAGE)))
     finally:
         for reply in running:

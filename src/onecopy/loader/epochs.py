@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from onecopy.datasets.tree import leaves, walk
+from onecopy.datasets.tree import cached_branches, leaves
 from onecopy.errors import ArgumentError, warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.loader.order import ComputedOrder, Order, ReplayedOrder
@@ -212,7 +212,7 @@ def _split(dataset: Any) -> str:
     probes = (
         sorted({last * step // (_SPLIT_PROBES - 1) for step in range(_SPLIT_PROBES)}) if last >= 0 else []
     )
-    return fingerprint([indices for _, indices, _ in walk(dataset, np.array(probes, np.int64))])
+    return fingerprint([branch.indices for branch in cached_branches(dataset, np.array(probes, np.int64))])
 
 
 def _samplers(loader: DataLoader[object]) -> list[Any]:

@@ -13,15 +13,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from onecopy.errors import SampleError
+from onecopy.loader.batching.batch_columns import BatchMemory
 from onecopy.loader.batching.buffers import Buffers
-from onecopy.loader.batching.columns import BatchMemory
 from onecopy.loader.batching.device import Destination
 from onecopy.loader.batching.explanation import explanation
+from onecopy.loader.batching.fusing import Pipelines
 from onecopy.loader.batching.in_workers import BatchMaker, take_for_result
 from onecopy.loader.batching.on_threads import CHUNK, Job, ThreadedBatches
-from onecopy.loader.batching.plan import Plan, obstacle_to_threads
-from onecopy.loader.batching.readers import Pipelines
-from onecopy.loader.batching.task import Task
+from onecopy.loader.batching.routes import Routes, obstacle_to_threads
+from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.passes import ahead
 from onecopy.loader.prefetch import Prefetch, batches_for_threads, batches_for_workers
 from onecopy.system.cpus import cpus_for_process
@@ -40,19 +40,21 @@ class Jobs:
         self._cpus = cpus_for_process()
         self._pipelines = Pipelines()
         self._prefetch = Prefetch(self._buffers.recycler)
-        self._workers: WorkerPool[Task, Any] | None = None
+        self._workers: WorkerPool[BatchTask, Any] | None = None
 
     def explain(self, loader: DataLoader[Any]) -> str:
-        plan = Plan(loader.dataset, self._pipelines)
-        return explanation(plan, obstacle_to_threads(loader, plan), loader.num_workers, self.destination)
+        routes = Routes(loader.dataset, self._pipelines)
+        return explanation(routes, obstacle_to_threads(loader, routes), loader.num_workers, self.destination)
 
     def batches(
-        self, loader: DataLoader[Any], tasks: Iterator[Task], key: bytes, stack: ExitStack
+        self, loader: DataLoader[Any], tasks: Iterator[BatchTask], key: bytes, stack: ExitStack
     ) -> Iterator[Any]:
         """Start what the tasks need, which `stack` ends, and yield their batches in order."""
         self._pipelines.begin_pass()
-        plan = Plan(loader.dataset, self._pipelines)
-        on_threads = not obstacle_to_threads(loader, plan)
+        routes = Routes(loader.dataset, self._pipelines)
+        for cache in routes.caches:
+            cache.warn_of_edits()
+        on_threads = not obstacle_to_threads(loader, routes)
         self._prefetch.begin(
             batches_for_threads(loader, CHUNK) if on_threads else batches_for_workers(loader)
         )
@@ -60,7 +62,7 @@ class Jobs:
         if on_threads:
             self._workers = None
             count = min(loader.num_workers, self._cpus)  # They never wait for storage, so more gain nothing.
-            threads = ThreadedBatches(plan, count, self._own_memory(), loader.timeout)
+            threads = ThreadedBatches(routes, count, self._own_memory(), loader.timeout)
             sent = self._sent(stack.enter_context(closing(threads)).jobs(tasks))
         elif loader.num_workers:
             sent = self._from_workers(self._pool(loader, key, stack), tasks, stack)
@@ -103,7 +105,7 @@ class Jobs:
         depth = self._prefetch.depth
         return ahead(map(send, ahead(jobs, lambda: max(0, depth() - 1))), lambda: min(1, depth()))
 
-    def _pool(self, loader: DataLoader[Any], key: bytes, stack: ExitStack) -> WorkerPool[Task, Any]:
+    def _pool(self, loader: DataLoader[Any], key: bytes, stack: ExitStack) -> WorkerPool[BatchTask, Any]:
         if self._workers is not None and self._workers.is_usable:
             pool = self._workers
         else:
@@ -123,12 +125,12 @@ class Jobs:
         return pool
 
     def _from_workers(
-        self, pool: WorkerPool[Task, Any], tasks: Iterator[Task], stack: ExitStack
+        self, pool: WorkerPool[BatchTask, Any], tasks: Iterator[BatchTask], stack: ExitStack
     ) -> Iterator[HandOver]:
         running: set[Future[Any]] = set()
         stack.callback(lambda: [future.cancel() for future in list(running)])
 
-        def submit(number: int, task: Task) -> Future[Any]:
+        def submit(number: int, task: BatchTask) -> Future[Any]:
             future = pool.submit(task, number % min(pool.num_workers, self._prefetch.most_workers))
             running.add(future)
             future.add_done_callback(running.discard)

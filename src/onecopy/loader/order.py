@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from onecopy.errors import ArgumentError
 from onecopy.identity.draws.watching import GeneratorWatch
-from onecopy.loader.batching.task import Task
+from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.samplers.distributed import DistributedSampler, Progress
 
 
@@ -25,13 +25,13 @@ class Order(ABC):
         self.position = position
         self._batches = batches
 
-    def tasks(self, key: bytes) -> Iterator[Task]:
+    def tasks(self, key: bytes) -> Iterator[BatchTask]:
         position = self.position
         for indices in self._batches:
-            yield Task(indices, position, key)
+            yield BatchTask(indices, position, key)
             position += len(indices)
 
-    def advance(self, task: Task) -> None:
+    def advance(self, task: BatchTask) -> None:
         self.position += len(task.indices)
 
     @abstractmethod
@@ -49,7 +49,7 @@ class ComputedOrder(Order):
         indices = chain.from_iterable(sampler._lists(Progress(start)))
         super().__init__(_grouped(indices, batch_size, drop_last), start)
 
-    def advance(self, task: Task) -> None:
+    def advance(self, task: BatchTask) -> None:
         super().advance(task)
         self._progress.end = self.position
 
@@ -82,7 +82,7 @@ class ReplayedOrder(Order):
             source = map(list, batches)
             super().__init__(source, 0)
             for indices in islice(source, saved["batches"]):
-                self.advance(Task(indices, 0, b""))
+                self.advance(BatchTask(indices, 0, b""))
             self._batches = chain(list(islice(source, 1)), source)
         if self._count != saved["batches"] or (rank == saved["rank"] and self._digest != saved["digest"]):
             raise ArgumentError(
@@ -91,7 +91,7 @@ class ReplayedOrder(Order):
                 remedy="Load each rank's own state, seed the sampler, or use onecopy.DistributedSampler.",
             )
 
-    def advance(self, task: Task) -> None:
+    def advance(self, task: BatchTask) -> None:
         super().advance(task)
         self._count += 1
         text = repr(

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onecopy.loader.batching.task import Task
+from onecopy.loader.batching.task import BatchTask
 
 T = TypeVar("T")
 
@@ -20,11 +20,11 @@ _passes: set[weakref.ref[Generator[object, None, None]]] = set()
 class Backlog:
     """A pass's tasks. Those that were taken but are not done come again when it is iterated anew."""
 
-    def __init__(self, tasks: Iterator[Task]) -> None:
+    def __init__(self, tasks: Iterator[BatchTask]) -> None:
         self._tasks = tasks
-        self._taken: deque[Task] = deque()
+        self._taken: deque[BatchTask] = deque()
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[BatchTask]:
         yield from list(self._taken)
         for task in self._tasks:
             self._taken.append(task)
@@ -33,7 +33,7 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._taken)
 
-    def done(self) -> Task:
+    def done(self) -> BatchTask:
         """Strike off the oldest task that was taken, and return it."""
         return self._taken.popleft()
 

@@ -7,13 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import numpy as np
-import torch
-from PIL import Image
 from torch.utils.data import DataLoader
 
-from onecopy.attributes import walk
-from onecopy.loader.batching.task import Task
+from onecopy.fill.window import bytes_held
+from onecopy.loader.batching.task import BatchTask
 from onecopy.memory.budget import InFlight
 from onecopy.memory.libc import return_large_blocks_at_once
 from onecopy.system.recycling import Recycler
@@ -29,6 +26,7 @@ _BESIDE = _WITH_THE_LOOP + 1  # And one batch's samples are not yet stacked.
 _UNSEEN_BATCH_BYTES = 256 << 20  # What a worker is thought to need until a batch has been measured.
 _READ_AHEAD_SAMPLES = 4 * READS_IN_FLIGHT
 _READ_AHEAD_BYTES = 64 << 20
+_MOST_PARTS_MEASURED = 100_000  # A batch may be a list of ragged samples.
 
 
 def batches_for_threads(loader: DataLoader[object], chunk: int) -> Wanted:
@@ -80,7 +78,7 @@ class Prefetch:
         """Return how many batches may be under way beside the one that the loop waits for."""
         return self._depth
 
-    def noting(self, tasks: Iterator[Task]) -> Iterator[Task]:
+    def noting(self, tasks: Iterator[BatchTask]) -> Iterator[BatchTask]:
         """Pass tasks on. Only they tell how many samples a batch has."""
         for task in tasks:
             if max(1, len(task.indices)) > self._batch_size:
@@ -92,7 +90,7 @@ class Prefetch:
         """Pass a batch on, and look at the first, second, fourth, eighth and so on of each pass."""
         self._batches_seen += 1
         if self._batches_seen.bit_count() == 1:
-            self._measured_bytes = max(self._measured_bytes, _nbytes(batch), 1)
+            self._measured_bytes = max(self._measured_bytes, bytes_held(batch, _MOST_PARTS_MEASURED))
             self._plan()
         return batch
 
@@ -124,16 +122,3 @@ class Prefetch:
                 self._claim.close()
             self._claim = InFlight(wanted_bytes, needed_bytes)
         return self._claim.nbytes
-
-
-def _nbytes(batch: object) -> int:
-    sized = torch.Tensor | np.ndarray | Image.Image
-    total = 0
-    for _, value in walk(batch, enter=lambda value: not isinstance(value, sized), max_items=10_000):
-        if isinstance(value, torch.Tensor):
-            total += value.nbytes if value.layout == torch.strided else 0
-        elif isinstance(value, np.ndarray):
-            total += value.nbytes
-        elif isinstance(value, Image.Image):
-            total += value.width * value.height * len(value.getbands())
-    return total

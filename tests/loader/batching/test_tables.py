@@ -177,13 +177,16 @@ def test_a_jpeg_that_fails_only_when_it_is_decoded_is_named_or_substituted(photo
         assert torch.equal(images[1], images[2]) and not torch.equal(images[0], images[1])
 
 
-def test_a_transform_that_is_assigned_in_mid_pass_is_used(photos):
-    dataset = ImageFolder(photos, CENTER)
+@pytest.mark.parametrize("first", [[], [v1.ColorJitter(0.1)], [lambda image: image]])
+def test_a_transform_that_is_assigned_in_mid_pass_is_used_from_the_next(photos, first):
+    dataset = ImageFolder(photos, v1.Compose([*first, CENTER]))
     warm(dataset, progress=False)
-    batches = iter(Loader(dataset, 8, num_workers=0, sampler=list(range(48)) * 40))
+    loader = Loader(dataset, 8, num_workers=0, sampler=list(range(48)) * 12)
+    batches = iter(loader)
     next(batches)
     dataset.transform = v1.Compose([v1.CenterCrop(8), v1.ToTensor()])
-    assert list(batches)[-1][0].shape == (8, 3, 8, 8)
+    assert {images.shape[-1] for images, _ in batches} == {32}
+    assert next(iter(loader))[0].shape == (8, 3, 8, 8)
 
 
 def test_a_bad_index_fails_at_its_own_batch(photos):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,8 +17,8 @@ from onecopy.datasets.images.opening import open_cache
 from onecopy.datasets.images.options import FileLoader
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
 from onecopy.datasets.images.rows import EditableList
-from onecopy.datasets.leaf import CachedLeaf, Indices, Transform, check_index
-from onecopy.datasets.reader import Reader, current_reader
+from onecopy.datasets.leaf import NO_SLOT, CachedLeaf, Indices, Transform, check_index
+from onecopy.datasets.stages import LabelStage, Stage, TransformStage, current_caller, run_stages
 from onecopy.errors import UnsupportedError
 from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.identity.probes import probe_indices
@@ -55,7 +54,16 @@ class ImageDataset(CachedLeaf):
         return len(self._current_rows)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self._read_through(current_reader.get(), index)
+        length = len(self._current_rows)
+        if type(index) is not int or not 0 <= index < length:
+            index = check_index(index, length)
+        if self._on_error == "substitute":
+            image, label = read_or_substitute(self._load_row, index, length)
+        else:
+            image, label = self._load_row(index)
+        if dtype := self._machine_cache.options.label_dtype:
+            label = label_tensor(label, dtype)
+        return run_stages(self._stages(), (image, label), index, current_caller.get())  # type: ignore[no-any-return]
 
     def with_transform(self: DatasetT, transform: Transform | None) -> DatasetT:
         """Return a dataset that reads the same cache through another transform, and has rows of its own.
@@ -128,49 +136,38 @@ class ImageDataset(CachedLeaf):
                 twin.loader = twin._machine_cache
         return twin
 
-    def _read_through(self, reader: Reader, index: int) -> tuple[object, object]:
-        length = len(self._current_rows)
-        if type(index) is not int or not 0 <= index < length:
-            index = check_index(index, length)
-        if self._on_error == "substitute":
-            image, label = read_or_substitute(self._load_row, index, length, reader)
-        else:
-            image, label = self._load_row(index, reader)
-        if dtype := self._machine_cache.options.label_dtype:
-            label = label_tensor(label, dtype)
-        if self.transform is not None:
-            image = reader.transform(self.transform, image)
-        return image, label if self.target_transform is None else reader.relabel(self.target_transform, label)
-
-    def _load_row(self, index: int, reader: Reader) -> tuple[object, object]:
+    def _load_row(self, index: int) -> tuple[object, object]:
         cache = self._machine_cache
         if self.loader is cache and self._is_as_listed():
-            return reader.load(cache, index), self._listed_labels[index]
+            return cache.load(index), self._listed_labels[index]
         path, label = self._current_rows[index]
-        slot = cache.files.slot_of(path) if self.loader is cache else None
-        return reader.call("loader=", self.loader, path) if slot is None else reader.load(cache, slot), label
+        return self.loader(path), label
 
     def _is_as_listed(self) -> bool:
         """Tell whether sample `i` is still slot `i`."""
         return self._current_rows is self._listed_rows and not self._listed_rows.edited
 
-    def _after_cache(self) -> list[Transform]:
-        return [] if self.transform is None else [self.transform]
+    def _stages(self) -> list[Stage]:
+        stages: list[Stage] = [] if self.transform is None else [TransformStage(self.transform)]
+        return stages if self.target_transform is None else [*stages, LabelStage(self.target_transform)]
 
-    def _batch_labels(self, indices: Indices) -> Sequence[object] | Indices | None:
+    def _reads_its_cache(self) -> bool:
+        return self.loader is self._machine_cache
+
+    def _locate(self, indices: Indices) -> tuple[Indices, list[Any]]:
         cache = self._machine_cache
-        if self.loader is not cache or not cache.thread_safe:
-            return None
         if self._is_as_listed():
-            labels = list(map(self._listed_labels.__getitem__, indices.tolist()))
+            slots, labels = indices, list(map(self._listed_labels.__getitem__, indices.tolist()))
         else:
-            labels = [self._current_rows[index][1] for index in indices.tolist()]
+            rows = list(map(self._current_rows.__getitem__, indices.tolist()))
+            slots = cache.files.slots_of(path for path, _ in rows)
+            if len(slots) < len(rows):
+                found = (cache.files.slot_of(path) for path, _ in rows)
+                slots = np.array([NO_SLOT if slot is None else slot for slot in found], np.int64)
+            labels = [label for _, label in rows]
         if dtype := cache.options.label_dtype:
-            return [label_tensor(label, dtype) for label in labels]
-        if set(map(type, labels)) == {int}:
-            with suppress(OverflowError):
-                return np.array(labels, np.int64)
-        return labels
+            labels = [label_tensor(label, dtype) for label in labels]
+        return slots, labels
 
     def _slots(self, indices: Indices | None) -> Indices | None:
         if len(self) != len(self._current_rows):  # A subclass numbers its samples in its own way.

@@ -43,7 +43,7 @@ class ImageCache(SampleCache):
         """Return a file's image. One that is not part of the dataset is loaded, but not cached."""
         slot, path = self.files.slot_of(path), os.fsdecode(path)
         if slot is not None:
-            return self.decode(slot, self.read(slot))
+            return self.load(slot)
         try:
             return self._load_unlisted(path)
         except Exception as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import islice
 
 from onecopy.datasets.leaf import CachedLeaf
-from onecopy.datasets.tree import selections, walk
+from onecopy.datasets.tree import cached_branches, selections
 from onecopy.errors import ClusterError
 from onecopy.fill.cluster.portable_digest import exact_digest, portable_digest
 from onecopy.fill.cluster.rendezvous import Rendezvous, name_ranks
@@ -22,7 +22,8 @@ _FILES_PER_COMPARED_FILE = 100  # All machines together read one file in so many
 def agree(rendezvous: Rendezvous, dataset: object, machines: list[int]) -> None:
     """Raise on every rank unless all hold the same dataset. The first rank of a machine speaks for it."""
     leads = machines.index(machines[rendezvous.rank]) == rendezvous.rank
-    leaves = list({leaf._machine_cache.store.segment.inode(): leaf for leaf, _, _ in walk(dataset)}.values())
+    reached = (branch.dataset for branch in cached_branches(dataset))
+    leaves = list({leaf._machine_cache.store.segment.inode(): leaf for leaf in reached}.values())
     places = [f" (in cache {n + 1} of {len(leaves)})" if len(leaves) > 1 else "" for n in range(len(leaves))]
     outline: Facts = {"the number of caches": len(leaves)}
     for leaf, part, place in zip(leaves, selections(dataset), places):

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import threading
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 from torch.utils.data import default_collate
 
+from onecopy.loader.batching.batch_columns import ArrayColumn, BatchMemory, ImageColumn, is_gathered
 from onecopy.loader.batching.collating import collate
-from onecopy.loader.batching.columns import ArrayColumn, BatchMemory, ImageColumn, is_gathered
-from onecopy.loader.batching.readers import PendingLabel, finished
+from onecopy.loader.batching.lazy_samples import finished
 from onecopy.samples import SCALARS, Path, replace_at
 from onecopy.transforms.lazy_image import LazyImage
 
@@ -19,7 +17,7 @@ Column = ImageColumn | ArrayColumn
 PLACED = 0  # Stands for a value in a column while the rest of the sample is collated.
 
 
-class Batch:
+class BatchWriter:
     """Images and large arrays go straight to their columns, and the rest is collated at the end."""
 
     def __init__(self, count: int, memory: BatchMemory) -> None:
@@ -27,28 +25,19 @@ class Batch:
         self._rests: list[Any] = [None] * count
         self._columns: dict[Path, Column] = {}
         self._placed: list[list[Path]] = [[]] * count  # what each sample has in columns
-        self._pending: dict[int, list[Path]] = {}  # where samples have a `PendingLabel`
         self._lock = threading.Lock()
 
     @property
     def sample_bytes(self) -> int:
         return sum(column.sample_bytes for column in list(self._columns.values()))
 
-    @property
-    def has_pending_labels(self) -> bool:
-        return bool(self._pending)
-
     def put(self, position: int, sample: object) -> None:
         self._placed[position] = []
-        self._pending.pop(position, None)
         self._rests[position] = self._take(position, (), sample)
 
-    def transform_labels(self) -> None:
-        """Run the user's code for each `PendingLabel`, in the order of the samples."""
-        for position, paths in sorted(self._pending.items()):
-            for path in paths:
-                pending = reduce(getitem, path, self._rests[position])
-                self._rests[position] = replace_at(self._rests[position], path, pending.real())
+    def put_label(self, position: int, label: object) -> None:
+        """Complete a sample of an image and a label that was put without the label."""
+        self._rests[position][1] = label
 
     def finish(self) -> Any:
         if min(map(len, self._placed), default=0) < len(self._columns):
@@ -72,9 +61,6 @@ class Batch:
                 for key, item in enumerate(value)
             ]
             return items if kind is tuple or kind is list else value._make(items)
-        if kind is PendingLabel:
-            self._pending.setdefault(position, []).append(path)
-            return value
         if kind is LazyImage and not value.type.is_tensor:
             value = value.finish()
         column = self._columns.get(path) or self._new_column(path, value)

@@ -9,7 +9,7 @@ import numpy as np
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.loader.batching.device import Destination
-from onecopy.loader.batching.plan import Plan, Route
+from onecopy.loader.batching.routes import Route, Routes
 from onecopy.memory.sizes import format_size
 from onecopy.text import printable
 from onecopy.transforms.imaging import extension
@@ -17,7 +17,7 @@ from onecopy.transforms.imaging import extension
 _CACHES_MEASURED, _SAMPLES_MEASURED = 64, 256  # the latter in each cache
 
 
-def explanation(plan: Plan, obstacle: str, workers: int, destination: Destination) -> str:
+def explanation(routes: Routes, obstacle: str, workers: int, destination: Destination) -> str:
     if not workers:
         place = "in the training loop's own thread (num_workers=0)"
     else:
@@ -27,7 +27,7 @@ def explanation(plan: Plan, obstacle: str, workers: int, destination: Destinatio
     else:
         lines = [f"Every step is fused: samples are written straight into their batch, {place}."]
     alike = defaultdict(list)
-    for route in plan.routes:
+    for route in routes.all:
         alike[_title(route), _steps(route)].append(route.cache)
     lines += [_block(title, steps, caches) for (title, steps), caches in alike.items()]
     if not destination.is_host:
@@ -46,7 +46,7 @@ def _title(route: Route) -> str:
 
 
 def _steps(route: Route) -> str:
-    lines = (line for pipeline, example in route.calls for line in pipeline.explain(*example))
+    lines = (line for pipeline, example, _ in route.calls() for line in pipeline.explain(*example))
     return "".join(f"\n  {line}" for line in lines)
 
 

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from numpy.typing import DTypeLike, NDArray
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import default_collate
 
-from onecopy.datasets.tree import read_as
+from onecopy.fill.read_ahead import ReadAhead
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import GeneratorWatch
-from onecopy.loader.batching.batch import Batch
+from onecopy.loader.batching.batch import BatchWriter
+from onecopy.loader.batching.batch_columns import BatchMemory
 from onecopy.loader.batching.collating import collate
-from onecopy.loader.batching.columns import BatchMemory
-from onecopy.loader.batching.plan import Plan
-from onecopy.loader.batching.read_ahead import ReadAhead
-from onecopy.loader.batching.readers import FusingReader, Pipelines, finished
-from onecopy.loader.batching.task import Task
-from onecopy.loader.batching.user_datasets import FusedAttributes
+from onecopy.loader.batching.fusing import FusedAttributes, Pipelines
+from onecopy.loader.batching.lazy_samples import finished
+from onecopy.loader.batching.readers import BatchReads, Miss, SampleReader, read_ahead
+from onecopy.loader.batching.routes import Routes
+from onecopy.loader.batching.task import BatchTask
 from onecopy.transforms.random_source import RandomSource
 from onecopy.workers.worker import check_cancelled, result_array
 
@@ -41,9 +42,12 @@ class BatchMaker:
     is_batched: bool
     pipelines: Pipelines
     memory: BatchMemory
+    _key: bytes | None = None  # of the pass that `_routes` are for
 
-    def __call__(self, task: Task) -> Any:
+    def __call__(self, task: BatchTask) -> Any:
         """Make a batch. All that it draws follows from the task, whichever process makes it."""
+        if task.key != self._key:
+            self._key, self._routes = task.key, Routes(self.dataset, self.pipelines)
         random = RandomSource(task.key, task.position)
         random.seed_globals()
         if self._generators:
@@ -51,7 +55,7 @@ class BatchMaker:
         with self._fused.in_place():
             return self._batch(task) if self.is_batched else self.collate_fn(self.dataset[task.indices[0]])
 
-    def inline(self, task: Task) -> Any:
+    def inline(self, task: BatchTask) -> Any:
         """Make a batch in the training process, whose own sequences of random numbers go on."""
         with GeneratorWatch(), self._generators.restored():
             return self(task)
@@ -60,51 +64,33 @@ class BatchMaker:
         if "_ahead" in vars(self):
             self._ahead.close()
 
-    def _batch(self, task: Task) -> Any:
+    def _batch(self, task: BatchTask) -> Any:
         count = len(task.indices)
-        if self._reads_batches:
+        if self._routes.reads_batches:
             return collate(self.collate_fn, self.dataset.__getitems__(task.indices))
         if self.collate_fn is default_collate:
-            batch = Batch(count, self.memory)
+            batch = BatchWriter(count, self.memory)
             self._read(task, batch.put)
             return batch.finish()
         samples: list[Any] = [None] * count
         self._read(task, lambda position, sample: samples.__setitem__(position, finished(sample)))
         return collate(self.collate_fn, samples)
 
-    def _read(self, task: Task, put: Callable[[int, Any], None]) -> None:
-        reader, reads = (
-            FusingReader(self.pipelines, self._ahead),
-            self._ahead.start(self.dataset, task.indices),
-        )
-        try:
-            for position, index in enumerate(task.indices):
+    def _read(self, task: BatchTask, put: Callable[[int, Any], None]) -> None:
+        with closing(BatchReads(task, self._routes, self._ahead)) as reads:
+            reader = SampleReader(reads)
+            for position in range(len(task.indices)):
                 check_cancelled()
-                reader.give(partial(put, position), self.dataset, index, task.key, task.position + position)
-        finally:
-            self._ahead.forget(reads)
+                reader.give(position, put)
 
     @cached_property
-    def _plan(self) -> Plan:
-        return Plan(self.dataset, self.pipelines)
-
-    @cached_property
-    def _reads_batches(self) -> bool:
-        """Tell whether the user's dataset has a `__getitems__` that `DataLoader` would reach."""
-        dataset = self.dataset
-        while read_as(dataset) is Subset:
-            dataset = dataset.dataset
-        return read_as(dataset) is None and bool(getattr(dataset, "__getitems__", None))
-
-    @cached_property
-    def _ahead(self) -> ReadAhead:
-        return ReadAhead(self._plan.caches)
+    def _ahead(self) -> ReadAhead[Miss]:
+        return read_ahead()
 
     @cached_property
     def _fused(self) -> FusedAttributes:
-        return FusedAttributes(
-            self._plan.user_datasets if self.is_batched else [self.dataset], self.pipelines
-        )
+        users = [route.leaf for route in self._routes.all if route.is_users]
+        return FusedAttributes(users if self.is_batched else [self.dataset], self.pipelines)
 
     @cached_property
     def _generators(self) -> PrivateGenerators:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
 from onecopy.errors import SampleError
-from onecopy.loader.batching.batch import Batch
-from onecopy.loader.batching.columns import BatchMemory
-from onecopy.loader.batching.plan import Plan
-from onecopy.loader.batching.read_ahead import ReadAhead
-from onecopy.loader.batching.readers import FusingReader, NotOnThreads, ThreadReader
+from onecopy.loader.batching.batch import BatchWriter
+from onecopy.loader.batching.batch_columns import BatchMemory
+from onecopy.loader.batching.readers import BatchReads, Detour, SampleReader, ThreadReader, read_ahead
+from onecopy.loader.batching.routes import Routes
 from onecopy.loader.batching.tables.drawing import Tables
-from onecopy.loader.batching.tables.rendering import Table, TableBatch
-from onecopy.loader.batching.task import Task
+from onecopy.loader.batching.tables.rendering import RenderTable, TableBatch
+from onecopy.loader.batching.task import BatchTask
 from onecopy.system.threads import ThreadPool
 from onecopy.transforms.imaging.decode import DecodeError
 from onecopy.transforms.random_source import RandomSource
@@ -35,18 +35,19 @@ Job = Callable[[], Any]  # Waits for a batch that is under way and returns it. T
 class ThreadedBatches:
     """The batches of one pass. With no threads, each is made when it is asked for."""
 
-    def __init__(self, plan: Plan, threads: int, memory: BatchMemory, timeout: float) -> None:
-        self._plan = plan
+    def __init__(self, routes: Routes, threads: int, memory: BatchMemory, timeout: float) -> None:
+        self._routes = routes
         self._memory = memory
         self._timeout = timeout or None
         self._threads = threads
         self._pool = ThreadPool(1)
-        self._ahead = ReadAhead(plan.caches)
-        self._tables = Tables(plan)
+        self._ahead = read_ahead()
+        self._tables = Tables(routes)
+        self._has_target_transforms = any(route.target_transform is not None for route in routes.all)
 
-    def jobs(self, tasks: Iterator[Task]) -> Iterator[Job]:
+    def jobs(self, tasks: Iterator[BatchTask]) -> Iterator[Job]:
         """Start each task's batch as its job is taken."""
-        group: list[Task] = []
+        group: list[BatchTask] = []
         samples = 0
         try:
             for task in tasks:
@@ -65,7 +66,7 @@ class ThreadedBatches:
         self._ahead.close()
         self._pool.close()
 
-    def _start(self, tasks: list[Task]) -> Iterator[Job]:
+    def _start(self, tasks: list[BatchTask]) -> Iterator[Job]:
         table = self._tables.of(tasks) if tasks and tasks[-1].indices else None
         start = 0
         for task in tasks:
@@ -77,7 +78,7 @@ class ThreadedBatches:
                 yield self._one_by_one(task)
             start += len(task.indices)
 
-    def _from_table(self, task: Task, table: Table, start: int) -> Job:
+    def _from_table(self, task: BatchTask, table: RenderTable, start: int) -> Job:
         batch = TableBatch(table, start, start + len(task.indices), self._memory, self._threads)
         if not batch.is_short:
             self._pool.grow(self._threads)
@@ -86,59 +87,55 @@ class ThreadedBatches:
         def finish() -> Any:
             if not all(results()):  # Only a dataset can name the file that failed, or substitute another.
                 return self._one_by_one(task)()
-            if not table.has_pending_labels:
+            if not table.has_target_transforms:
                 return batch.finish()
             with RandomSource(task.key, task.position).lending_globals():
                 return batch.finish()
 
         return finish
 
-    def _one_by_one(self, task: Task) -> Job:
+    def _one_by_one(self, task: BatchTask) -> Job:
         count = len(task.indices)
-        batch, reads = Batch(count, self._memory), self._ahead.start(self._plan.dataset, task.indices)
+        batch, reads = BatchWriter(count, self._memory), BatchReads(task, self._routes, self._ahead)
         size = max(1, min(CHUNK, -(-count // max(1, self._threads))))
         results = self._spread(
             [
-                partial(self._read, task, batch, range(at, min(at + size, count)))
+                partial(self._read, reads, batch, range(at, min(at + size, count)))
                 for at in range(0, count, size)
             ]
         )
 
         def finish() -> Any:
-            try:
-                return self._finish(task, batch, [position for left in results() for position in left])
-            finally:
-                self._ahead.forget(reads)
+            with closing(reads):
+                return self._finish(reads, batch, [position for left in results() for position in left])
 
         return finish
 
-    def _read(self, task: Task, batch: Batch, positions: range) -> list[int]:
+    def _read(self, reads: BatchReads, batch: BatchWriter, positions: range) -> list[int]:
         """Read samples into their batch, and return the positions of those that a thread cannot."""
-        reader, dataset, left = ThreadReader(self._plan.pipelines, self._ahead), self._plan.dataset, []
+        reader, left = ThreadReader(reads), []
         for position in positions:
             if self._pool.closed:
                 break
-            reader.random = RandomSource(task.key, task.position + position)
             try:
-                batch.put(position, reader.read(dataset, task.indices[position]))
-            except (NotOnThreads, DecodeError):
+                batch.put(position, reader.read(position))
+            except (Detour, DecodeError):
                 left.append(position)
             if position == positions.start:
                 helpful = 1 + (reader.work_bytes + batch.sample_bytes) // _BYTES_PER_THREAD
                 self._pool.grow(min(helpful, self._threads))
         return left
 
-    def _finish(self, task: Task, batch: Batch, left: list[int]) -> Any:
+    def _finish(self, reads: BatchReads, batch: BatchWriter, left: list[int]) -> Any:
         """Run what needs the user's code."""
-        if left or batch.has_pending_labels:
-            reader = FusingReader(self._plan.pipelines, self._ahead)
-            with RandomSource(task.key, task.position).lending_globals():
-                for at in left:
-                    index = task.indices[at]
-                    reader.give(
-                        partial(batch.put, at), self._plan.dataset, index, task.key, task.position + at
-                    )
-                batch.transform_labels()
+        if left or self._has_target_transforms:
+            reader, whole = SampleReader(reads), set(left)
+            with reads.random(0).lending_globals():
+                for position, address in enumerate(reads.addresses):
+                    if position in whole:
+                        reader.give(position, batch.put)
+                    elif address and (transform := address[0].target_transform) is not None:
+                        batch.put_label(position, transform(*address[2]))
         return batch.finish()
 
     def _spread(self, calls: Sequence[Callable[[], T]], on_threads: bool = True) -> Callable[[], list[T]]:

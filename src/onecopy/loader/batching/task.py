@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 
-class Task(NamedTuple):
+class BatchTask(NamedTuple):
     """One batch to make."""
 
     indices: list[Any]

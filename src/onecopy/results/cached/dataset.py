@@ -15,7 +15,7 @@ from onecopy.datasets.failures import check_on_error, read_or_substitute
 from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.image_store import Size
 from onecopy.datasets.leaf import CachedLeaf, Transform, check_index
-from onecopy.datasets.reader import Reader, current_reader
+from onecopy.datasets.stages import SampleStage, Stage, TransformStage, current_caller, run_stages
 from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError, warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.placement import Placement
@@ -27,7 +27,7 @@ from onecopy.results.cached.opening import open_sources
 from onecopy.results.cached.source import SourceOptions
 from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES, with_attribute
 from onecopy.results.images import ResultImages
-from onecopy.samples import Source, check_callable, transform_first
+from onecopy.samples import Source, check_callable
 from onecopy.stored_names import public
 
 MAX_NAME_CHARACTERS = 200
@@ -67,23 +67,21 @@ class CachedDataset(tree.Wrapper):
         return len(self._inner)
 
     def __getitem__(self, index: int) -> Any:
-        return self._read_through(current_reader.get(), index)
-
-    def _read_through(self, reader: Reader, index: int) -> Any:
         inner = self._inner
         index = check_index(index, len(inner))
         if self._on_error == "substitute":
-            sample = read_or_substitute(partial(reader.read, inner), index, len(inner))
+            sample = read_or_substitute(inner.__getitem__, index, len(inner))
         else:
-            sample = reader.read(inner, index)
-        if self._transform is not None and not self._leaves_call_it and sample is not None:
-            sample = transform_first(sample, partial(reader.transform, self._transform))
-        if self._sample_transform is not None:
-            sample = reader.call("sample_transform=", self._sample_transform, sample)
-        return sample
+            sample = inner[index]
+        return run_stages(self._stages(), sample, index, current_caller.get())
 
-    def _after_cache(self) -> list[Transform]:
-        return [] if self._transform is None or self._leaves_call_it else [self._transform]
+    def _stages(self) -> list[Stage]:
+        stages: list[Stage] = []
+        if self._transform is not None and not self._leaves_call_it:
+            stages.append(TransformStage(self._transform))
+        if self._sample_transform is not None:
+            stages.append(SampleStage(self._sample_transform))
+        return stages
 
     def with_transform(
         self, transform: Transform | None, *, sample_transform: Transform | None = _SAME

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from onecopy.datasets.leaf import CachedLeaf, Transform, check_index
-from onecopy.datasets.reader import Reader, current_reader
+from onecopy.datasets.leaf import CachedLeaf, check_index
+from onecopy.datasets.stages import Caller, Stage, TransformStage, current_caller, run_stages
 from onecopy.errors import RandomSourceError
 from onecopy.identity.probes import probe_indices
 from onecopy.results.cached.source import SourceCache
@@ -35,33 +35,17 @@ class CachedSource(CachedLeaf):
         return split if split is not None and split.point.is_random else None
 
     def __getitem__(self, index: int) -> Any:
-        return self._read_through(current_reader.get(), index)
-
-    def _after_cache(self) -> list[Transform]:
-        return [] if self.split is None else [self.split.after]
-
-    def _read_through(self, reader: Reader, index: int) -> Any:
         if type(index) is not int or not 0 <= index < self._length:
             index = check_index(index, self._length)
-        cache = self._machine_cache
         if not index:  # Once an epoch is enough, and costs the other hits nothing.
-            cache.warn_of_edits()
-        record = reader.load(cache, index)
+            self._machine_cache.warn_of_edits()
+        return run_stages(self._stages(), self._machine_cache.load(index), index, current_caller.get())
+
+    def _stages(self) -> list[Stage]:
+        cache = self._machine_cache
         if cache.split is None:
-            return record
-        if type(record) is not AsWritten:
-            if self.split is None:
-                return cache.split.skip(record)
-            sample = self.split.finish(reader, record)
-            if type(sample) is not Replay:
-                return sample
-            return reader.call("__getitem__", partial(cache.replay, index, sample.error), sample.result)
-        if record.is_transformed and self.split is not cache.split:
-            raise RandomSourceError(
-                f"{cache.describe(index)} cannot be read without the source's own transform.",
-                remedy="Assign the other transform to a copy of the dataset, in place of with_transform().",
-            )
-        return record.sample
+            return []
+        return [SkipStage(cache, cache.split) if self.split is None else SplitStage(cache, self.split)]
 
     def _portable_facts(self) -> dict[str, object]:
         cache = self._machine_cache
@@ -80,3 +64,45 @@ class CachedSource(CachedLeaf):
         if self.random_split:
             twin.split = None
         return twin
+
+
+class SplitStage(TransformStage):
+    """Makes a sample of a record, by the steps that were split off the source's transform."""
+
+    def __init__(self, cache: SourceCache, split: Split) -> None:
+        self.transform = split.after
+        self._cache, self._split = cache, split
+
+    def arguments(self, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._split.arguments(sample)
+
+    def with_result(self, sample: Any, result: object) -> Any:
+        return self._split.with_result(sample, result)
+
+    def run(self, sample: Any, slot: int, caller: Caller) -> Any:
+        if type(sample) is AsWritten:
+            return sample.sample if self._split is self._cache.split else _bare(sample, self._cache, slot)
+        sample = self._split.finish(sample, caller)
+        if type(sample) is not Replay:
+            return sample
+        return caller.call(partial(self._cache.replay, slot, sample.error), sample.result)
+
+
+class SkipStage(Stage):
+    """Makes a sample of a record, without the steps that were split off."""
+
+    def __init__(self, cache: SourceCache, split: Split) -> None:
+        self._cache, self._split = cache, split
+
+    def run(self, sample: Any, slot: int, caller: Caller) -> Any:
+        return _bare(sample, self._cache, slot) if type(sample) is AsWritten else self._split.skip(sample)
+
+
+def _bare(record: AsWritten, cache: SourceCache, slot: int) -> Any:
+    """Return a sample that could not be split, unless the source's own transform has run on it."""
+    if record.is_transformed:
+        raise RandomSourceError(
+            f"{cache.describe(slot)} cannot be read without the source's own transform.",
+            remedy="Assign the other transform to a copy of the dataset, in place of with_transform().",
+        )
+    return record.sample

@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 from onecopy.attributes import attributes
-from onecopy.datasets.reader import AS_WRITTEN
 from onecopy.errors import UnsupportedError
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.unseeded import ThoroughDrawWatch
@@ -176,7 +175,7 @@ class Prober:
         """Complete a record after another sample has been loaded, as a hit will. Tell if that read files."""
         with GeneratorWatch():
             record, before = as_stored(record), bytes_moved().read
-            sample = split.finish(AS_WRITTEN, record)
+            sample = split.finish(record)
         reads_files = bytes_moved().read - before > OWN_BYTES
         if not split.point.is_random and (
             type(sample) is Replay or fingerprint(as_stored(sample)) != self._samples[index].digest

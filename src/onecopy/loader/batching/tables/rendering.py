@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
+from onecopy.datasets.stages import Transform
+from onecopy.loader.batching.batch_columns import BatchMemory, ImageColumn
 from onecopy.loader.batching.collating import collate
-from onecopy.loader.batching.columns import BatchMemory, ImageColumn
-from onecopy.loader.batching.readers import PendingLabel
 from onecopy.memory.libc import Bytes
 from onecopy.samples import Path, replace_at
 from onecopy.transforms.imaging.forms import ImageType
@@ -25,33 +25,32 @@ _LEAST_CALL_NANOSECONDS = 400_000  # Handing a shorter call to a thread costs mo
 _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_ENCODED_BYTE = 0.5, 8
 
 
-class Source(NamedTuple):
+class TablePart(NamedTuple):
     """One cache's part in a table."""
 
     mapping: Bytes
+    target_transform: Transform | None
     image_type: ImageType  # after the transform
     size: tuple[int, int]  # likewise
     paths: tuple[Path, ...]  # to the image in a sample, and then to its mask if it has one
     mask: tuple[tuple[int, ...], np.dtype[Any]] | None = None  # its shape and dtype, after the transform
 
-    def fits(self, other: Source) -> bool:
+    def fits(self, other: TablePart) -> bool:
         ours, theirs = self.image_type, other.image_type
-        return (ours.channels, ours.dtype, *self[2:]) == (theirs.channels, theirs.dtype, *other[2:])
+        return (ours.channels, ours.dtype, *self[3:]) == (theirs.channels, theirs.dtype, *other[3:])
 
 
-class Table:
-    def __init__(self, rows: NDArray[np.void], sources: list[Source], rests: list[Any]) -> None:
+class RenderTable:
+    def __init__(self, rows: NDArray[np.void], sources: list[TablePart], rests: list[Any]) -> None:
         self.rows = rows  # for each sample, that of its image and then that of its mask
         self.sources = sources
         self.rests = rests  # each sample, with a placeholder for its image
         self.encoded_bytes = int(rows["nbytes"].sum()) // len(rows)  # of a mean image
         self.labels: NDArray[np.int64] | None = None  # if each sample is an image and an int
-        self.has_pending_labels = False
+        self.has_target_transforms = any(source.target_transform is not None for source in sources)
         if sources[0].paths == ((0,),) and set(map(type, rests)) <= {tuple, list}:
             lasts = [rest[-1] for rest in rests]
-            kinds = set(map(type, lasts))
-            self.has_pending_labels = PendingLabel in kinds
-            if kinds == {int} and set(map(len, rests)) == {2}:
+            if set(map(type, lasts)) == {int} and set(map(len, rests)) == {2}:
                 with suppress(OverflowError):
                     self.labels = np.array(lasts, np.int64)
 
@@ -59,7 +58,7 @@ class Table:
 class TableBatch:
     """The samples from `start` to `stop`. It is whole once each of `calls` has returned True."""
 
-    def __init__(self, table: Table, start: int, stop: int, memory: BatchMemory, threads: int) -> None:
+    def __init__(self, table: RenderTable, start: int, stop: int, memory: BatchMemory, threads: int) -> None:
         first, rows = table.sources[0], table.rows[start:stop]
         self._table, self._part = table, slice(start, stop)
         self._column = column = ImageColumn(first.image_type, *first.size, len(rows), memory)
@@ -83,11 +82,14 @@ class TableBatch:
         paths = table.sources[0].paths
         if paths == ((),):
             return images
-        if table.labels is not None:
+        if table.labels is not None and not table.has_target_transforms:
             return [images, torch.from_numpy(table.labels[self._part].copy())]
         rests = table.rests[self._part]
-        if table.has_pending_labels:
-            rests = [(rest[0], rest[1].real()) if type(rest[-1]) is PendingLabel else rest for rest in rests]
+        if table.has_target_transforms:
+            transforms = (
+                table.sources[n].target_transform for n in table.rows["source"][self._part, 0].tolist()
+            )
+            rests = [rest if own is None else (rest[0], own(rest[1])) for rest, own in zip(rests, transforms)]
         batch = replace_at(collate(default_collate, rests), paths[0], images)
         return replace_at(batch, paths[1], self._masks[1]) if self._masks else batch
 
@@ -102,7 +104,7 @@ class TableBatch:
                 return False
         return True
 
-    def _render_from(self, source: Source, rows: NDArray[np.void]) -> bool:
+    def _render_from(self, source: TablePart, rows: NDArray[np.void]) -> bool:
         if self._masks:
             _render_masks(rows[:, 1], source.mapping, self._masks[0])
         return self._column.render(rows[:, 0], source.mapping, source.image_type.floats)

@@ -23,7 +23,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from onecopy.datasets.reader import Reader
+from onecopy.datasets.stages import AS_WRITTEN, Caller
 from onecopy.memory import codec
 from onecopy.memory.codec import as_stored
 from onecopy.results.cached.split.placeholders import (
@@ -191,21 +191,28 @@ class Split:
         """Return the record of a sample."""
         return Load(self.point.outlines, self.prepare).run(view, index).laid_out(self.point.layout)
 
-    def finish(self, reader: Reader, stored: Any) -> Any:
+    def finish(self, stored: Any, caller: Caller = AS_WRITTEN) -> Any:
         """Return the sample, or a `Replay` if only the source's own code can tell what the sample is."""
-        layout = self.point.layout
+        positional, named = self.arguments(stored)
         try:
-            if layout == "any":
-                result = reader.transform(self.after, *stored[0], **stored[1])
-            else:
-                result = reader.transform(self.after, stored if layout == "whole" else stored[0])
+            result = caller.transform(self.after, *positional, **named)
         except Exception as error:  # Many sources catch it, and give another sample.
             return Replay(error=error)
-        if result is None or (layout == "any" and not _fits(result, stored)):
+        if result is None or (self.point.layout == "any" and not _fits(result, stored)):
             return Replay(result)
-        if layout == "any":
+        return self.with_result(stored, result)
+
+    def arguments(self, stored: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the positional and the named arguments of the steps after the cache."""
+        if self.point.layout == "any":
+            return stored[0], stored[1]
+        return (stored if self.point.layout == "whole" else stored[0],), {}
+
+    def with_result(self, stored: Any, result: object) -> Any:
+        """Return the sample in which the steps after the cache gave `result`."""
+        if self.point.layout == "any":
             return place(result, stored[2], stored[3])
-        return result if layout == "whole" else replace_first(stored, result)
+        return result if self.point.layout == "whole" else replace_first(stored, result)
 
     def skip(self, stored: Any) -> Any:
         """Return the sample as if the steps after the cache gave back their arguments."""

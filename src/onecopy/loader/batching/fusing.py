@@ -1,4 +1,4 @@
-"""Fusing the transforms of datasets that have their own `__getitem__`."""
+"""Compiling a pass's transforms, and fusing them in datasets that are read as written."""
 
 from __future__ import annotations
 
@@ -9,15 +9,37 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from onecopy.attributes import is_a
-from onecopy.datasets.leaf import Readable
-from onecopy.datasets.reader import Reader, current_reader
+from onecopy.datasets.leaf import StagedDataset
+from onecopy.datasets.stages import Caller, Transform, current_caller
 from onecopy.identity.draws.generators import names_in
-from onecopy.loader.batching.readers import Pipelines, Transform
+from onecopy.loader.batching.lazy_samples import finished
 from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES
 from onecopy.transforms.fused import fuse, unfused
+from onecopy.transforms.pipeline import Pipeline
+from onecopy.transforms.random_source import RandomSource
 from onecopy.transforms.wrappers import can_tell_stand_ins, code_of
 
 Attribute = tuple[dict[str, Any], str, Transform]  # a dataset's attributes, a name among them, and its value
+
+
+class Pipelines:
+    """Each transform, compiled once. One that a whole pass has not used is forgotten."""
+
+    def __init__(self) -> None:
+        self._used: dict[int, Pipeline] = {}  # by the id of the transform, which the pipeline keeps alive
+        self._unused: dict[int, Pipeline] = {}
+
+    def of(self, transform: Transform) -> Pipeline:
+        key = id(transform)
+        if key not in self._used:
+            self._used[key] = self._unused.get(key) or Pipeline(transform)
+        return self._used[key]
+
+    def begin_pass(self) -> None:
+        self._used, self._unused = {}, self._used
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pipelines, ()
 
 
 def transforms_in(datasets: Iterable[object]) -> Iterator[Attribute]:
@@ -35,28 +57,39 @@ def transforms_in(datasets: Iterable[object]) -> Iterator[Attribute]:
             ):
                 yield attributes, name, attributes[name]
         # What a cache's source makes is stored, and must not depend on which loader asked first.
-        for value in () if is_a(dataset, Readable) else attributes.values():
+        for value in () if is_a(dataset, StagedDataset) else attributes.values():
             items = value if type(value) in (list, tuple) and value and is_a(value[0], Dataset) else (value,)
             pending += [item for item in items if is_a(item, Dataset)]
 
 
-class _InnerReader(Reader):
-    """For a dataset of ours that the user's code reads: it gets real images, from the usual generators."""
+class FusingCaller(Caller):
+    """For `dataset[index]`: it gives real images. Without `random` it draws from the global generators."""
 
-    def __init__(self, pipelines: Pipelines) -> None:
-        self._pipelines = pipelines
+    def __init__(self, pipelines: Pipelines, random: RandomSource | None = None) -> None:
+        self._pipelines, self._random = pipelines, random
 
     def transform(self, transform: Transform, /, *arguments: object, **named: object) -> Any:
-        return self._pipelines.of(transform)(*arguments, **named)
+        pipeline = self._pipelines.of(transform)
+        if self._random is None:
+            return pipeline(*arguments, **named)
+        return finished(pipeline.run(self._random, *arguments, **named))
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        token = current_caller.set(self)
+        try:
+            yield
+        finally:
+            current_caller.reset(token)
 
 
 class FusedAttributes:
-    """The fused twins of such transforms, which take their places while a batch is made."""
+    """Fused twins of the transforms in the user's datasets, which take their places for one batch."""
 
     def __init__(self, datasets: Iterable[object], pipelines: Pipelines) -> None:
         found = [each for each in transforms_in(datasets) if unfused(each[2]) is each[2]]
         distinct = {id(value): value for _, _, value in found if pipelines.of(value).fuses}
-        self._reader = _InnerReader(pipelines)
+        self._caller = FusingCaller(pipelines)
         self._twins = {key: fuse(value) for key, value in distinct.items()}
         self._attributes = [each for each in found if id(each[2]) in distinct]
 
@@ -65,11 +98,10 @@ class FusedAttributes:
         for attributes, name, value in self._attributes:
             if attributes.get(name) is value:
                 attributes[name] = self._twins[id(value)]
-        token = current_reader.set(self._reader)
         try:
-            yield
+            with self._caller.in_place():
+                yield
         finally:
-            current_reader.reset(token)
             for attributes, name, value in self._attributes:
                 if attributes.get(name) is self._twins[id(value)]:
                     attributes[name] = value

@@ -9,53 +9,54 @@ from numpy.typing import NDArray
 
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.image_store import PIXELS_OFFSET
-from onecopy.datasets.leaf import CachedLeaf, Indices
+from onecopy.datasets.leaf import Indices
 from onecopy.loader.batching.batch import PLACED
-from onecopy.loader.batching.plan import Route
-from onecopy.loader.batching.tables.records import FIELDS, Form, Record, record_of
+from onecopy.loader.batching.routes import Route
+from onecopy.loader.batching.tables.record_images import FIELDS, RecordImages, SampleForm, images_in
 from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.log import Located
+from onecopy.samples import leaves_of
 from onecopy.transforms.imaging import jpeg
-from onecopy.transforms.imaging.forms import RGB
+from onecopy.transforms.imaging.forms import RGB, ImageType
 from onecopy.transforms.imaging.render import ROW
+from onecopy.transforms.sample import describe
 
 _MOST_REMEMBERED = 4096
 _MOST_REMEMBERED_BYTES = 1024  # of one pickle
 
 
-class Layout(NamedTuple):
+class FoundImages(NamedTuple):
     mapping: Bytes
     rows: NDArray[np.void]  # For each sample, the source of its image and, if it has one, of its mask.
-    form: Form
+    form: SampleForm
     rests: list[Any]  # each sample, with `PLACED` for those
 
 
-class Layouts:
-    """Finds the images of one leaf."""
+def has_images(route: Route) -> bool:
+    """Tell whether a route's cache holds 8-bit images, in a form that `ImageFinder` knows."""
+    if isinstance(route.cache, ImageCache):
+        return route.cache.thread_safe
+    return any(isinstance(describe(leaf), ImageType) for leaf in leaves_of(route.example))
+
+
+class ImageFinder:
+    """Finds the images of one route."""
 
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._leaf: CachedLeaf = route.leaf
+        self._cache: Any = route.cache
         # Most samples of a classification data set have one of a few pickles: a size and a label.
-        self._by_pickle: dict[bytes, Record] = {}
+        self._by_pickle: dict[bytes, RecordImages] = {}
 
-    def of(self, indices: Indices) -> Layout | None:
+    def find(self, slots: Indices, labels: list[Any] | None) -> FoundImages | None:
         """Return None unless every sample is cached, and all have one form. May raise `Unfit`."""
-        cache, slots = self._leaf._machine_cache, self._leaf._slots(indices)
-        if slots is None or len(slots) != len(indices):
+        if slots.min() < 0 or (located := self._cache.store.locate(slots)).lengths.min() < 0:
             return None
-        located = cache.store.locate(slots)
-        if located.lengths.min() < 0:
-            return None
-        if isinstance(cache, ImageCache):
-            return self._of_files(cache, located, indices)
-        return self._of_samples(located, slots)
+        return self._of_samples(located, slots) if labels is None else self._of_files(located, labels)
 
-    def _of_files(self, cache: ImageCache, located: Located, indices: Indices) -> Layout | None:
+    def _of_files(self, located: Located, labels: list[Any]) -> FoundImages | None:
         mapping, offsets, lengths = located
-        rows, store = np.zeros(len(offsets), ROW), cache.image_store
-        if (labels := self._leaf._batch_labels(indices)) is None:
-            return None
+        rows, store = np.zeros(len(offsets), ROW), self._cache.image_store
         if store.store == "pixels":
             sizes = mapping.view(np.uint32)[offsets[:, None] // 4 + (0, 1)]
             rows["offset"], rows["stride"] = offsets + PIXELS_OFFSET, 3 * sizes[:, 1]
@@ -67,10 +68,11 @@ class Layouts:
         if not sizes.all():
             return None
         rows["height"], rows["width"] = sizes.T
-        labels = labels.tolist() if isinstance(labels, np.ndarray) else labels
-        return Layout(mapping, rows[:, None], Form(RGB, ((0,),)), [(PLACED, label) for label in labels])
+        return FoundImages(
+            mapping, rows[:, None], SampleForm(RGB, ((0,),)), [(PLACED, label) for label in labels]
+        )
 
-    def _of_samples(self, located: Located, slots: Indices) -> Layout | None:
+    def _of_samples(self, located: Located, slots: Indices) -> FoundImages | None:
         mapping, offsets, lengths = located
         memory, known = mapping.data, self._by_pickle
         starts = offsets + mapping.view(np.int64)[offsets // 8]  # of the pickles, as `codec` lays them out
@@ -81,7 +83,7 @@ class Layouts:
         records: list[Any] = list(map(known.get, pickles))
         for at in [at for at, record in enumerate(records) if record is None]:
             payload = mapping[offsets[at] : offsets[at] + lengths[at]]
-            records[at] = record = known.get(pickles[at]) or record_of(self._route, int(slots[at]), payload)
+            records[at] = record = known.get(pickles[at]) or images_in(self._route, int(slots[at]), payload)
             if record.is_constant and pickles[at] and len(known) < _MOST_REMEMBERED:
                 known[pickles[at]] = record
         places, forms, rests, _ = zip(*records)
@@ -92,4 +94,4 @@ class Layouts:
         for at, name in enumerate(FIELDS):
             rows[name] = values[..., at]
         rows["offset"] += offsets[:, None]
-        return Layout(mapping, rows, forms[0], list(rests))
+        return FoundImages(mapping, rows, forms[0], list(rests))

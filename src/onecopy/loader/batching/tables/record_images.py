@@ -11,13 +11,12 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from onecopy.datasets.reader import Reader
-from onecopy.datasets.sample_cache import SampleCache
+from onecopy.datasets.stages import TransformStage
 from onecopy.loader.batching.batch import PLACED
-from onecopy.loader.batching.plan import Route
-from onecopy.loader.batching.readers import OpaqueSample, Transform, with_lazy_images
+from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
+from onecopy.loader.batching.routes import Route
 from onecopy.memory.libc import Bytes
-from onecopy.samples import SCALARS, Path, items_of, replace_at, transform_first
+from onecopy.samples import SCALARS, Path, items_of, replace_at
 from onecopy.system.torch_internals import as_plain_tensors
 from onecopy.transforms.imaging.decode import Jpeg
 from onecopy.transforms.imaging.forms import ImageType, image_type_of
@@ -27,9 +26,10 @@ FIELDS = ("offset", "nbytes", "height", "width", "stride", "pixel_stride", "chan
 _pack_fields = struct.Struct(f"{len(FIELDS)}q").pack
 _MOST_LEAVES = 256  # A table holds the rests of many batches, which no bound on bytes counts.
 _IMAGE, _MASK = object(), object()  # They stand for a transform's results.
+_NO_TRANSFORM = TransformStage(lambda image: image)
 
 
-class Form(NamedTuple):
+class SampleForm(NamedTuple):
     """What the samples of a table have in common."""
 
     image_type: ImageType  # as it is stored
@@ -37,9 +37,9 @@ class Form(NamedTuple):
     mask_axes: tuple[int, ...] = ()  # a mask's shape before its height and width
 
 
-class Record(NamedTuple):
+class RecordImages(NamedTuple):
     places: bytes  # `FIELDS` for each of `form.paths`, with the offset counted from the start of the payload
-    form: Form
+    form: SampleForm
     rest: Any  # the sample, with `PLACED` at those paths
     is_constant: bool  # whether every record with this pickle is the same, but for its pixels
 
@@ -48,13 +48,22 @@ class Unfit(Exception):
     """A table cannot hold the sample."""
 
 
-def record_of(route: Route, slot: int, payload: Bytes) -> Record:
+def images_in(route: Route, slot: int, payload: Bytes) -> RecordImages:
+    first, *later = route.transforms or [_NO_TRANSFORM]
     try:
-        reader = _Marking(route, route.leaf._machine_cache.decode_lazily(slot, payload))
-    except OpaqueSample:
+        sample = route.before_transforms(with_lazy_images(route.cache.decode_lazily(slot, payload)), slot)  # type: ignore[union-attr]
+        arguments, named = first.arguments(sample)
+        sample = first.with_result(sample, _IMAGE if len(arguments) == 1 else (_IMAGE, _MASK))
+    except (
+        OpaqueSample,
+        LookupError,
+        TypeError,
+    ):  # The source may take a part of a result, which is no image.
         raise Unfit from None
-    sample = reader.sample()
-    image_type, sources, mask_axes = _sources(*reader.arguments)
+    is_chain = not later or (len(arguments) == 1 and later[0].arguments(sample)[0][0] is _IMAGE)
+    if named or len(arguments) not in (1, 2) or not is_chain:
+        raise Unfit
+    image_type, sources, mask_axes = _sources(*arguments)
     places = b"".join(_place(source, payload) for source in sources)
     leaves = list(islice(_leaves_with_paths(sample), _MOST_LEAVES))
     paths = [[path for path, leaf in leaves if leaf is mark] for mark in (_IMAGE, _MASK)[: len(sources)]]
@@ -66,46 +75,9 @@ def record_of(route: Route, slot: int, payload: Bytes) -> Record:
         sample = replace_at(sample, path, PLACED)
     # The pickle holds neither the values of an array nor the size of a JPEG.
     is_constant = type(sources[0]) is not Jpeg and all(isinstance(leaf, np.generic) for leaf in others)
-    return Record(places, Form(image_type, tuple(path for (path,) in paths), mask_axes), sample, is_constant)
-
-
-class _Marking(Reader):
-    """Reads one stored sample, with marks in the places of what its transforms would give."""
-
-    def __init__(self, route: Route, stored: object) -> None:
-        self._chain = iter(route.chain)
-        self._stored = with_lazy_images(stored)
-        self.arguments: tuple[object, ...] = ()  # of the first transform
-
-    def sample(self) -> Any:
-        try:
-            sample = self.read(None, 0)
-        except TypeError:  # The source takes a part of a result, which is then no image.
-            raise Unfit from None
-        return sample if self.arguments else transform_first(sample, self._mark)
-
-    def read(self, dataset: Any, index: int) -> Any:
-        dataset = next(self._chain)
-        return dataset._read_through(self, len(dataset) - 1)  # Any index will do, but 0 costs some checks.
-
-    def load(self, cache: SampleCache, slot: int) -> Any:
-        return self._stored
-
-    def transform(self, transform: Transform, /, *arguments: object, **named: object) -> Any:
-        if named:
-            raise Unfit
-        return self._mark(*arguments)
-
-    def call(self, name: str, function: Transform, /, *arguments: object) -> Any:
-        raise Unfit
-
-    def _mark(self, *arguments: object) -> Any:
-        if not self.arguments and len(arguments) in (1, 2):
-            self.arguments = arguments
-            return _IMAGE if len(arguments) == 1 else (_IMAGE, _MASK)
-        if len(self.arguments) == len(arguments) == 1 and arguments[0] is _IMAGE:
-            return _IMAGE
-        raise Unfit
+    return RecordImages(
+        places, SampleForm(image_type, tuple(path for (path,) in paths), mask_axes), sample, is_constant
+    )
 
 
 def _sources(image: Any, *masks: Any) -> tuple[ImageType, list[Bytes | Jpeg], tuple[int, ...]]:

@@ -1,0 +1,61 @@
+"""Samples whose images are still the stored bytes, as they are until they are written to a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+
+from onecopy.memory.codec import Pixels
+from onecopy.memory.libc import Bytes
+from onecopy.samples import SCALARS, items_of, replace_at
+from onecopy.system.torch_internals import pytree_containers
+from onecopy.transforms import lazy_image
+from onecopy.transforms.imaging.decode import Jpeg
+from onecopy.transforms.imaging.forms import RGB, ImageType
+from onecopy.transforms.lazy_image import LazyImage
+
+# Collating copies these, so they may be views of the cache until then.
+_COPIED_TYPES = {np.ndarray, torch.Tensor, tv_tensors.Image, tv_tensors.Mask, tv_tensors.BoundingBoxes}
+
+
+class OpaqueSample(Exception):
+    """A stored sample holds an object in which an undecoded image, or a view of the cache, could hide."""
+
+
+def with_lazy_images(value: Any, info_of: Callable[[Bytes], dict[Any, Any]] | None = None) -> Any:
+    """Turn what `decode_lazily` gave into a sample for a pipeline. `info_of` reads a JPEG's metadata."""
+    kind = type(value)
+    if kind is Pixels:
+        channels = value.array.shape[2]
+        return LazyImage(value.array, RGB if channels == 3 else ImageType("pil", channels), value.info)
+    if kind is Jpeg:
+        return LazyImage(value, RGB, info_of(value.data) if info_of else None)
+    if kind is tuple or kind is list:
+        return kind([item if type(item) in SCALARS else with_lazy_images(item, info_of) for item in value])
+    if kind is dict:
+        return {key: with_lazy_images(item, info_of) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(with_lazy_images(item, info_of) for item in value)
+    if kind in SCALARS or isinstance(value, Image.Image | np.number | np.bool_ | bytes):
+        return value
+    if kind in _COPIED_TYPES and not (kind is np.ndarray and value.dtype.hasobject):
+        return value
+    raise OpaqueSample
+
+
+def finished(value: Any) -> Any:
+    """Return a sample with a real image in place of each lazy one. All else stays the very same object."""
+    kind = type(value)
+    if kind is LazyImage:
+        return value.finish()
+    if (items := items_of(value)) is None:
+        return lazy_image.finished(value) if kind in pytree_containers else value
+    for key, item in [(key, item) for key, item in items if type(item) not in SCALARS]:
+        if (real := finished(item)) is not item:
+            value = replace_at(value, (key,), real)
+    return value

@@ -1,0 +1,201 @@
+"""The route of each sample of a pass: its cache and its stages, and whether threads can follow it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DataLoader, Subset, default_collate
+
+from onecopy.datasets.images.cache import ImageCache
+from onecopy.datasets.leaf import CachedLeaf, Indices, StagedDataset
+from onecopy.datasets.sample_cache import SampleCache
+from onecopy.datasets.stages import AS_WRITTEN, LabelStage, SampleStage, TransformStage, run_stages
+from onecopy.datasets.tree import NO_INDICES, Branch, Wrapper, cached_branches, descend, machine_indices
+from onecopy.errors import OnecopyError
+from onecopy.loader.batching.fusing import Pipelines, transforms_in
+from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
+from onecopy.transforms.imaging.forms import RGB, ImageType
+from onecopy.transforms.pipeline import Pipeline
+from onecopy.transforms.sample import describe
+
+_SLOTS_TRIED = 64  # in the search for a cached sample
+_SAMPLES_CHECKED = 2000  # to tell whether nearly all are cached
+
+
+class Call(NamedTuple):
+    """A transform, and arguments of the types that it gets. An image may be given by its type alone."""
+
+    pipeline: Pipeline
+    arguments: tuple[Any, ...]
+    is_by_keyword: bool = False
+
+
+class Route:
+    """What one leaf and the wrappers around it declare when a pass begins."""
+
+    def __init__(self, branch: Branch, pipelines: Pipelines) -> None:
+        self.leaf = branch.dataset
+        self.is_users = branch.kind is None  # whether the leaf has its own `__getitem__`
+        self.substitutes = branch.substitutes
+        self.cache: SampleCache | None = None  # None where the user's own code does the reading
+        if not self.is_users and self.leaf._reads_its_cache():
+            self.cache = self.leaf._machine_cache
+        ours = branch.way[:-1] if self.is_users else branch.way
+        self.stages = [
+            stage for each in ours[::-1] if isinstance(each, StagedDataset) for stage in each._stages()
+        ]
+        self.transforms = [stage for stage in self.stages if isinstance(stage, TransformStage)]
+        self.target_transform = next(
+            (each.function for each in self.stages if type(each) is LabelStage), None
+        )
+        self._pipelines = pipelines
+
+    def before_transforms(self, stored: object, slot: int) -> Any:
+        """Return what the first transform's stage gets of a sample. It runs none of the user's code."""
+        own = [
+            each for each in self.stages if not isinstance(each, TransformStage | LabelStage | SampleStage)
+        ]
+        return run_stages(own, stored, slot, AS_WRITTEN)
+
+    @cached_property
+    def example(self) -> Any:
+        """One cached sample as the stages get it, or None. An RGB image is then supposed."""
+        cache = self.cache
+        if cache is None or (isinstance(cache, ImageCache) and cache.thread_safe):
+            return None
+        slots = np.linspace(0, len(cache.store) - 1, _SLOTS_TRIED).astype(np.int64)
+        for slot in slots[cache.store.cached(slots)].tolist():
+            if (payload := cache.store.view(slot)) is not None:
+                try:
+                    stored = with_lazy_images(cache.decode_lazily(slot, payload))
+                except OpaqueSample:
+                    stored = cache.decode(slot, payload.copy())
+                return (
+                    (stored, None) if isinstance(cache, ImageCache) else self.before_transforms(stored, slot)
+                )
+        return None
+
+    def calls(self) -> Iterator[Call]:
+        """Yield each transform. A later one is supposed to get the result of the one before it."""
+        if self.is_users:
+            for transform in {id(value): value for _, _, value in transforms_in([self.leaf])}.values():
+                yield Call(self._pipelines.of(transform), (RGB,))
+        sample = RGB if self.example is None else self.example
+        for stage in self.transforms:
+            pipeline = self._pipelines.of(stage.transform)
+            positional, named = ((sample,), {}) if type(sample) is ImageType else stage.arguments(sample)
+            arguments = positional or (named,)
+            yield Call(pipeline, arguments, bool(named))
+            sample = arguments[0] if len(arguments) == 1 else arguments
+            if isinstance(image_type := describe(sample) or sample, ImageType):
+                sample = pipeline.output_type(image_type) or sample
+
+    def obstacle(self) -> str:
+        """Return why its samples cannot be made on threads, or nothing if they can."""
+        if self.is_users:
+            return f"{type(self.leaf).__name__} has its own __getitem__"
+        if self.cache is None:
+            return "loader= is the user's own function"
+        for pipeline, arguments, is_by_keyword in self.calls():
+            if (
+                obstacle := pipeline.obstacle(*arguments)
+                or "a transform is called by keyword" * is_by_keyword
+            ):
+                return obstacle
+        return "sample_transform= is the user's own function" * (SampleStage in map(type, self.stages))
+
+
+class RoutedSamples(NamedTuple):
+    """Some samples that take one route."""
+
+    route: Route
+    positions: Indices  # among the samples that were asked for
+    slots: Indices
+    labels: list[Any] | None  # see `CachedLeaf._locate`
+
+
+class Routes:
+    """The routes of a dataset, for one pass."""
+
+    def __init__(self, dataset: Any, pipelines: Pipelines) -> None:
+        self.dataset = dataset
+        self.pipelines = pipelines
+        self._by_way: dict[tuple[int, ...], Route] = {}  # by the ids of the datasets on it
+        self._branches = list(descend(dataset, NO_INDICES, plain_only=True))  # It keeps those ids in use.
+        distinct: dict[tuple[int, ...], Route] = {}
+        for branch in self._branches:
+            if branch.kind is None or (branch.kind is CachedLeaf and len(branch.dataset)):
+                key = id(branch.dataset), *(id(each) for each in branch.way if isinstance(each, Wrapper))
+                distinct[key] = distinct.get(key) or Route(branch, pipelines)
+                self._by_way[tuple(map(id, branch.way))] = distinct[key]
+        self.all = list(distinct.values())
+        self.caches = list(dict.fromkeys(route.cache for route in self.all if route.cache is not None))
+
+    @property
+    def reads_batches(self) -> bool:
+        """Whether the user's dataset has a `__getitems__` that `DataLoader` would reach."""
+        first = next(branch for branch in self._branches if branch.kind is not Subset)
+        return first.kind is None and bool(getattr(first.dataset, "__getitems__", None))
+
+    def locate(self, indices: Sequence[Any], within: Branch | None = None) -> Iterator[RoutedSamples]:
+        """Find some samples of the dataset, or of one within it. Those left out are to be read as written.
+
+        A bad index ends the search, so that the dataset itself reports it, in its place.
+        """
+        *above, dataset = within.way if within else (self.dataset,)
+        with suppress(LookupError, TypeError, ValueError, OnecopyError):
+            for branch in (
+                descend(dataset, indices, plain_only=True, above=tuple(above)) if self.caches else ()
+            ):
+                if branch.kind is CachedLeaf and (route := self._by_way[tuple(map(id, branch.way))]).cache:
+                    positions = np.arange(len(indices)) if branch.positions is None else branch.positions
+                    yield RoutedSamples(route, positions, *route.leaf._locate(branch.indices))
+
+    def locate_substitute(self, index: int) -> Iterator[RoutedSamples]:
+        """Find the first sample that may take the place of one which has failed."""
+        *_, branch = (
+            branch
+            for branch in descend(self.dataset, [index])
+            if isinstance(branch.dataset, StagedDataset) and branch.dataset._on_error == "substitute"
+        )
+        return self.locate((branch.indices + 1) % len(branch.dataset), branch)  # type: ignore[operator,arg-type]
+
+
+def obstacle_to_threads(loader: DataLoader[Any], routes: Routes) -> str:
+    """Return why a loader's next pass cannot run on threads, or nothing if it can."""
+    if loader.batch_sampler is None:
+        return "batch_size is None"
+    if obstacle := next(filter(None, map(Route.obstacle, routes.all)), ""):
+        return obstacle
+    if loader.collate_fn is not default_collate:
+        return "collate_fn is the user's own function"
+    return "" if all(cache.thread_safe for cache in routes.caches) else _misses_that_need_workers(loader)
+
+
+def _misses_that_need_workers(loader: DataLoader[Any]) -> str:
+    """A few misses, such as those that `drop_last` left, are not worth starting processes for."""
+    is_strict = loader.worker_init_fn is not None  # It may open the source, which then loads nowhere else.
+    indices = machine_indices(loader.sampler)
+    total = len(loader.dataset if indices is None else indices)  # type: ignore[arg-type]
+    if not is_strict and total > _SAMPLES_CHECKED:
+        chosen = np.random.default_rng(0).integers(total, size=_SAMPLES_CHECKED)
+        indices = chosen if indices is None else indices[chosen]
+    missing: Counter[str] = Counter()
+    for branch in cached_branches(loader.dataset, indices):
+        if not (cache := branch.dataset._machine_cache).thread_safe:
+            slots = branch.dataset._slots(branch.indices)
+            cached, failed = cache.store.count(slots)
+            missing[cache.name] += (
+                len(cache.store if slots is None else slots) - cached - failed * (not is_strict)
+            )
+    if missing.total() <= (0 if is_strict else min(total, _SAMPLES_CHECKED) // 100):
+        return ""
+    return (
+        f"samples of {missing.most_common(1)[0][0]!r} are not cached, and their source is not marked "
+        "thread_safe; threads take over once they are"
+    )
