@@ -96,7 +96,7 @@ class Photos(Dataset):
 
 
 def environment(**more):
-    return {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1", **more}
+    return {**os.environ, "PYTHONPATH": f"{ROOT}/src:{ROOT}/tests", "OMP_NUM_THREADS": "1", **more}
 
 
 def start(code, *arguments, **options):

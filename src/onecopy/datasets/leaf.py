@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from onecopy.datasets.sample_cache import SampleCache
-from onecopy.datasets.stages import Stage
+from onecopy.datasets.stage import Stage
 from onecopy.errors import OutOfRangeError, UnsupportedError
 
 Indices = NDArray[np.int64]
@@ -26,7 +26,7 @@ LeafT = TypeVar("LeafT", bound="CachedLeaf")
 
 
 class StagedDataset(Dataset[Any], ABC):
-    """A dataset of ours. Its `__getitem__` gets a sample from a cache or a dataset, and runs `_stages`."""
+    """A dataset of ours. Its `__getitem__` gets a sample from a cache or a dataset, and runs its stage."""
 
     _on_error: str = "raise"
 
@@ -34,8 +34,8 @@ class StagedDataset(Dataset[Any], ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _stages(self) -> list[Stage]:
-        """Return what is done to each sample, in order. A later assignment to the dataset changes none."""
+    def _stage(self) -> Stage:
+        """Return what it does to each sample. A later assignment to the dataset leaves that unchanged."""
 
 
 class CachedLeaf(StagedDataset):
@@ -50,7 +50,7 @@ class CachedLeaf(StagedDataset):
     def _locate(self, indices: Indices) -> tuple[Indices, list[Any] | None]:
         """Return the slot of each of some samples, or `NO_SLOT`, and their labels if the cache has none.
 
-        With labels, the stages start from (what the slot holds, label).
+        With labels, the stage starts from (what the slot holds, label).
         """
         return indices, None
 

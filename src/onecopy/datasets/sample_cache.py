@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onecopy.datasets.failures import load_error
-from onecopy.datasets.stages import AS_WRITTEN, current_caller
+from onecopy.datasets.stage import AS_WRITTEN, current_caller
 from onecopy.errors import EditedSourceError, RandomSourceError, SampleError
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes

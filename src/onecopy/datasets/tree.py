@@ -109,7 +109,7 @@ def _descend(
         yield from _descend((*way, dataset._inner), indices, positions, plain_only)
     elif kind is Subset:
         yield from _descend((*way, dataset.dataset), _in_subset(dataset, indices), positions, plain_only)
-    elif kind is ConcatDataset and (indices is None or not len(indices)):
+    elif kind is ConcatDataset and (indices is None or indices is NO_INDICES):
         for part in dataset.datasets:
             yield from _descend((*way, part), indices, positions, plain_only)
     elif kind is ConcatDataset and indices is not None:
@@ -125,13 +125,17 @@ def _checked(indices: Any, dataset: Any) -> Indices | None:
     if not len(indices):
         return NO_INDICES
     array, length = np.asarray(indices), len(dataset)
-    if array.ndim == 1 and array.dtype.kind in "iu" and array.min() >= 0 and array.max() < length:
-        return array.astype(np.int64, copy=False)
+    if array.ndim == 1 and array.dtype.kind in "iu":
+        array = array.astype(np.int64, copy=False)
+        if array.view(np.uint64).max() < length:  # A negative number looks huge.
+            return array
     return np.array([check_index(index, length) for index in indices], np.int64)
 
 
 def _in_subset(subset: Subset[Any], indices: Indices | None) -> Indices | None:
     """Return what some indices of a `Subset`, or all, are in its dataset."""
+    if indices is NO_INDICES:
+        return indices
     chosen: Any = subset.indices
     if indices is None and isinstance(chosen, range):
         chosen = np.arange(chosen.start, chosen.stop, chosen.step)

@@ -12,7 +12,8 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from onecopy.memory.libc import Bytes
-from onecopy.system.torch_internals import tree_map_only
+from onecopy.samples import SCALARS, items_of, replace_at
+from onecopy.system.torch_internals import pytree_containers, tree_map_only
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.decode import Jpeg
 from onecopy.transforms.imaging.forms import (
@@ -174,8 +175,14 @@ def write_patches(patches: Sequence[Patch], planes: Any) -> None:
         planes[:, top : top + height, left : left + width] = values
 
 
-def finished(sample: object) -> Any:
-    """Return a sample with a real image in place of each lazy one."""
-    return (
-        sample.finish() if type(sample) is LazyImage else tree_map_only(LazyImage, LazyImage.finish, sample)
-    )
+def finished(value: Any) -> Any:
+    """Return a sample with a real image in place of each lazy one. All else stays the very same object."""
+    kind = type(value)
+    if kind is LazyImage:
+        return value.finish()
+    if (items := items_of(value)) is None:
+        return tree_map_only(LazyImage, LazyImage.finish, value) if kind in pytree_containers else value
+    for key, item in [(key, item) for key, item in items if type(item) not in SCALARS]:
+        if (real := finished(item)) is not item:
+            value = replace_at(value, (key,), real)
+    return value

@@ -18,7 +18,7 @@ from onecopy.datasets.images.options import FileLoader
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
 from onecopy.datasets.images.rows import EditableList
 from onecopy.datasets.leaf import NO_SLOT, CachedLeaf, Indices, Transform, check_index
-from onecopy.datasets.stages import LabelStage, Stage, TransformStage, current_caller, run_stages
+from onecopy.datasets.stage import Stage, current_caller
 from onecopy.errors import UnsupportedError
 from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.identity.probes import probe_indices
@@ -63,7 +63,7 @@ class ImageDataset(CachedLeaf):
             image, label = self._load_row(index)
         if dtype := self._machine_cache.options.label_dtype:
             label = label_tensor(label, dtype)
-        return run_stages(self._stages(), (image, label), index, current_caller.get())  # type: ignore[no-any-return]
+        return self._stage().run((image, label), index, current_caller.get())  # type: ignore[no-any-return]
 
     def with_transform(self: DatasetT, transform: Transform | None) -> DatasetT:
         """Return a dataset that reads the same cache through another transform, and has rows of its own.
@@ -147,9 +147,8 @@ class ImageDataset(CachedLeaf):
         """Tell whether sample `i` is still slot `i`."""
         return self._current_rows is self._listed_rows and not self._listed_rows.edited
 
-    def _stages(self) -> list[Stage]:
-        stages: list[Stage] = [] if self.transform is None else [TransformStage(self.transform)]
-        return stages if self.target_transform is None else [*stages, LabelStage(self.target_transform)]
+    def _stage(self) -> Stage:
+        return Stage(self.transform, self.target_transform)
 
     def _reads_its_cache(self) -> bool:
         return self.loader is self._machine_cache

@@ -9,9 +9,8 @@ from torch.utils.data import default_collate
 
 from onecopy.loader.batching.batch_columns import ArrayColumn, BatchMemory, ImageColumn, is_gathered
 from onecopy.loader.batching.collating import collate
-from onecopy.loader.batching.lazy_samples import finished
 from onecopy.samples import SCALARS, Path, replace_at
-from onecopy.transforms.lazy_image import LazyImage
+from onecopy.transforms.lazy_image import LazyImage, finished
 
 Column = ImageColumn | ArrayColumn
 PLACED = 0  # Stands for a value in a column while the rest of the sample is collated.

@@ -10,13 +10,11 @@ from torch.utils.data import Dataset
 
 from onecopy.attributes import is_a
 from onecopy.datasets.leaf import StagedDataset
-from onecopy.datasets.stages import Caller, Transform, current_caller
+from onecopy.datasets.stage import Caller, Transform, current_caller
 from onecopy.identity.draws.generators import names_in
-from onecopy.loader.batching.lazy_samples import finished
 from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES
 from onecopy.transforms.fused import fuse, unfused
 from onecopy.transforms.pipeline import Pipeline
-from onecopy.transforms.random_source import RandomSource
 from onecopy.transforms.wrappers import can_tell_stand_ins, code_of
 
 Attribute = tuple[dict[str, Any], str, Transform]  # a dataset's attributes, a name among them, and its value
@@ -63,16 +61,13 @@ def transforms_in(datasets: Iterable[object]) -> Iterator[Attribute]:
 
 
 class FusingCaller(Caller):
-    """For `dataset[index]`: it gives real images. Without `random` it draws from the global generators."""
+    """For `dataset[index]` on a dataset of ours: it gives real images, from the usual generators."""
 
-    def __init__(self, pipelines: Pipelines, random: RandomSource | None = None) -> None:
-        self._pipelines, self._random = pipelines, random
+    def __init__(self, pipelines: Pipelines) -> None:
+        self._pipelines = pipelines
 
     def transform(self, transform: Transform, /, *arguments: object, **named: object) -> Any:
-        pipeline = self._pipelines.of(transform)
-        if self._random is None:
-            return pipeline(*arguments, **named)
-        return finished(pipeline.run(self._random, *arguments, **named))
+        return self._pipelines.of(transform)(*arguments, **named)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

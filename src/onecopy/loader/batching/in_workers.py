@@ -19,10 +19,10 @@ from onecopy.loader.batching.batch import BatchWriter
 from onecopy.loader.batching.batch_columns import BatchMemory
 from onecopy.loader.batching.collating import collate
 from onecopy.loader.batching.fusing import FusedAttributes, Pipelines
-from onecopy.loader.batching.lazy_samples import finished
 from onecopy.loader.batching.readers import BatchReads, Miss, SampleReader, read_ahead
 from onecopy.loader.batching.routes import Routes
 from onecopy.loader.batching.task import BatchTask
+from onecopy.transforms.lazy_image import finished
 from onecopy.transforms.random_source import RandomSource
 from onecopy.workers.worker import check_cancelled, result_array
 

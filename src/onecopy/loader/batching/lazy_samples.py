@@ -12,9 +12,7 @@ from torchvision import tv_tensors
 
 from onecopy.memory.codec import Pixels
 from onecopy.memory.libc import Bytes
-from onecopy.samples import SCALARS, items_of, replace_at
-from onecopy.system.torch_internals import pytree_containers
-from onecopy.transforms import lazy_image
+from onecopy.samples import SCALARS
 from onecopy.transforms.imaging.decode import Jpeg
 from onecopy.transforms.imaging.forms import RGB, ImageType
 from onecopy.transforms.lazy_image import LazyImage
@@ -46,16 +44,3 @@ def with_lazy_images(value: Any, info_of: Callable[[Bytes], dict[Any, Any]] | No
     if kind in _COPIED_TYPES and not (kind is np.ndarray and value.dtype.hasobject):
         return value
     raise OpaqueSample
-
-
-def finished(value: Any) -> Any:
-    """Return a sample with a real image in place of each lazy one. All else stays the very same object."""
-    kind = type(value)
-    if kind is LazyImage:
-        return value.finish()
-    if (items := items_of(value)) is None:
-        return lazy_image.finished(value) if kind in pytree_containers else value
-    for key, item in [(key, item) for key, item in items if type(item) not in SCALARS]:
-        if (real := finished(item)) is not item:
-            value = replace_at(value, (key,), real)
-    return value

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from onecopy.errors import SampleError
 from onecopy.loader.batching.batch import BatchWriter
 from onecopy.loader.batching.batch_columns import BatchMemory
+from onecopy.loader.batching.fusing import FusingCaller
 from onecopy.loader.batching.readers import BatchReads, Detour, SampleReader, ThreadReader, read_ahead
 from onecopy.loader.batching.routes import Routes
 from onecopy.loader.batching.tables.drawing import Tables
@@ -130,7 +131,7 @@ class ThreadedBatches:
         """Run what needs the user's code."""
         if left or self._has_target_transforms:
             reader, whole = SampleReader(reads), set(left)
-            with reads.random(0).lending_globals():
+            with reads.random(0).lending_globals(), FusingCaller(self._routes.pipelines).in_place():
                 for position, address in enumerate(reads.addresses):
                     if position in whole:
                         reader.give(position, batch.put)

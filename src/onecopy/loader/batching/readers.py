@@ -10,18 +10,18 @@ from typing import Any
 from onecopy.datasets.failures import warn_of_substitute
 from onecopy.datasets.leaf import NO_SLOT
 from onecopy.datasets.sample_cache import SampleCache
-from onecopy.datasets.stages import Caller, LabelStage, Transform, run_stages
+from onecopy.datasets.stage import Caller, Transform
 from onecopy.errors import SampleError
 from onecopy.fill.read_ahead import ReadAhead
 from onecopy.fill.window import Window
-from onecopy.loader.batching.fusing import FusingCaller
-from onecopy.loader.batching.lazy_samples import OpaqueSample, finished, with_lazy_images
+from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
 from onecopy.loader.batching.routes import Route, RoutedSamples, Routes
 from onecopy.loader.batching.task import BatchTask
 from onecopy.memory import codec
 from onecopy.memory.libc import Bytes
 from onecopy.system.threads import READS_IN_FLIGHT
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, read_info
+from onecopy.transforms.lazy_image import finished
 from onecopy.transforms.pipeline import NotFused
 from onecopy.transforms.random_source import RandomSource
 
@@ -49,11 +49,11 @@ class BatchReads:
         self.task, self.routes, self._ahead = task, routes, ahead
         self.addresses: list[Address | None] = [None] * len(task.indices)  # None: only the dataset knows
         self._misses: list[Miss] = []
-        for located in routes.locate(task.indices):
-            for position, address in zip(located.positions.tolist(), _addresses(located)):
+        for samples in routes.locate(task.indices):
+            for position, address in zip(samples.positions.tolist(), _addresses(samples)):
                 self.addresses[position] = address
-            if (cache := located.route.cache) and cache.thread_safe:
-                slots = located.slots[~cache.store.cached(located.slots)].tolist()
+            if (cache := samples.route.cache) and cache.thread_safe:
+                slots = samples.slots[~cache.store.cached(samples.slots)].tolist()
                 self._misses += [(cache, slot) for slot in slots if slot != NO_SLOT]
         if self._misses:
             ahead.start(self._misses)
@@ -71,9 +71,9 @@ class BatchReads:
             self._ahead.forget(self._misses)
 
 
-def _addresses(located: RoutedSamples) -> Iterable[Address]:
-    labels = repeat(()) if located.labels is None else zip(located.labels)
-    return zip(repeat(located.route), located.slots.tolist(), labels)
+def _addresses(samples: RoutedSamples) -> Iterable[Address]:
+    labels = repeat(()) if samples.labels is None else zip(samples.labels)
+    return zip(repeat(samples.route), samples.slots.tolist(), labels)
 
 
 class SampleReader(Caller):
@@ -87,16 +87,11 @@ class SampleReader(Caller):
 
     def give(self, position: int, take: Callable[[int, Any], None]) -> None:
         """Read a sample and pass it to `take`, which does the work that its `LazyImage`s have put off."""
-        reads = self._reads
-        dataset, index = reads.routes.dataset, reads.task.indices[position]
-        if reads.addresses[position] is None:
-            return take(position, dataset[index])
         try:
             return take(position, self.read(position))
         except (Detour, DecodeError):  # Only a dataset that sees the error can name the file.
             pass
-        with FusingCaller(self._pipelines, reads.random(position)).in_place():
-            return take(position, dataset[index])
+        return take(position, self._reads.routes.dataset[self._reads.task.indices[position]])
 
     def read(self, position: int) -> Any:
         reads = self._reads
@@ -108,8 +103,8 @@ class SampleReader(Caller):
         except SampleError as error:
             if not address[0].substitutes:
                 raise
-            for located in reads.routes.locate_substitute(reads.task.indices[position]):
-                (substitute,) = _addresses(located)
+            for samples in reads.routes.locate_substitute(reads.task.indices[position]):
+                (substitute,) = _addresses(samples)
                 with suppress(SampleError):
                     sample = self._follow(*substitute)
                     reads.addresses[position] = substitute
@@ -130,7 +125,10 @@ class SampleReader(Caller):
         if slot == NO_SLOT or route.cache is None:
             raise Detour
         stored = self._load(route.cache, slot)
-        return self._finish(route, (stored, *label) if label else stored, slot)
+        sample = (stored, *label) if label else stored
+        for stage in route.stages:
+            sample = stage.run(sample, slot, self)
+        return sample
 
     def _load(self, cache: SampleCache, slot: int) -> Any:
         payload = cache.store.read(slot)
@@ -140,9 +138,6 @@ class SampleReader(Caller):
             return with_lazy_images(cache.decode_lazily(slot, payload), read_info)
         except OpaqueSample:
             return cache.decode(slot, payload)
-
-    def _finish(self, route: Route, sample: object, slot: int) -> Any:
-        return run_stages(route.stages, sample, slot, self)
 
 
 class ThreadReader(SampleReader):
@@ -157,6 +152,9 @@ class ThreadReader(SampleReader):
             except NotFused:
                 pass
         raise Detour
+
+    def relabel(self, target_transform: Transform, label: object) -> None:
+        """Leave the label out. The training loop's thread puts it in."""
 
     def call(self, function: Transform, argument: object) -> Any:
         raise Detour
@@ -174,9 +172,3 @@ class ThreadReader(SampleReader):
             return with_lazy_images(value)
         except OpaqueSample:
             return cache.decode(slot, payload.copy())
-
-    def _finish(self, route: Route, sample: Any, slot: int) -> Any:
-        """Leave out a label that needs `target_transform`. The training loop's thread puts that in."""
-        for stage in route.stages:
-            sample = (sample[0], None) if type(stage) is LabelStage else stage.run(sample, slot, self)
-        return sample

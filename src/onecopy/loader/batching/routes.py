@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.leaf import CachedLeaf, Indices, StagedDataset
 from onecopy.datasets.sample_cache import SampleCache
-from onecopy.datasets.stages import AS_WRITTEN, LabelStage, SampleStage, TransformStage, run_stages
+from onecopy.datasets.stage import AS_WRITTEN, Transform
 from onecopy.datasets.tree import NO_INDICES, Branch, Wrapper, cached_branches, descend, machine_indices
 from onecopy.errors import OnecopyError
 from onecopy.loader.batching.fusing import Pipelines, transforms_in
@@ -25,14 +25,6 @@ from onecopy.transforms.sample import describe
 
 _SLOTS_TRIED = 64  # in the search for a cached sample
 _SAMPLES_CHECKED = 2000  # to tell whether nearly all are cached
-
-
-class Call(NamedTuple):
-    """A transform, and arguments of the types that it gets. An image may be given by its type alone."""
-
-    pipeline: Pipeline
-    arguments: tuple[Any, ...]
-    is_by_keyword: bool = False
 
 
 class Route:
@@ -46,52 +38,43 @@ class Route:
         if not self.is_users and self.leaf._reads_its_cache():
             self.cache = self.leaf._machine_cache
         ours = branch.way[:-1] if self.is_users else branch.way
-        self.stages = [
-            stage for each in ours[::-1] if isinstance(each, StagedDataset) for stage in each._stages()
-        ]
-        self.transforms = [stage for stage in self.stages if isinstance(stage, TransformStage)]
-        self.target_transform = next(
-            (each.function for each in self.stages if type(each) is LabelStage), None
-        )
+        self.stages = [each._stage() for each in reversed(ours) if isinstance(each, StagedDataset)]
+        self.transforms = [(stage, stage.transform) for stage in self.stages if stage.transform is not None]
+        self.target_transform: Transform | None = self.stages[0].target_transform if self.stages else None
         self._pipelines = pipelines
 
     def before_transforms(self, stored: object, slot: int) -> Any:
-        """Return what the first transform's stage gets of a sample. It runs none of the user's code."""
-        own = [
-            each for each in self.stages if not isinstance(each, TransformStage | LabelStage | SampleStage)
-        ]
-        return run_stages(own, stored, slot, AS_WRITTEN)
+        """Return the sample that a slot's value is when it comes to the first transform, with no label."""
+        if isinstance(self.cache, ImageCache):
+            return stored, None
+        return self.stages[0].run(stored, slot, AS_WRITTEN) if self.stages[0].transform is None else stored
 
     @cached_property
     def example(self) -> Any:
-        """One cached sample as the stages get it, or None. An RGB image is then supposed."""
+        """One cached sample, before the transforms. Where there is none, it is the type of an RGB image."""
         cache = self.cache
         if cache is None or (isinstance(cache, ImageCache) and cache.thread_safe):
-            return None
+            return RGB
         slots = np.linspace(0, len(cache.store) - 1, _SLOTS_TRIED).astype(np.int64)
         for slot in slots[cache.store.cached(slots)].tolist():
             if (payload := cache.store.view(slot)) is not None:
                 try:
-                    stored = with_lazy_images(cache.decode_lazily(slot, payload))
+                    return self.before_transforms(with_lazy_images(cache.decode_lazily(slot, payload)), slot)
                 except OpaqueSample:
-                    stored = cache.decode(slot, payload.copy())
-                return (
-                    (stored, None) if isinstance(cache, ImageCache) else self.before_transforms(stored, slot)
-                )
-        return None
+                    return self.before_transforms(cache.decode(slot, payload.copy()), slot)
+        return RGB
 
-    def calls(self) -> Iterator[Call]:
-        """Yield each transform. A later one is supposed to get the result of the one before it."""
+    def calls(self) -> Iterator[tuple[Pipeline, tuple[Any, ...], dict[str, Any]]]:
+        """Yield each transform with the example's arguments. A later one gets the type that the last gave."""
         if self.is_users:
             for transform in {id(value): value for _, _, value in transforms_in([self.leaf])}.values():
-                yield Call(self._pipelines.of(transform), (RGB,))
-        sample = RGB if self.example is None else self.example
-        for stage in self.transforms:
-            pipeline = self._pipelines.of(stage.transform)
+                yield self._pipelines.of(transform), (RGB,), {}
+        sample = self.example
+        for stage, transform in self.transforms:
+            pipeline = self._pipelines.of(transform)
             positional, named = ((sample,), {}) if type(sample) is ImageType else stage.arguments(sample)
-            arguments = positional or (named,)
-            yield Call(pipeline, arguments, bool(named))
-            sample = arguments[0] if len(arguments) == 1 else arguments
+            yield pipeline, positional or (named,), named
+            sample = positional[0] if len(positional) == 1 else positional or named
             if isinstance(image_type := describe(sample) or sample, ImageType):
                 sample = pipeline.output_type(image_type) or sample
 
@@ -101,13 +84,12 @@ class Route:
             return f"{type(self.leaf).__name__} has its own __getitem__"
         if self.cache is None:
             return "loader= is the user's own function"
-        for pipeline, arguments, is_by_keyword in self.calls():
-            if (
-                obstacle := pipeline.obstacle(*arguments)
-                or "a transform is called by keyword" * is_by_keyword
-            ):
-                return obstacle
-        return "sample_transform= is the user's own function" * (SampleStage in map(type, self.stages))
+        for pipeline, arguments, named in self.calls():
+            if (obstacle := pipeline.obstacle(*arguments)) or named:
+                return obstacle or "a transform is called by keyword"
+        if any(stage.sample_transform is not None for stage in self.stages):
+            return "sample_transform= is the user's own function"
+        return ""
 
 
 class RoutedSamples(NamedTuple):
@@ -148,10 +130,10 @@ class Routes:
         A bad index ends the search, so that the dataset itself reports it, in its place.
         """
         *above, dataset = within.way if within else (self.dataset,)
+        if not self.caches:
+            return
         with suppress(LookupError, TypeError, ValueError, OnecopyError):
-            for branch in (
-                descend(dataset, indices, plain_only=True, above=tuple(above)) if self.caches else ()
-            ):
+            for branch in descend(dataset, indices, plain_only=True, above=tuple(above)):
                 if branch.kind is CachedLeaf and (route := self._by_way[tuple(map(id, branch.way))]).cache:
                     positions = np.arange(len(indices)) if branch.positions is None else branch.positions
                     yield RoutedSamples(route, positions, *route.leaf._locate(branch.indices))
@@ -181,7 +163,9 @@ def _misses_that_need_workers(loader: DataLoader[Any]) -> str:
     """A few misses, such as those that `drop_last` left, are not worth starting processes for."""
     is_strict = loader.worker_init_fn is not None  # It may open the source, which then loads nowhere else.
     indices = machine_indices(loader.sampler)
-    total = len(loader.dataset if indices is None else indices)  # type: ignore[arg-type]
+    total = len(loader.dataset)  # type: ignore[arg-type]
+    if indices is not None:  # A bad one is reported later, in its batch's place.
+        indices, total = indices % max(total, 1), len(indices)
     if not is_strict and total > _SAMPLES_CHECKED:
         chosen = np.random.default_rng(0).integers(total, size=_SAMPLES_CHECKED)
         indices = chosen if indices is None else indices[chosen]

@@ -15,7 +15,7 @@ from onecopy.datasets.failures import check_on_error, read_or_substitute
 from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.image_store import Size
 from onecopy.datasets.leaf import CachedLeaf, Transform, check_index
-from onecopy.datasets.stages import SampleStage, Stage, TransformStage, current_caller, run_stages
+from onecopy.datasets.stage import Stage, current_caller
 from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError, warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.placement import Placement
@@ -73,15 +73,10 @@ class CachedDataset(tree.Wrapper):
             sample = read_or_substitute(inner.__getitem__, index, len(inner))
         else:
             sample = inner[index]
-        return run_stages(self._stages(), sample, index, current_caller.get())
+        return self._stage().run(sample, index, current_caller.get())
 
-    def _stages(self) -> list[Stage]:
-        stages: list[Stage] = []
-        if self._transform is not None and not self._leaves_call_it:
-            stages.append(TransformStage(self._transform))
-        if self._sample_transform is not None:
-            stages.append(SampleStage(self._sample_transform))
-        return stages
+    def _stage(self) -> Stage:
+        return Stage(None if self._leaves_call_it else self._transform, None, self._sample_transform)
 
     def with_transform(
         self, transform: Transform | None, *, sample_transform: Transform | None = _SAME

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from onecopy.datasets.leaf import CachedLeaf, check_index
-from onecopy.datasets.stages import Caller, Stage, TransformStage, current_caller, run_stages
+from onecopy.datasets.stage import Caller, Stage, current_caller
 from onecopy.errors import RandomSourceError
 from onecopy.identity.probes import probe_indices
 from onecopy.results.cached.source import SourceCache
@@ -39,13 +39,11 @@ class CachedSource(CachedLeaf):
             index = check_index(index, self._length)
         if not index:  # Once an epoch is enough, and costs the other hits nothing.
             self._machine_cache.warn_of_edits()
-        return run_stages(self._stages(), self._machine_cache.load(index), index, current_caller.get())
+        return self._stage().run(self._machine_cache.load(index), index, current_caller.get())
 
-    def _stages(self) -> list[Stage]:
+    def _stage(self) -> Stage:
         cache = self._machine_cache
-        if cache.split is None:
-            return []
-        return [SkipStage(cache, cache.split) if self.split is None else SplitStage(cache, self.split)]
+        return Stage() if cache.split is None else SplitStage(cache, self.split)
 
     def _portable_facts(self) -> dict[str, object]:
         cache = self._machine_cache
@@ -66,43 +64,31 @@ class CachedSource(CachedLeaf):
         return twin
 
 
-class SplitStage(TransformStage):
-    """Makes a sample of a record, by the steps that were split off the source's transform."""
+class SplitStage(Stage):
+    """Makes a sample of a record, by the steps that were split off. With no `split`, it skips them."""
 
-    def __init__(self, cache: SourceCache, split: Split) -> None:
-        self.transform = split.after
-        self._cache, self._split = cache, split
+    def __init__(self, cache: SourceCache, split: Split | None) -> None:
+        self.transform = None if split is None else split.after
+        self._cache = cache
+        self._split: Split = split or cache.split  # type: ignore[assignment]
 
-    def arguments(self, sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, sample: Any) -> Any:
         return self._split.arguments(sample)
 
     def with_result(self, sample: Any, result: object) -> Any:
         return self._split.with_result(sample, result)
 
     def run(self, sample: Any, slot: int, caller: Caller) -> Any:
-        if type(sample) is AsWritten:
-            return sample.sample if self._split is self._cache.split else _bare(sample, self._cache, slot)
-        sample = self._split.finish(sample, caller)
-        if type(sample) is not Replay:
-            return sample
-        return caller.call(partial(self._cache.replay, slot, sample.error), sample.result)
-
-
-class SkipStage(Stage):
-    """Makes a sample of a record, without the steps that were split off."""
-
-    def __init__(self, cache: SourceCache, split: Split) -> None:
-        self._cache, self._split = cache, split
-
-    def run(self, sample: Any, slot: int, caller: Caller) -> Any:
-        return _bare(sample, self._cache, slot) if type(sample) is AsWritten else self._split.skip(sample)
-
-
-def _bare(record: AsWritten, cache: SourceCache, slot: int) -> Any:
-    """Return a sample that could not be split, unless the source's own transform has run on it."""
-    if record.is_transformed:
-        raise RandomSourceError(
-            f"{cache.describe(slot)} cannot be read without the source's own transform.",
-            remedy="Assign the other transform to a copy of the dataset, in place of with_transform().",
-        )
-    return record.sample
+        if type(sample) is not AsWritten:
+            if self.transform is None:
+                return self._split.skip(sample)
+            sample = self._split.finish(sample, caller)
+            if type(sample) is not Replay:
+                return sample
+            return caller.call(partial(self._cache.replay, slot, sample.error), sample.result)
+        if sample.is_transformed and (self.transform is None or self._split is not self._cache.split):
+            raise RandomSourceError(
+                f"{self._cache.describe(slot)} cannot be read without the source's own transform.",
+                remedy="Assign the other transform to a copy of the dataset, in place of with_transform().",
+            )
+        return sample.sample

@@ -34,7 +34,7 @@ class _Drawer:
 
     @cached_property
     def _pipeline(self) -> Pipeline:
-        transforms = [stage.transform for stage in self._route.transforms]
+        transforms = [transform for _, transform in self._route.transforms]
         return self._pipelines.of(transforms[0]) if len(transforms) == 1 else Pipeline.chain(transforms)
 
     def draw(self, found: FoundImages, key: bytes, positions: Indices) -> TablePart | None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from onecopy.datasets.stages import TransformStage
+from onecopy.datasets.stage import Stage
 from onecopy.loader.batching.batch import PLACED
 from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
 from onecopy.loader.batching.routes import Route
@@ -26,7 +26,6 @@ FIELDS = ("offset", "nbytes", "height", "width", "stride", "pixel_stride", "chan
 _pack_fields = struct.Struct(f"{len(FIELDS)}q").pack
 _MOST_LEAVES = 256  # A table holds the rests of many batches, which no bound on bytes counts.
 _IMAGE, _MASK = object(), object()  # They stand for a transform's results.
-_NO_TRANSFORM = TransformStage(lambda image: image)
 
 
 class SampleForm(NamedTuple):
@@ -49,16 +48,12 @@ class Unfit(Exception):
 
 
 def images_in(route: Route, slot: int, payload: Bytes) -> RecordImages:
-    first, *later = route.transforms or [_NO_TRANSFORM]
+    first, *later = [stage for stage, _ in route.transforms] or [Stage()]
     try:
         sample = route.before_transforms(with_lazy_images(route.cache.decode_lazily(slot, payload)), slot)  # type: ignore[union-attr]
         arguments, named = first.arguments(sample)
         sample = first.with_result(sample, _IMAGE if len(arguments) == 1 else (_IMAGE, _MASK))
-    except (
-        OpaqueSample,
-        LookupError,
-        TypeError,
-    ):  # The source may take a part of a result, which is no image.
+    except (OpaqueSample, LookupError, TypeError):  # The source may take a part of an image.
         raise Unfit from None
     is_chain = not later or (len(arguments) == 1 and later[0].arguments(sample)[0][0] is _IMAGE)
     if named or len(arguments) not in (1, 2) or not is_chain:
@@ -75,9 +70,8 @@ def images_in(route: Route, slot: int, payload: Bytes) -> RecordImages:
         sample = replace_at(sample, path, PLACED)
     # The pickle holds neither the values of an array nor the size of a JPEG.
     is_constant = type(sources[0]) is not Jpeg and all(isinstance(leaf, np.generic) for leaf in others)
-    return RecordImages(
-        places, SampleForm(image_type, tuple(path for (path,) in paths), mask_axes), sample, is_constant
-    )
+    form = SampleForm(image_type, tuple(path for (path,) in paths), mask_axes)
+    return RecordImages(places, form, sample, is_constant)
 
 
 def _sources(image: Any, *masks: Any) -> tuple[ImageType, list[Bytes | Jpeg], tuple[int, ...]]:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from onecopy.datasets.stages import Transform
+from onecopy.datasets.stage import Transform
 from onecopy.loader.batching.batch_columns import BatchMemory, ImageColumn
 from onecopy.loader.batching.collating import collate
 from onecopy.memory.libc import Bytes

@@ -23,7 +23,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from onecopy.datasets.stages import AS_WRITTEN, Caller
+from onecopy.datasets.stage import AS_WRITTEN, Caller
 from onecopy.memory import codec
 from onecopy.memory.codec import as_stored
 from onecopy.results.cached.split.placeholders import (
