@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from onecopy.datasets.leaf import CachedLeaf, Transform, check_index
-from onecopy.datasets.reader import Reader, current_reader
+from onecopy.datasets.leaf import CachedLeaf, check_index
+from onecopy.datasets.stage import Caller, Stage, current_caller
 from onecopy.errors import RandomSourceError
 from onecopy.identity.probes import probe_indices
 from onecopy.results.cached.source import SourceCache
@@ -35,33 +35,15 @@ class CachedSource(CachedLeaf):
         return split if split is not None and split.point.is_random else None
 
     def __getitem__(self, index: int) -> Any:
-        return self._read_through(current_reader.get(), index)
-
-    def _after_cache(self) -> list[Transform]:
-        return [] if self.split is None else [self.split.after]
-
-    def _read_through(self, reader: Reader, index: int) -> Any:
         if type(index) is not int or not 0 <= index < self._length:
             index = check_index(index, self._length)
-        cache = self._machine_cache
         if not index:  # Once an epoch is enough, and costs the other hits nothing.
-            cache.warn_of_edits()
-        record = reader.load(cache, index)
-        if cache.split is None:
-            return record
-        if type(record) is not AsWritten:
-            if self.split is None:
-                return cache.split.skip(record)
-            sample = self.split.finish(reader, record)
-            if type(sample) is not Replay:
-                return sample
-            return reader.call("__getitem__", partial(cache.replay, index, sample.error), sample.result)
-        if record.is_transformed and self.split is not cache.split:
-            raise RandomSourceError(
-                f"{cache.describe(index)} cannot be read without the source's own transform.",
-                remedy="Assign the other transform to a copy of the dataset, in place of with_transform().",
-            )
-        return record.sample
+            self._machine_cache.warn_of_edits()
+        return self._stage().run(self._machine_cache.load(index), index, current_caller.get())
+
+    def _stage(self) -> Stage:
+        cache = self._machine_cache
+        return Stage() if cache.split is None else SplitStage(cache, self.split)
 
     def _fingerprint_(self) -> object:
         identity = self._machine_cache.store.segment.identity
@@ -84,3 +66,33 @@ class CachedSource(CachedLeaf):
         if self.random_split:
             twin.split = None
         return twin
+
+
+class SplitStage(Stage):
+    """Makes a sample of a record, by the steps that were split off. With no `split`, it skips them."""
+
+    def __init__(self, cache: SourceCache, split: Split | None) -> None:
+        self.transform = None if split is None else split.after
+        self._cache = cache
+        self._split: Split = split or cache.split  # type: ignore[assignment]
+
+    def arguments(self, sample: Any) -> Any:
+        return self._split.arguments(sample)
+
+    def with_result(self, sample: Any, result: object) -> Any:
+        return self._split.with_result(sample, result)
+
+    def run(self, sample: Any, slot: int, caller: Caller) -> Any:
+        if type(sample) is not AsWritten:
+            if self.transform is None:
+                return self._split.skip(sample)
+            sample = self._split.finish(sample, caller)
+            if type(sample) is not Replay:
+                return sample
+            return caller.call(partial(self._cache.replay, slot, sample.error), sample.result)
+        if sample.is_transformed and (self.transform is None or self._split is not self._cache.split):
+            raise RandomSourceError(
+                f"{self._cache.describe(slot)} cannot be read without the source's own transform.",
+                remedy="Assign the other transform to a copy of the dataset, in place of with_transform().",
+            )
+        return sample.sample
