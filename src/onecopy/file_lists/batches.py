@@ -27,7 +27,7 @@ class Batch(NamedTuple):
         return Batch([column.filter(mask) for column in self.columns], self.numbers[to_mask(mask)])
 
 
-class Source(NamedTuple):
+class OpenList(NamedTuple):
     file: str
     unit: str  # "line" or "row"
     batches: Iterator[Batch]

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from onecopy.errors import ArgumentError
-from onecopy.file_lists.columns import Table, Wanted
+from onecopy.file_lists.column_choice import ColumnSample, Wanted
 from onecopy.file_lists.names import (
     bare_word,
     holds_files,
@@ -55,7 +55,7 @@ def sniff(file: str, lines: dict[int, str], wanted: Wanted) -> Dialect:
         width = len(header)  # Otherwise the first column has no name, as in CelebA's lists and R's tables.
     cells = [[row[column] for row in data if len(row) > column] for column in range(width)]
     with_files = [column for column in range(width) if holds_files(cells[column])]
-    table = Table(
+    table = ColumnSample(
         repr(file), [""] * (width - len(header)) + header, ["".join(c[:1]) for c in cells], with_files
     )
     if separator == SPACE:
@@ -240,7 +240,9 @@ def _find_start_above(file: str, above: list[Row], first: Row, numbers: list[int
     return len(above), last if len(last) == len(first) > 1 and all(last[1:]) and " " not in last[0] else []
 
 
-def _positional(table: Table, cells: list[Row], separator: str, wanted: Wanted, line: int) -> list[int]:
+def _positional(
+    table: ColumnSample, cells: list[Row], separator: str, wanted: Wanted, line: int
+) -> list[int]:
     """Choose the columns of a list with no header, which must be a path and perhaps a label."""
     if separator in (SPACE, NONE):
         return {"rows": [0, 1][: len(cells)], "paths": [0], "labels": [len(cells) - 1]}[wanted.role]

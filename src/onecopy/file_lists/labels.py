@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onecopy.file_lists.batches import (
     Batch,
     Mask,
-    Source,
+    OpenList,
     cell_text,
     find_missing,
     is_text,
@@ -20,7 +20,7 @@ from onecopy.file_lists.batches import (
     to_numbers,
     to_texts,
 )
-from onecopy.file_lists.columns import Wanted
+from onecopy.file_lists.column_choice import Wanted
 from onecopy.file_lists.names import NUMBER, redacted
 
 _INTEGER = r"^[+-]?[0-9]{1,18}$"
@@ -46,13 +46,13 @@ class Labels:
         self._kinds = {place: "float" if kind == "int" else kind for place, kind in self._kinds.items()}
         return self
 
-    def read(self, source: Source, batch: Batch) -> Cells:
+    def read(self, source: OpenList, batch: Batch) -> Cells:
         columns = [self._column(source, batch, place) for place in range(len(batch.columns))]
         if not columns:
             return "none", None
         return ("tuple", columns) if self._wanted.has_several_labels else columns[0]
 
-    def _column(self, source: Source, batch: Batch, place: int) -> Cells:
+    def _column(self, source: OpenList, batch: Batch, place: int) -> Cells:
         cells, kind = batch.columns[place], self._kinds.get(place)
         missing, is_first = find_missing(cells), kind is None
         if kind not in ("str", "none"):

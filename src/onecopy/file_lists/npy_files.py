@@ -24,7 +24,7 @@ from onecopy.file_lists.batches import (
     number_array,
     text_array,
 )
-from onecopy.file_lists.columns import Table, Wanted
+from onecopy.file_lists.column_choice import ColumnSample, Wanted
 from onecopy.file_lists.names import holds_files, names_label, names_path
 
 _MOST_COLUMNS = MAX_LINE_BYTES // 2  # as in a line of text
@@ -70,7 +70,7 @@ def _choose(
     }
     with_files = [at for at, cells in texts.items() if holds_files(cells)]
     first_row = [str(cells[0]) for cells in sample]
-    table = Table(
+    table = ColumnSample(
         repr(file), names or [""] * len(sample), first_row, with_files or ([] if names else list(texts))
     )
     if len(sample) > 2 and not (names or wanted.is_named):

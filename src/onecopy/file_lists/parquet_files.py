@@ -13,7 +13,7 @@ import pyarrow.parquet
 from onecopy.containers.texts import Texts
 from onecopy.errors import ArgumentError
 from onecopy.file_lists.batches import CHUNK_BYTES, SAMPLE_ROWS, Batch, first_texts, text_array
-from onecopy.file_lists.columns import Table, Wanted
+from onecopy.file_lists.column_choice import ColumnSample, Wanted
 from onecopy.file_lists.names import holds_files
 
 
@@ -47,7 +47,9 @@ def _choose(file: str, table: pyarrow.parquet.ParquetFile, wanted: Wanted) -> li
     }
     with_files = [names.index(name) for name in cells if holds_files(cells[name])]
     first_row = ["".join(cells.get(name, [])[:1]) for name in names]
-    chosen = [names[column] for column in Table(repr(file), names, first_row, with_files).choose(wanted)]
+    chosen = [
+        names[column] for column in ColumnSample(repr(file), names, first_row, with_files).choose(wanted)
+    ]
     if repeated := [name for name in chosen if names.count(name) > 1]:
         raise ArgumentError(
             f"{file!r} has several columns named {repeated[0]!r}.", remedy="Give each its own name."

@@ -9,7 +9,7 @@ from typing import Any
 
 from onecopy.containers.shared_list import SharedList
 from onecopy.errors import ArgumentError, MissingError, UnsupportedError, warn
-from onecopy.file_lists.columns import Column, LabelColumns, Wanted
+from onecopy.file_lists.column_choice import Column, LabelColumns, Wanted
 from onecopy.file_lists.names import HasCredentials
 from onecopy.memory.blob import Blob, BlobWriter
 from onecopy.memory.header import Identity

@@ -22,7 +22,7 @@ from onecopy.file_lists.batches import (
     to_mask,
     to_texts,
 )
-from onecopy.file_lists.columns import Wanted
+from onecopy.file_lists.column_choice import Wanted
 from onecopy.file_lists.dialects import BLANKS, NONE, SPACE, SPACED_ROW, Dialect, sniff
 from onecopy.file_lists.names import redacted
 

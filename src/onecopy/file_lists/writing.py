@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from onecopy.containers.blocks import BLOCK_ROWS, ListWriter
 from onecopy.containers.regions import Layout
 from onecopy.errors import ArgumentError, MissingError
-from onecopy.file_lists.batches import Batch, Source, cell_text, find_missing, is_text, regroup, to_texts
-from onecopy.file_lists.columns import Wanted
+from onecopy.file_lists.batches import Batch, OpenList, cell_text, find_missing, is_text, regroup, to_texts
+from onecopy.file_lists.column_choice import Wanted
 from onecopy.file_lists.labels import Labels, LateFraction
 from onecopy.file_lists.names import CREDENTIALS, HasCredentials
 from onecopy.file_lists.npy_files import read_npy
@@ -83,7 +83,7 @@ def _read_ahead(pairs: Iterator[Pair]) -> Generator[Pair, None, None]:
             yield pair
 
 
-def _open(file: str, wanted: Wanted) -> Source:
+def _open(file: str, wanted: Wanted) -> OpenList:
     with open(file, "rb") as stream:
         magic = stream.read(6)
     if magic == b"\x93NUMPY" or file.endswith(".npy"):
@@ -92,10 +92,10 @@ def _open(file: str, wanted: Wanted) -> Source:
         unit, read = "row", read_parquet
     else:
         unit, read = "line", read_text
-    return Source(file, unit, regroup(read(file, wanted), BLOCK_ROWS))
+    return OpenList(file, unit, regroup(read(file, wanted), BLOCK_ROWS))
 
 
-def _pair(source: Source, second: Source | None) -> Iterator[Pair]:
+def _pair(source: OpenList, second: OpenList | None) -> Iterator[Pair]:
     if second is None:
         yield from ((batch, Batch(batch.columns[1:], batch.numbers)) for batch in source.batches)
         return

@@ -14,7 +14,7 @@ from onecopy.datasets.failures import read_or_substitute
 from onecopy.datasets.generic.probing import probe_indices
 from onecopy.datasets.images import pickling
 from onecopy.datasets.images.cache import ImageCache
-from onecopy.datasets.images.columns import label_tensor
+from onecopy.datasets.images.list_rows import label_tensor
 from onecopy.datasets.images.opening import open_cache
 from onecopy.datasets.images.options import FileLoader
 from onecopy.datasets.images.own_loader.probes import LoaderProbes

@@ -12,7 +12,7 @@ from typing import Any
 from torchvision.datasets import VisionDataset
 
 from onecopy.datasets.image_stores import Interpolation, Size
-from onecopy.datasets.images import columns
+from onecopy.datasets.images import list_rows
 from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.files import absent
 from onecopy.datasets.images.files.root import Root
@@ -23,7 +23,7 @@ from onecopy.datasets.images.options import FileLoader, Options
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
 from onecopy.datasets.leaf import Transform
 from onecopy.errors import ArgumentError, MissingError, OnecopyError, PassOption, warn
-from onecopy.file_lists.columns import Column, LabelColumns, Wanted
+from onecopy.file_lists.column_choice import Column, LabelColumns, Wanted
 from onecopy.memory.placement import Placement
 from onecopy.stored_names import public
 
@@ -97,16 +97,16 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         shown = opened.path if isinstance(root, str) else root
         VisionDataset.__init__(self, shown, transform=transform, target_transform=target_transform)
 
-        found = columns.read_rows(files, wanted, options.transient)
-        several_labels = columns.has_several_labels(found, wanted)
+        found = list_rows.read_rows(files, wanted, options.transient)
+        several_labels = list_rows.has_several_labels(found, wanted)
         if is_valid_file is not None:
             found = (row for row in found if is_valid_file(opened.spelled(row[0] + suffix)))
-        rows = columns.as_shared(found, options.transient)
+        rows = list_rows.as_shared(found, options.transient)
         if not rows and not allow_empty:
             raise MissingError(
                 "the list names no image.", remedy=PassOption("allow_empty", True, "if that is meant")
             )
-        dtype = columns.label_dtype(rows) if several_labels else None
+        dtype = list_rows.label_dtype(rows) if several_labels else None
         options = replace(options, suffix=suffix, label_dtype=dtype)
 
         table = FileTable(opened, rows, options)

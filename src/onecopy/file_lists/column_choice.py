@@ -67,7 +67,7 @@ def _column(argument: str, value: object) -> Column:
     return operator.index(value)
 
 
-class Table(NamedTuple):
+class ColumnSample(NamedTuple):
     """What the first rows of a table show of its columns."""
 
     title: str  # what a message calls it

@@ -18,7 +18,7 @@ from onecopy.datasets.images.files.listing import Row
 from onecopy.datasets.images.rows import share_rows
 from onecopy.errors import ArgumentError, SampleError
 from onecopy.file_lists.batches import SAMPLE_ROWS
-from onecopy.file_lists.columns import Table, Wanted
+from onecopy.file_lists.column_choice import ColumnSample, Wanted
 from onecopy.file_lists.names import holds_files
 from onecopy.file_lists.reading import read_file_list
 from onecopy.memory.placement import Placement
@@ -136,7 +136,7 @@ def _picked(table: Any, wanted: Wanted) -> Iterator[tuple[object, object]]:
     fields = list(first) if isinstance(first, Mapping) else list(range(len(first)))
     heads = table.columns if is_frame else getattr(first, "_fields", fields)
     cells = [[_as_text(_cell(row, field, n)) for n, row in enumerate(sample)] for field in fields]
-    path, *labels = Table(
+    path, *labels = ColumnSample(
         "the data frame" if is_frame else "the list",
         [head if isinstance(head, str) else "" for head in heads],
         [column[0] for column in cells],
