@@ -93,6 +93,7 @@ LISTS = [
     (".npy", saved(np.save, np.array(ROWS, [("path", "S5"), ("label", "i2")]))),
     (".parquet", saved(save_parquet, dict(zip(("path", "label"), zip(*ROWS))))),
 ]
+LABEL_COLUMNS = [None, 1, "label", slice(1, None)]
 
 
 def fuzz_lists(data: bytes, folder: Path) -> None:
@@ -102,7 +103,9 @@ def fuzz_lists(data: bytes, folder: Path) -> None:
     if sound:
         overwrite(content, 0, len(content), data[1:])
     (file := folder / f"list{suffix}").write_bytes(content)
-    assert all(isinstance(path, str) for path, _ in read_file_list(file, directory=folder))
+    label_column = LABEL_COLUMNS[sum(data[:1]) // len(LISTS) % len(LABEL_COLUMNS)]
+    rows = read_file_list(file, label_column=label_column, directory=folder)
+    assert all(isinstance(path, str) for path, _ in rows)
 
 
 TARGETS = {"header": fuzz_header, "index": fuzz_index, "sizes": fuzz_sizes, "lists": fuzz_lists}

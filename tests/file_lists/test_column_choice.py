@@ -126,6 +126,7 @@ def test_several_labels_are_compact_and_a_late_fraction_makes_floats(tmp_path):
     rows = read_file_list(file, label_column=[1, 2])
     assert rows[69_999] == ("069999.jpg", (1, -1)) and rows.nbytes < 12 * len(rows)
     assert pickle.loads(pickle.dumps(rows.column(1)))[3] == (1, -1)
+    assert repr(read_file_list(file, label_column=[1, 3])[1]) == "('000001.jpg', (1, 1.0))"
     scores = read_file_list(file, label_column=3).column(1)
     assert repr([scores[6], scores[-1], len(scores)]) == "[6.0, 0.5, 70001]"
 
@@ -141,7 +142,7 @@ def test_several_labels_are_compact_and_a_late_fraction_makes_floats(tmp_path):
         (FACES, {}, r"0: \('000001.jpg'\), 1: 'Bald' \('-1'\).*Pass label_column="),
         (LEAVES, {}, r"3: 'scab'.*Pass label_column=.*several labels"),
         ("a.jpg" + " 1" * 40, {}, r"10: \('1'\), \.\.\., 40: "),
-        ("a.jpg 1\nb.jpg 2 3\nc.jpg 1\n", {}, "line 2.*more labels"),
+        ("a.jpg 1\nb.jpg 2 3\nc.jpg 1\n", {}, "line 2.*too many columns"),
         (FACES, {"label_column": "smilng"}, "no column 'smilng'.*such as 'Smiling'"),
         (LEAVES, {"path_column": "file"}, "no column 'file'.*'image_id'"),
         (LEAVES, {"label_column": range(1, 10**12)}, "no column 4"),
@@ -180,16 +181,6 @@ def test_any_text_and_columns_give_rows_or_our_own_error(read, text, path_column
         assert "list.txt" in str(error)
     else:
         assert all(path and "\n" not in path for path, _ in rows)
-
-
-def test_a_list_that_the_release_kept_is_found(run_release, run_today, tmp_path):
-    (tmp_path / "list.txt").write_text("a.jpg 1\n")
-    code = """
-        import onecopy, sys
-        print(list(onecopy.read_file_list("list.txt", keep=True, directory="kept")), "pyarrow" in sys.modules)
-    """
-    assert run_release(code, cwd=tmp_path) == "[('a.jpg', 1)] True\n"
-    assert run_today(code, cwd=tmp_path) == "[('a.jpg', 1)] False\n"
 
 
 SIGNS = "Filename;Width;Roi.X1;ClassId\n0.ppm;53;6;16\n1.ppm;42;5;1\n"

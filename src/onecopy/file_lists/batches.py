@@ -24,6 +24,8 @@ class Batch(NamedTuple):
     numbers: NDArray[np.int64]  # of lines or rows, from 1
 
     def where(self, mask: pa.Array) -> Batch:
+        if not mask.false_count:
+            return self
         return Batch([column.filter(mask) for column in self.columns], self.numbers[to_mask(mask)])
 
 
@@ -103,9 +105,9 @@ def find_missing(cells: pa.Array) -> Mask:
 
 
 def cell_text(cells: pa.Array, row: int) -> str:
-    data, starts, ends = to_texts(cells[row : row + 1].cast(pa.large_string()))
-    return data[starts[0] : ends[0]].tobytes().decode("utf-8", "surrogatepass")
+    return first_texts(cells[row : row + 1])[0]
 
 
 def first_texts(cells: pa.Array) -> list[str]:
-    return [cell_text(cells, row) for row in range(min(len(cells), SAMPLE_ROWS))]
+    encoded = cells[:SAMPLE_ROWS].cast(pa.large_string()).cast(pa.large_binary()).to_pylist()
+    return [(cell or b"").decode("utf-8", "surrogatepass") for cell in encoded]

@@ -36,6 +36,10 @@ def names_label(name: str) -> bool:
     return bool(_LABEL.fullmatch(bare_word(name)))
 
 
+def names_url(name: str) -> bool:
+    return bare_word(name) in ("url", "imageurl", "imgurl")
+
+
 def names_index(name: str) -> bool:
     return bool(_INDEX.fullmatch(name))
 

@@ -25,7 +25,7 @@ from onecopy.file_lists.batches import (
     text_array,
 )
 from onecopy.file_lists.column_choice import ColumnSample, Wanted
-from onecopy.file_lists.names import holds_files, names_label, names_path
+from onecopy.file_lists.names import names_label, names_path
 
 _MOST_COLUMNS = MAX_LINE_BYTES // 2  # as in a line of text
 
@@ -60,34 +60,13 @@ def read_npy(file: str, wanted: Wanted) -> Iterator[Batch]:
 
 
 def _choose(
-    file: str, names: tuple[str, ...] | None, sample: list[NDArray[Any]], wanted: Wanted
+    file: str, names: tuple[str, ...] | None, first_rows: list[NDArray[Any]], wanted: Wanted
 ) -> list[int]:
-    """Return the positions of the columns that are wanted, from the first rows of each."""
-    texts = {
-        at: first_texts(_to_arrow(file, cells))
-        for at, cells in enumerate(sample)
-        if cells.dtype.kind in "SU" and cells.ndim == 1
-    }
-    with_files = [at for at, cells in texts.items() if holds_files(cells)]
-    first_row = [str(cells[0]) for cells in sample]
-    table = ColumnSample(
-        repr(file), names or [""] * len(sample), first_row, with_files or ([] if names else list(texts))
-    )
-    if len(sample) > 2 and not (names or wanted.is_named):
-        raise table.unclear(wanted, otherwise=" The array's shape must be (rows, columns).")
-    if not names and len(first := [cells[0] for cells in texts.values()]) == 2:
-        if names_path(first[0]) and names_label(first[1]):
-            raise ArgumentError(
-                f"{file!r}, row 1: {first} looks like a header.", remedy="Save array[1:] instead."
-            )
-        if with_files == [1] and wanted.role != "labels" and not wanted.is_named:
-            raise ArgumentError(
-                f"{file!r}, row 1: {first} is not a path and then a label.",
-                remedy="Save array[:, ::-1] instead.",
-            )
-    if names or wanted.is_named:
-        return table.choose(wanted)
-    return {"rows": [*range(len(sample))], "paths": [0], "labels": [len(sample) - 1]}[wanted.role]
+    cells = [first_texts(_to_arrow(file, column)) if _is_plain(column) else [""] for column in first_rows]
+    if not names and len(cells) == 2 and names_path(cells[0][0]) and names_label(cells[1][0]):
+        raise ArgumentError(f"{file!r}, row 1: this looks like a header.", remedy="Save array[1:] instead.")
+    title = repr(file) if names else f"{file!r}, whose shape is taken for (rows, columns),"
+    return ColumnSample(title, names or [""] * len(cells), cells).choose(wanted)
 
 
 def _read_header(file: str, stream: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -122,8 +101,12 @@ def _read_header(file: str, stream: BinaryIO) -> tuple[tuple[int, ...], bool, np
     return shape, by_column, dtype
 
 
+def _is_plain(cells: NDArray[Any]) -> bool:
+    return cells.ndim == 1 and cells.dtype.kind in "biufSU"
+
+
 def _to_arrow(file: str, cells: NDArray[Any]) -> pa.Array:
-    if cells.ndim != 1 or cells.dtype.kind not in "biufSU":
+    if not _is_plain(cells):
         raise ArgumentError(
             f"{file!r} has cells of type {cells.dtype}.", remedy="Save paths and labels as text or numbers."
         )

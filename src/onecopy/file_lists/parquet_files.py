@@ -14,7 +14,6 @@ from onecopy.containers.texts import Texts
 from onecopy.errors import ArgumentError
 from onecopy.file_lists.batches import CHUNK_BYTES, SAMPLE_ROWS, Batch, first_texts, text_array
 from onecopy.file_lists.column_choice import ColumnSample, Wanted
-from onecopy.file_lists.names import holds_files
 
 
 def read_parquet(file: str, wanted: Wanted) -> Iterator[Batch]:
@@ -45,11 +44,8 @@ def _choose(file: str, table: pyarrow.parquet.ParquetFile, wanted: Wanted) -> li
         for batch in islice(table.iter_batches(SAMPLE_ROWS, columns=texts, use_threads=False), 1)
         for name in texts
     }
-    with_files = [names.index(name) for name in cells if holds_files(cells[name])]
-    first_row = ["".join(cells.get(name, [])[:1]) for name in names]
-    chosen = [
-        names[column] for column in ColumnSample(repr(file), names, first_row, with_files).choose(wanted)
-    ]
+    sample = ColumnSample(repr(file), names, [cells.get(name, []) for name in names])
+    chosen = [names[column] for column in sample.choose(wanted)]
     if repeated := [name for name in chosen if names.count(name) > 1]:
         raise ArgumentError(
             f"{file!r} has several columns named {repeated[0]!r}.", remedy="Give each its own name."

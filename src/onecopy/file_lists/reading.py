@@ -11,11 +11,14 @@ from onecopy.containers.shared_list import SharedList
 from onecopy.errors import ArgumentError, MissingError, UnsupportedError, warn
 from onecopy.file_lists.column_choice import Column, LabelColumns, Wanted
 from onecopy.file_lists.names import HasCredentials
+from onecopy.file_lists.text_labels import find_kept_list
 from onecopy.memory.blob import Blob, BlobWriter
 from onecopy.memory.header import Identity
 from onecopy.memory.placement import Placement
 from onecopy.serialization.keys import file_stamp, fingerprint
 from onecopy.serialization.pickled_rows import decode_row, encode_row
+
+_RULES = "2"  # A new value tells apart the lists that other rules have read from the same files.
 
 
 def read_file_list(
@@ -28,8 +31,8 @@ def read_file_list(
 ) -> SharedList:
     """Return the (path, label) rows of a list file, held once on the machine.
 
-    Labels are integers where all of them spell one, else text, and None where there are none. Fractions in
-    a column that `label_column` names are floats.
+    Labels are integers where all of them are whole numbers, floats where some are fractions, else text, and
+    None where there are none.
 
     Args:
         path: A text, CSV, TSV, Parquet or `.npy` file.
@@ -64,9 +67,9 @@ def read_file_list(
 
     columns = [repr((wanted.path, wanted.labels))] if wanted.is_named else []  # Kept lists have no such part.
     lineage = fingerprint(("file list", [os.path.realpath(file) for file in files], *columns))
-    identity = Identity("list", files[0], fingerprint((lineage, stamps)), lineage=lineage)
+    identity = Identity("list", files[0], fingerprint((lineage, stamps)), probes=(_RULES,), lineage=lineage)
     try:
-        blob = Blob.obtain(identity, place, build)
+        blob = find_kept_list(identity, place, build) or Blob.obtain(identity, place, build)
     except HasCredentials:
         if place.keep:
             warn(f"{files[0]!r} is not kept, since its URLs may hold credentials.")

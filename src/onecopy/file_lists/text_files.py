@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain
 
 import numpy as np
@@ -20,6 +19,7 @@ from onecopy.file_lists.batches import (
     number_array,
     text_array,
     to_mask,
+    to_numbers,
     to_texts,
 )
 from onecopy.file_lists.column_choice import Wanted
@@ -27,7 +27,6 @@ from onecopy.file_lists.dialects import BLANKS, NONE, SPACE, SPACED_ROW, Dialect
 from onecopy.file_lists.names import redacted
 
 _BLANK = ' \t\n,;"'  # All that an empty row of a spreadsheet holds.
-_IS_BLANK = np.isin(np.arange(256), list(_BLANK.encode()))
 
 
 def read_text(file: str, wanted: Wanted) -> Iterator[Batch]:
@@ -36,23 +35,20 @@ def read_text(file: str, wanted: Wanted) -> Iterator[Batch]:
         return
     sample = first.columns[0][:SAMPLE_ROWS].to_pylist()
     dialect = sniff(file, dict(zip(first.numbers[:SAMPLE_ROWS].tolist(), sample)), wanted)
+    parse = {NONE: _whole_lines, SPACE: _spaced, BLANKS: _between_blanks}.get(dialect.separator, _delimited)
     start = int(first.numbers.searchsorted(dialect.first_line))
     for lines in chain([Batch([first.columns[0][start:]], first.numbers[start:])], chunks):
-        if dialect.header and (
-            wanted.role != "labels" or dialect.width > 1
-        ):  # A label may well be the word "class".
+        # In a file of nothing but labels, one of them may well be the word "class".
+        if dialect.header and (wanted.role != "labels" or dialect.width > 1):
             lines = _without_header(lines, dialect.header)
         if len(lines.numbers):
-            parse = {NONE: _whole_lines, SPACE: _spaced, BLANKS: _between_blanks}.get(
-                dialect.separator, _delimited
-            )
             yield Batch(parse(file, lines, dialect), lines.numbers)
 
 
 def _without_header(lines: Batch, header: str) -> Batch:
     """Drop the header where it comes again, as in files that `cat` has joined."""
-    is_header = pc.starts_with(lines.columns[0], header)  # It ends in a newline, so only whole lines match.
-    return lines.where(pc.invert(is_header)) if is_header.true_count else lines
+    # It ends in a newline, so only whole lines match.
+    return lines.where(pc.invert(pc.starts_with(lines.columns[0], header)))
 
 
 def _lines(file: str) -> Iterator[Batch]:
@@ -62,20 +58,16 @@ def _lines(file: str) -> Iterator[Batch]:
         while text := stream.read(CHUNK_BYTES) + stream.readline(MAX_LINE_BYTES + 1):
             text = text.replace("\n\ufeff", "\n").removeprefix("\ufeff")  # `cat` leaves each file's BOM.
             data = _encoded(file, text if text.endswith("\n") else text + "\n", number)
-            codes = np.frombuffer(data, np.uint8)
-            ends = np.flatnonzero(codes == ord("\n")) + 1
-            lengths = np.diff(ends, prepend=0)
-            if (too_long := lengths > MAX_LINE_BYTES + 1).any():
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
+            if (too_long := np.diff(ends, prepend=0) > MAX_LINE_BYTES + 1).any():
                 raise ArgumentError(
                     f"{file!r}, line {number + too_long.argmax()}: longer than the limit of {MAX_LINE_BYTES} "
                     "bytes. A list has one path a line."
                 )
             lines = Batch([text_array(data, ends)], np.arange(number, number + len(ends)))
             number += len(ends)
-            if _IS_BLANK[codes[ends - lengths]].any():
-                is_filled = pc.binary_length(pc.ascii_ltrim(lines.columns[0], _BLANK)).cast(pa.bool_())
-                lines = lines.where(is_filled)
-            yield lines
+            is_filled = pc.binary_length(pc.ascii_ltrim(lines.columns[0], _BLANK)).cast(pa.bool_())
+            yield lines.where(is_filled)
 
 
 def _encoded(file: str, text: str, number: int) -> bytes:
@@ -96,25 +88,17 @@ def _whole_lines(file: str, lines: Batch, dialect: Dialect) -> list[pa.Array]:
 
 
 def _spaced(file: str, lines: Batch, dialect: Dialect) -> list[pa.Array]:
-    data, starts, ends = to_texts(lines.columns[0])
-    data = data[starts[0] : ends[-1]]
-    # Most lists have one space a line and no quotes, and so are delimited text, which parses far faster.
-    if np.count_nonzero(data <= ord('"')) == 2 * np.count_nonzero(data == ord(SPACE)) == 2 * len(starts):
-        with suppress(ArgumentError):
-            return _delimited(file, lines, dialect)
     texts = pc.ascii_trim_whitespace(lines.columns[0])
     if pc.ends_with(texts, '"').true_count:
         matches = pc.extract_regex(texts, SPACED_ROW)
-        short, cells = to_mask(matches.is_null()), matches.flatten()
+        is_short, cells = to_mask(matches.is_null()), matches.flatten()
     else:  # The same, several times as fast.
-        data, starts, ends = to_texts(texts)
-        spaces = np.append(-1, np.flatnonzero((data == ord(" ")) | (data == ord("\t"))))
-        cuts = np.maximum(spaces[spaces.searchsorted(ends) - 1] + 1, starts)
-        pieces, evens = text_array(data, np.c_[cuts, ends].reshape(-1)), np.arange(0, 2 * len(ends), 2)
-        paths, labels = (pieces.take(number_array(evens + column)) for column in range(2))
-        short, cells = cuts == starts, [pc.ascii_rtrim_whitespace(paths), labels]
-    if short.any():
-        raise _wrong_width(file, lines, int(short.argmax()), 1, dialect)
+        pairs = pc.ascii_split_whitespace(texts, max_splits=1, reverse=True)
+        bounds = to_numbers(pairs.offsets, np.int64)
+        is_short = np.diff(bounds) < 2
+        cells = [pairs.values.take(number_array(places)) for places in (bounds[:-1], bounds[1:] - 1)]
+    if is_short.any():
+        raise _wrong_width(file, lines, int(is_short.argmax()), 1, dialect)
     return [_unquoted(cells[column]) for column in dialect.columns]
 
 
@@ -138,29 +122,23 @@ def _delimited(file: str, lines: Batch, dialect: Dialect) -> list[pa.Array]:
 
     def note(row: pyarrow.csv.InvalidRow) -> str:
         invalid.append(row)
-        return "error"
+        return "skip"
 
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.py_buffer(data[starts[0] : ends[-1]]),
-            pyarrow.csv.ReadOptions(use_threads=False, column_names=names, block_size=len(data) + 1),
-            pyarrow.csv.ParseOptions(delimiter=dialect.separator, invalid_row_handler=note),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.large_string()),
-                include_columns=[names[column] for column in set(dialect.columns)],
-            ),
-        )
-    except pa.ArrowInvalid as error:
-        row = invalid[0].number - 1 if invalid else len(starts)
-        _check_quotes(file, lines, dialect, row + 1)
-        if not invalid:
-            raise ArgumentError(f"{file!r}, after line {lines.numbers[0]}: {error}") from error
-        raise _wrong_width(file, lines, row, invalid[0].actual_columns, dialect) from None
-    # A quote that is never closed takes the lines after it into its cell.
-    _check_quotes(
-        file, lines, dialect, len(starts), since=len(starts) - 1 if len(table) == len(starts) else 0
+    table = pyarrow.csv.read_csv(
+        pa.py_buffer(data[starts[0] : ends[-1]]),
+        pyarrow.csv.ReadOptions(use_threads=False, column_names=names, block_size=len(data) + 1),
+        pyarrow.csv.ParseOptions(delimiter=dialect.separator, invalid_row_handler=note),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(names, pa.large_string()),
+            include_columns=[names[column] for column in set(dialect.columns)],
+        ),
     )
+    # A quote that is never closed takes the lines after it into its cell, so only the last leaves no trace.
+    suspects = slice(-1, None) if len(table) == len(starts) else slice(invalid[0].number if invalid else None)
+    _check_quotes(file, Batch([lines.columns[0][suspects]], lines.numbers[suspects]), dialect.separator)
+    if invalid:
+        raise _wrong_width(file, lines, invalid[0].number - 1, invalid[0].actual_columns, dialect)
     return [_cell(table[names[column]].chunk(0)) for column in dialect.columns]
 
 
@@ -180,14 +158,12 @@ def _unquoted(cells: pa.Array) -> pa.Array:
     return pc.if_else(quoted, pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"'), cells)
 
 
-def _check_quotes(file: str, lines: Batch, dialect: Dialect, until: int, since: int = 0) -> None:
-    pattern = rf'(^|[{dialect.separator}])"([^"]|"")*\n'
-    closed = rf'(^|[{dialect.separator}])"([^"]|"")*"'  # whose last quote may follow a separator too
-    texts = pc.replace_substring_regex(lines.columns[0][since:until], closed + '([^"])', r"\1\3")
-    unclosed = to_mask(pc.match_substring_regex(texts, pattern))
-    if unclosed.any():
+def _check_quotes(file: str, lines: Batch, separator: str) -> None:
+    opened, plain = '"([^"]|"")*', f'([^"{separator}][^{separator}]*)?'
+    pattern = f'^(({opened}")?{plain}[{separator}])*{opened}$'
+    if (unclosed := to_mask(pc.match_substring_regex(lines.columns[0], pattern))).any():
         raise ArgumentError(
-            f"{file!r}, line {lines.numbers[since + unclosed.argmax()]}: a quote is not closed on this line.",
+            f"{file!r}, line {lines.numbers[unclosed.argmax()]}: a quote is not closed on this line.",
             remedy="Close it, and keep each row on one line.",
         )
 

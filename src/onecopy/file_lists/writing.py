@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, zip_longest
 
 import pyarrow as pa
@@ -16,7 +16,7 @@ from onecopy.containers.regions import Layout
 from onecopy.errors import ArgumentError, MissingError
 from onecopy.file_lists.batches import Batch, OpenList, cell_text, find_missing, is_text, regroup, to_texts
 from onecopy.file_lists.column_choice import Wanted
-from onecopy.file_lists.labels import Labels, LateFraction
+from onecopy.file_lists.labels import LabelReader, LateFraction
 from onecopy.file_lists.names import CREDENTIALS, HasCredentials
 from onecopy.file_lists.npy_files import read_npy
 from onecopy.file_lists.parquet_files import read_parquet
@@ -29,13 +29,19 @@ _TOTALS = ("total", "sum", "grand total")
 
 
 def write_file_list(
-    writer: BlobWriter, wanted: Wanted, file: str, labels_file: str | None = None, *, to_file: bool = False
+    writer: BlobWriter,
+    wanted: Wanted,
+    file: str,
+    labels_file: str | None = None,
+    *,
+    to_file: bool = False,
+    label_kinds: dict[int, str] | None = None,
 ) -> Layout:
-    labels = Labels(wanted)
-    try:
-        layout = _write(ListWriter(writer), wanted, labels, file, labels_file, to_file)
-    except LateFraction:  # The blocks so far hold integers where floats belong, and stay behind unused.
-        layout = _write(ListWriter(writer), wanted, labels.with_floats(), file, labels_file, to_file)
+    """`label_kinds` settles the types of labels beforehand, by their place among the labels."""
+    labels, layout = LabelReader(label_kinds or {}, as_tuple=wanted.has_several_labels), None
+    while layout is None:
+        with suppress(LateFraction):  # The blocks written so far stay behind unused.
+            layout = _write(ListWriter(writer), wanted, labels, file, labels_file, to_file)
     _return_free_memory()
     if not layout.length:
         raise MissingError(f"{file!r} lists no files.", remedy="Check that it was saved in full.")
@@ -43,7 +49,7 @@ def write_file_list(
 
 
 def _write(
-    blocks: ListWriter, wanted: Wanted, labels: Labels, file: str, labels_file: str | None, to_file: bool
+    blocks: ListWriter, wanted: Wanted, labels: LabelReader, file: str, labels_file: str | None, to_file: bool
 ) -> Layout:
     source = _open(file, Wanted("paths", path=wanted.path) if labels_file else wanted)
     second = _open(labels_file, Wanted("labels", labels=wanted.labels)) if labels_file else None

@@ -93,6 +93,8 @@ def test_rows_with_too_many_columns_name_the_arguments(frame, folder):
     ("columns", "named"),
     [
         (["file"], {}),
+        (["label", "file"], {}),
+        (["age", "file"], {}),
         (["id", "file", "label", "age"], {}),
         (["age", "label", "file"], {"path_column": "FILE"}),
         (["age", "tall", "file"], {"label_column": "tall"}),
@@ -103,6 +105,11 @@ def test_a_frame_gives_the_rows_of_its_csv(frame, folder, tmp_path, columns, nam
     frame.to_csv(tmp_path / "list.csv", index=False)
     rows = ImageList(frame, folder, **named).samples
     assert rows == ImageList(tmp_path / "list.csv", folder, **named).samples and rows[0][0] == frame.file[0]
+
+
+def test_a_frames_column_may_be_named_by_a_number(folder, rows):
+    assert ImageList(pd.Series(dict(rows)).reset_index(), folder).samples == rows
+    assert ImageList(pd.DataFrame(rows), folder).samples == rows
 
 
 def test_ids_that_have_lost_their_zeros_are_named_as_the_cause(folder):

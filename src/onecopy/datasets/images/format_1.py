@@ -16,6 +16,8 @@ from onecopy.datasets.images.files.listing import Listing
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import BY_MTIME, READ_BEFORE, FileTable
 from onecopy.datasets.images.options import Options
+from onecopy.datasets.images.rows import share_rows
+from onecopy.file_lists.text_labels import rows_with_text_labels
 from onecopy.memory import folder
 from onecopy.memory.header import Identity
 from onecopy.memory.keyed import ListedStore
@@ -43,8 +45,17 @@ class Format1Cache:
         return cls._with_options(identity, options)
 
     @classmethod
-    def of_list(cls, files: FileTable, options: Options) -> Format1Cache:
-        root, rows = files.root, files.shared_rows
+    def of_list(cls, files: FileTable, options: Options, given: object = None) -> Format1Cache:
+        """`given` are the rows before `is_valid_file` has chosen among them."""
+        cache = cls._of_rows(files.root, files.shared_rows, options)
+        if isinstance(given, SharedList) and not cache.kept_files():
+            rows = rows_with_text_labels(given, files.shared_rows, cache.identity, options.placement)
+            if rows:
+                return cls._of_rows(files.root, share_rows(rows, Placement()), options)
+        return cache
+
+    @classmethod
+    def _of_rows(cls, root: Root, rows: SharedList, options: Options) -> Format1Cache:
         key = fingerprint(rows)
         identity = Identity("images", _name_of_list(root, rows), key, len(rows), lineage=key)
         paths = tuple(os.path.join(root.start, rows[index][0]) for index in probe_indices(len(rows)))

@@ -97,7 +97,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         shown = opened.path if isinstance(root, str) else root
         VisionDataset.__init__(self, shown, transform=transform, target_transform=target_transform)
 
-        found = list_rows.read_rows(files, wanted, options.transient)
+        found = given = list_rows.read_rows(files, wanted, options.transient)
         several_labels = list_rows.has_several_labels(found, wanted)
         if is_valid_file is not None:
             found = (row for row in found if is_valid_file(opened.spelled(row[0] + suffix)))
@@ -115,7 +115,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
             options.loader and any(LoaderProbes(table, options.loader).digests())
         ):
             raise error
-        old = Format1Cache.of_list(table, options) if opened.local and not suffix else None
+        old = Format1Cache.of_list(table, options, given) if opened.local and not suffix else None
         self._use_cache(open_cache(table, options, old))
         self.imgs = self.samples
 

@@ -19,7 +19,6 @@ from onecopy.datasets.images.rows import share_rows
 from onecopy.errors import ArgumentError, SampleError
 from onecopy.file_lists.batches import SAMPLE_ROWS
 from onecopy.file_lists.column_choice import ColumnSample, Wanted
-from onecopy.file_lists.names import holds_files
 from onecopy.file_lists.reading import read_file_list
 from onecopy.memory.placement import Placement
 from onecopy.storage.urls import without_credentials
@@ -40,13 +39,10 @@ def read_rows(files: object, wanted: Wanted, placement: Placement) -> Iterable[R
         raise ArgumentError(
             f"files is a {type(files).__name__}.", remedy="Give a list file, or (path, label) rows."
         )
-    is_frame = hasattr(files, "itertuples")
-    if wanted.is_named or (is_frame and len(files.columns) != 2):  # type: ignore[attr-defined]
+    if wanted.is_named or hasattr(files, "itertuples"):
         return _checked(_picked(files, wanted))
     if isinstance(files, SharedList) and all(_is_row(files[row]) for row in probe_indices(len(files))):
         return files
-    if is_frame:  # It iterates over its column names.
-        return _checked(files.itertuples(index=False))  # type: ignore[attr-defined]
     return _checked(files.items() if isinstance(files, Mapping) else files)
 
 
@@ -136,12 +132,9 @@ def _picked(table: Any, wanted: Wanted) -> Iterator[tuple[object, object]]:
     fields = list(first) if isinstance(first, Mapping) else list(range(len(first)))
     heads = table.columns if is_frame else getattr(first, "_fields", fields)
     cells = [[_as_text(_cell(row, field, n)) for n, row in enumerate(sample)] for field in fields]
-    path, *labels = ColumnSample(
-        "the data frame" if is_frame else "the list",
-        [head if isinstance(head, str) else "" for head in heads],
-        [column[0] for column in cells],
-        [position for position, column in enumerate(cells) if holds_files(column)],
-    ).choose(wanted)
+    has_header = any(isinstance(head, str) for head in heads)
+    names = [str(head) if has_header else "" for head in heads]
+    path, *labels = ColumnSample("the data frame" if is_frame else "the list", names, cells).choose(wanted)
     for number, row in enumerate(chain(sample, rest)):
         found = tuple(_cell(row, fields[position], number) for position in labels)
         yield (
@@ -158,4 +151,6 @@ def _cell(row: Any, field: object, number: int) -> object:
 
 
 def _as_text(cell: object) -> str:
-    return os.fsdecode(cell) if isinstance(cell, str | bytes | os.PathLike) else ""
+    if isinstance(cell, str | bytes | os.PathLike):
+        return os.fsdecode(cell)
+    return str(cell) if isinstance(cell, Real) else ""

@@ -1,0 +1,77 @@
+"""Finding what was kept by the releases in which fractions, `True` and `False` could be text labels."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+from onecopy.containers.blocks import BLOCK_ROWS
+from onecopy.containers.shared_list import SharedList
+from onecopy.errors import OnecopyError
+from onecopy.file_lists.column_choice import Wanted
+from onecopy.memory import folder, header
+from onecopy.memory.blob import Blob, BlobWriter, Build
+from onecopy.memory.header import Identity
+from onecopy.memory.placement import Placement
+from onecopy.serialization.pickled_rows import decode_row, encode_row
+
+_SAMPLED_LABELS = 64
+_NUMBER_LIKE = re.compile(r"[-+.,e\d\s]+|true|false", re.IGNORECASE)
+
+
+def find_kept_list(identity: Identity, placement: Placement, build: Build) -> Blob | None:
+    """Return the list that such a release kept for the same call, unless its labels may differ today."""
+    old = replace(identity, probes=())
+    if not os.path.exists(os.path.join(folder.folder_path(placement.directory), old.stem + folder.KEPT)):
+        return None
+    blob = Blob.obtain(old, placement, build)
+    labels = list(islice(SharedList(blob, decode_row(blob.root)).column(1), BLOCK_ROWS))
+    columns = zip(*labels) if type(labels[0]) is tuple else [labels]
+    if any(2 * sum(map(_may_differ, column)) >= len(labels) for column in columns):
+        blob.segment.close()  # The list that is kept in its place removes it.
+        return None
+    return blob
+
+
+def _may_differ(label: object) -> bool:
+    if isinstance(label, float):
+        return abs(label) >= 1e18  # It may have been a long id.
+    return isinstance(label, str) and bool(_NUMBER_LIKE.fullmatch(label))
+
+
+def rows_with_text_labels(
+    read: SharedList, chosen: SharedList, cache: Identity, placement: Placement
+) -> Iterator[tuple[str, str]] | None:
+    """Return the rows chosen from a list file, with text labels, if an image cache may be keyed by those."""
+    source = read._blob.segment.identity
+    labels = islice(read.column(1), _SAMPLED_LABELS)
+    if source.kind != "list" or not all(type(label) is float or label in (0, 1) for label in labels):
+        return None
+    if (cache.kind, cache.name, cache.slots) not in _kept_caches(placement):
+        return None
+
+    def build(writer: BlobWriter) -> bytes:
+        from onecopy.file_lists.writing import write_file_list
+
+        layout = write_file_list(writer, Wanted("rows"), source.name, label_kinds={0: "str"})
+        return encode_row(tuple(layout), 0)
+
+    try:
+        blob = Blob.of_content("list", source.name, Placement(), build)
+    except (OnecopyError, OSError):  # Its columns have to be named, which format 1 had no way to do.
+        return None
+    # `chosen` has some of the same paths, in the same order.
+    rest = iter(SharedList(blob, decode_row(blob.root)))
+    return (next((row for row in rest if row[0] == path), ("", "")) for path in chosen.column(0))
+
+
+def _kept_caches(placement: Placement) -> Iterator[tuple[str, str, int]]:
+    for path in glob.glob(f"{glob.escape(folder.folder_path(placement.directory))}/*{folder.KEPT}"):
+        with suppress(OnecopyError, OSError), open(path, "rb") as file:
+            kept = header.read_identity(file.fileno(), path)
+            yield kept.kind, kept.name, kept.slots
