@@ -24,8 +24,6 @@ class Batch(NamedTuple):
     numbers: NDArray[np.int64]  # of lines or rows, from 1
 
     def where(self, mask: pa.Array) -> Batch:
-        if not mask.false_count:
-            return self
         return Batch([column.filter(mask) for column in self.columns], self.numbers[to_mask(mask)])
 
 

@@ -27,6 +27,7 @@ from onecopy.file_lists.dialects import BLANKS, NONE, SPACE, SPACED_ROW, Dialect
 from onecopy.file_lists.names import redacted
 
 _BLANK = ' \t\n,;"'  # All that an empty row of a spreadsheet holds.
+_IS_BLANK = np.isin(np.arange(256), list(_BLANK.encode()))
 
 
 def read_text(file: str, wanted: Wanted) -> Iterator[Batch]:
@@ -47,8 +48,8 @@ def read_text(file: str, wanted: Wanted) -> Iterator[Batch]:
 
 def _without_header(lines: Batch, header: str) -> Batch:
     """Drop the header where it comes again, as in files that `cat` has joined."""
-    # It ends in a newline, so only whole lines match.
-    return lines.where(pc.invert(pc.starts_with(lines.columns[0], header)))
+    is_header = pc.starts_with(lines.columns[0], header)  # It ends in a newline, so only whole lines match.
+    return lines.where(pc.invert(is_header)) if is_header.true_count else lines
 
 
 def _lines(file: str) -> Iterator[Batch]:
@@ -58,16 +59,20 @@ def _lines(file: str) -> Iterator[Batch]:
         while text := stream.read(CHUNK_BYTES) + stream.readline(MAX_LINE_BYTES + 1):
             text = text.replace("\n\ufeff", "\n").removeprefix("\ufeff")  # `cat` leaves each file's BOM.
             data = _encoded(file, text if text.endswith("\n") else text + "\n", number)
-            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-            if (too_long := np.diff(ends, prepend=0) > MAX_LINE_BYTES + 1).any():
+            codes = np.frombuffer(data, np.uint8)
+            ends = np.flatnonzero(codes == ord("\n")) + 1
+            lengths = np.diff(ends, prepend=0)
+            if (too_long := lengths > MAX_LINE_BYTES + 1).any():
                 raise ArgumentError(
                     f"{file!r}, line {number + too_long.argmax()}: longer than the limit of {MAX_LINE_BYTES} "
                     "bytes. A list has one path a line."
                 )
             lines = Batch([text_array(data, ends)], np.arange(number, number + len(ends)))
             number += len(ends)
-            is_filled = pc.binary_length(pc.ascii_ltrim(lines.columns[0], _BLANK)).cast(pa.bool_())
-            yield lines.where(is_filled)
+            if _IS_BLANK[codes[ends - lengths]].any():
+                is_filled = pc.binary_length(pc.ascii_ltrim(lines.columns[0], _BLANK)).cast(pa.bool_())
+                lines = lines.where(is_filled)
+            yield lines
 
 
 def _encoded(file: str, text: str, number: int) -> bytes:

@@ -135,12 +135,15 @@ def _picked(table: Any, wanted: Wanted) -> Iterator[tuple[object, object]]:
     has_header = any(isinstance(head, str) for head in heads)
     names = [str(head) if has_header else "" for head in heads]
     path, *labels = ColumnSample("the data frame" if is_frame else "the list", names, cells).choose(wanted)
+    label_fields, as_tuple = [fields[position] for position in labels], wanted.has_several_labels
     for number, row in enumerate(chain(sample, rest)):
-        found = tuple(_cell(row, fields[position], number) for position in labels)
-        yield (
-            _cell(row, fields[path], number),
-            (found if wanted.has_several_labels else found[0]) if found else None,
-        )
+        if not label_fields:
+            label: object = None
+        elif as_tuple:
+            label = tuple(_cell(row, field, number) for field in label_fields)
+        else:
+            label = _cell(row, label_fields[0], number)
+        yield _cell(row, fields[path], number), label
 
 
 def _cell(row: Any, field: object, number: int) -> object:
