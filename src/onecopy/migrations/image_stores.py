@@ -18,6 +18,7 @@ from onecopy.datasets.images.files.listing import Listing, list_classes
 from onecopy.datasets.images.files.table import FileTable
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
+from onecopy.datasets.images.rows import share_rows
 from onecopy.errors import StorageError
 from onecopy.identity.hashing import file_stamp, fingerprint, qualified_name
 from onecopy.identity.probes import probe_indices
@@ -25,12 +26,15 @@ from onecopy.memory import codec
 from onecopy.memory.libc import Buffer
 from onecopy.memory.segments import folder
 from onecopy.memory.segments.header import Identity, State
+from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import BUILD_BYTE, Segment
 from onecopy.memory.stores import log
 from onecopy.memory.stores.keyed import ListedStore
 from onecopy.memory.stores.log import EMPTY, FAILED
 from onecopy.memory.stores.records import RecordStore
 from onecopy.migrations import time_stamps
+from onecopy.migrations.kept_lists import rows_with_text_labels
+from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.storage.base import is_hidden
 from onecopy.transforms.imaging.jpeg import file_of
 
@@ -83,11 +87,17 @@ class Format1Store(RecordStore):
 
 
 def open_store(
-    files: FileTable, options: ImageOptions, probes: LoaderProbes | None, *, tidy: bool
+    files: FileTable, options: ImageOptions, probes: LoaderProbes | None, given_rows: object, *, tidy: bool
 ) -> ListedStore:
     """Open a dataset's store, with whatever the same call has kept in format 1."""
     if files.listing is None:
-        old = _identity_of_list(files, options)
+        old = _identity_of_list(files, files.shared_rows, options)
+        if (
+            isinstance(given_rows, SharedList)
+            and not when_written(old, options)
+            and (rows := rows_with_text_labels(given_rows, files.shared_rows, old, options.placement))
+        ):
+            old = _identity_of_list(files, share_rows(rows, Placement()), options)
     else:
         old = _identity_of_folder(files, files.listing, options)
     if not files.suffix and when_written(old, options):
@@ -189,8 +199,8 @@ def _identity_of_folder(
     return _with_options(identity, options)
 
 
-def _identity_of_list(files: FileTable, options: ImageOptions) -> Identity:
-    name, key, paths = files.root.name, fingerprint(files.shared_rows), _probed_files(files)
+def _identity_of_list(files: FileTable, rows: SharedList, options: ImageOptions) -> Identity:
+    name, key, paths = files.root.name, fingerprint(rows), _probed_files(files)
     if not files.root.path and paths and all(map(os.path.isabs, _probed_paths(files))):
         name = os.path.commonpath([os.path.dirname(path) for path in paths])
     stamps = tuple(stamp and fingerprint(stamp) for stamp in map(file_stamp, paths))

@@ -28,8 +28,15 @@ _ROWS_FOR_A_NAME = 1024
 _LEVELS_ABOVE = 3
 
 
-def open_cache(files: FileTable, options: ImageOptions, *, tidy: bool = False) -> ImageCache:
-    """With `tidy`, which needs the files to be within reach, dead records make room first."""
+def open_cache(
+    files: FileTable, options: ImageOptions, *, tidy: bool = False, given_rows: object = None
+) -> ImageCache:
+    """Open the cache of some files.
+
+    Args:
+        tidy: Lets dead records make room first. It needs the files to be within reach.
+        given_rows: A list's rows, before `is_valid_file` chose among them. Older keys may need them.
+    """
     if options.loader is not None and not files.root.local:
         raise UnsupportedError(
             f"loader= opens files itself, and those of {files.root.name!r} are not in a local folder.",
@@ -40,7 +47,8 @@ def open_cache(files: FileTable, options: ImageOptions, *, tidy: bool = False) -
     if files.root.local and keeps_older(options.placement.directory, "images", up_to_format=1):
         from onecopy.migrations import image_stores
 
-        return cache_over(image_stores.open_store(files, options, probes, tidy=tidy), files, options)
+        store = image_stores.open_store(files, options, probes, given_rows, tidy=tidy)
+        return cache_over(store, files, options)
     return cache_over(open_store(files, options, probes, tidy=tidy), files, options)
 
 

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
         return Batch([column.filter(mask) for column in self.columns], self.numbers[to_mask(mask)])
 
 
-class Source(NamedTuple):
+class OpenList(NamedTuple):
     file: str
     unit: str  # "line" or "row"
     batches: Iterator[Batch]
@@ -103,9 +103,9 @@ def find_missing(cells: pa.Array) -> Mask:
 
 
 def cell_text(cells: pa.Array, row: int) -> str:
-    data, starts, ends = to_texts(cells[row : row + 1].cast(pa.large_string()))
-    return data[starts[0] : ends[0]].tobytes().decode("utf-8", "surrogatepass")
+    return first_texts(cells[row : row + 1])[0]
 
 
 def first_texts(cells: pa.Array) -> list[str]:
-    return [cell_text(cells, row) for row in range(min(len(cells), SAMPLE_ROWS))]
+    encoded = cells[:SAMPLE_ROWS].cast(pa.large_string()).cast(pa.large_binary()).to_pylist()
+    return [(cell or b"").decode("utf-8", "surrogatepass") for cell in encoded]

@@ -9,14 +9,17 @@ from typing import Any
 
 from onecopy.errors import ArgumentError, MissingError, UnsupportedError, warn
 from onecopy.identity.hashing import file_stamp, fingerprint
+from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
-from onecopy.memory.stores.blob import Blob, BlobWriter
+from onecopy.memory.stores.blob import Blob, BlobWriter, Build
 from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.containers.shared_list import SharedList
-from onecopy.storage.file_lists.columns import Column, LabelColumns, Wanted
+from onecopy.storage.file_lists.column_choice import Column, LabelColumns, Wanted
 from onecopy.storage.file_lists.names import HasCredentials
 from onecopy.stored_names import public
+
+_RULES = "2"  # A new value tells apart the lists that other rules have read from the same files.
 
 
 @public
@@ -30,8 +33,8 @@ def read_file_list(
 ) -> SharedList:
     """Return the (path, label) rows of a list file, held once on the machine.
 
-    Labels are integers where all of them spell one, else text, and None where there are none. Fractions in
-    a column that `label_column` names are floats.
+    Labels are integers where all of them are whole numbers, floats where some are fractions, else text, and
+    None where there are none.
 
     Args:
         path: A text, CSV, TSV, Parquet or `.npy` file.
@@ -66,15 +69,25 @@ def read_file_list(
 
     columns = [repr((wanted.path, wanted.labels))] if wanted.is_named else []  # Kept lists have no such part.
     lineage = fingerprint(("file list", [os.path.realpath(file) for file in files], *columns))
-    identity = Identity("list", files[0], fingerprint((lineage, stamps)), lineage=lineage)
+    identity = Identity("list", files[0], fingerprint((lineage, stamps)), probes=(_RULES,), lineage=lineage)
     try:
-        blob = Blob.obtain(identity, place, build)
+        blob = _obtain(identity, place, build)
     except HasCredentials:
         if place.keep:
             warn(f"{files[0]!r} is not kept, since its URLs may hold credentials.")
         place = Placement(place.max_bytes)
         blob = Blob.obtain(identity, place, build)
     return SharedList(blob, decode_row(blob.root))
+
+
+def _obtain(identity: Identity, placement: Placement, build: Build) -> Blob:
+    has_older = keeps_older(placement.directory, identity.kind, identity.name, up_to_format=2)
+    if has_older and not Blob.exists(identity, placement):
+        from onecopy.migrations import kept_lists
+
+        if blob := kept_lists.find(identity, placement, build):
+            return blob
+    return Blob.obtain(identity, placement, build)
 
 
 def _checked(file: object) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, zip_longest
 
 import pyarrow as pa
@@ -17,15 +17,15 @@ from onecopy.sharing.containers.blocks import BLOCK_ROWS, ListWriter
 from onecopy.sharing.containers.regions import ListLayout
 from onecopy.storage.file_lists.batches import (
     Batch,
-    Source,
+    OpenList,
     cell_text,
     find_missing,
     is_text,
     regroup,
     to_texts,
 )
-from onecopy.storage.file_lists.columns import Wanted
-from onecopy.storage.file_lists.labels import Labels, LateFraction
+from onecopy.storage.file_lists.column_choice import Wanted
+from onecopy.storage.file_lists.labels import LabelReader, LateFraction
 from onecopy.storage.file_lists.names import CREDENTIALS, HasCredentials
 from onecopy.storage.file_lists.npy_files import read_npy
 from onecopy.storage.file_lists.parquet_files import read_parquet
@@ -37,13 +37,19 @@ _TOTALS = ("total", "sum", "grand total")
 
 
 def write_file_list(
-    writer: BlobWriter, wanted: Wanted, file: str, labels_file: str | None = None, *, to_file: bool = False
+    writer: BlobWriter,
+    wanted: Wanted,
+    file: str,
+    labels_file: str | None = None,
+    *,
+    to_file: bool = False,
+    label_kinds: dict[int, str] | None = None,
 ) -> ListLayout:
-    labels = Labels(wanted)
-    try:
-        layout = _write(ListWriter(writer), wanted, labels, file, labels_file, to_file)
-    except LateFraction:  # The blocks so far hold integers where floats belong, and stay behind unused.
-        layout = _write(ListWriter(writer), wanted, labels.with_floats(), file, labels_file, to_file)
+    """`label_kinds` settles the types of labels beforehand, by their place among the labels."""
+    labels, layout = LabelReader(label_kinds or {}, as_tuple=wanted.has_several_labels), None
+    while layout is None:
+        with suppress(LateFraction):  # The blocks written so far stay behind unused.
+            layout = _write(ListWriter(writer), wanted, labels, file, labels_file, to_file)
     _return_free_memory()
     if not layout.length:
         raise MissingError(f"{file!r} lists no files.", remedy="Check that it was saved in full.")
@@ -51,7 +57,7 @@ def write_file_list(
 
 
 def _write(
-    blocks: ListWriter, wanted: Wanted, labels: Labels, file: str, labels_file: str | None, to_file: bool
+    blocks: ListWriter, wanted: Wanted, labels: LabelReader, file: str, labels_file: str | None, to_file: bool
 ) -> ListLayout:
     source = _open(file, Wanted("paths", path=wanted.path) if labels_file else wanted)
     second = _open(labels_file, Wanted("labels", labels=wanted.labels)) if labels_file else None
@@ -91,7 +97,7 @@ def _read_ahead(pairs: Iterator[Pair]) -> Generator[Pair, None, None]:
             yield pair
 
 
-def _open(file: str, wanted: Wanted) -> Source:
+def _open(file: str, wanted: Wanted) -> OpenList:
     with open(file, "rb") as stream:
         magic = stream.read(6)
     if magic == b"\x93NUMPY" or file.endswith(".npy"):
@@ -100,10 +106,10 @@ def _open(file: str, wanted: Wanted) -> Source:
         unit, read = "row", read_parquet
     else:
         unit, read = "line", read_text
-    return Source(file, unit, regroup(read(file, wanted), BLOCK_ROWS))
+    return OpenList(file, unit, regroup(read(file, wanted), BLOCK_ROWS))
 
 
-def _pair(source: Source, second: Source | None) -> Iterator[Pair]:
+def _pair(source: OpenList, second: OpenList | None) -> Iterator[Pair]:
     if second is None:
         yield from ((batch, Batch(batch.columns[1:], batch.numbers)) for batch in source.batches)
         return

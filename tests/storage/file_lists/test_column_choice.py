@@ -126,6 +126,7 @@ def test_several_labels_are_compact_and_a_late_fraction_makes_floats(tmp_path):
     rows = read_file_list(file, label_column=[1, 2])
     assert rows[69_999] == ("069999.jpg", (1, -1)) and rows.nbytes < 12 * len(rows)
     assert pickle.loads(pickle.dumps(rows.column(1)))[3] == (1, -1)
+    assert repr(read_file_list(file, label_column=[1, 3])[1]) == "('000001.jpg', (1, 1.0))"
     scores = read_file_list(file, label_column=3).column(1)
     assert repr([scores[6], scores[-1], len(scores)]) == "[6.0, 0.5, 70001]"
 
@@ -141,7 +142,7 @@ def test_several_labels_are_compact_and_a_late_fraction_makes_floats(tmp_path):
         (FACES, {}, r"0: \('000001.jpg'\), 1: 'Bald' \('-1'\).*Pass label_column="),
         (LEAVES, {}, r"3: 'scab'.*Pass label_column=.*several labels"),
         ("a.jpg" + " 1" * 40, {}, r"10: \('1'\), \.\.\., 40: "),
-        ("a.jpg 1\nb.jpg 2 3\nc.jpg 1\n", {}, "line 2.*more labels"),
+        ("a.jpg 1\nb.jpg 2 3\nc.jpg 1\n", {}, "line 2.*too many columns"),
         (FACES, {"label_column": "smilng"}, "no column 'smilng'.*such as 'Smiling'"),
         (LEAVES, {"path_column": "file"}, "no column 'file'.*'image_id'"),
         (LEAVES, {"label_column": range(1, 10**12)}, "no column 4"),
