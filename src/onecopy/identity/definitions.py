@@ -30,6 +30,17 @@ def is_well_known(definition: object) -> bool:
     return package_of(definition) in _KNOWN_PACKAGES and not is_users(definition)
 
 
+def counts_whole(kind: type) -> bool:
+    """Tell a library's class whose objects are not looked into: a known one, or one with its own pickle."""
+    if is_users(kind):
+        return False
+    return is_well_known(kind) or any(
+        {"__getstate__", "__reduce__", "__reduce_ex__"} & vars(base).keys()
+        for base in kind.__mro__
+        if not is_well_known(base)
+    )
+
+
 def is_code(value: object) -> bool:
     return is_a(value, _CODE) or wrapped_by(value) is not None
 

@@ -26,6 +26,7 @@ from onecopy.identity.bytecode import SUPER, Call, Use, variable_uses
 from onecopy.identity.contents import InstancesOf, contents_of, is_output
 from onecopy.identity.definitions import (
     class_of,
+    counts_whole,
     definitions_of,
     is_code,
     is_library_definition,
@@ -345,8 +346,8 @@ def _methods(place: Place, name: str, path: Path) -> list[object]:
         return []
     if place.read is None or is_dataset(holder) or all(map(is_users, functions)):
         return found
-    is_closed = any(map(is_well_known, functions)) or (not is_users(kind) and file_behind(holder))
-    return [] if is_closed else found
+    is_handle = not is_users(kind) and file_behind(holder)
+    return [] if is_handle or counts_whole(kind) or any(map(is_well_known, functions)) else found
 
 
 def _receiver_of(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from onecopy.attributes import ATOMS, attributes, is_a, package_of
 from onecopy.identity.bytecode import Call, Use
-from onecopy.identity.definitions import class_of, definitions_of, is_users, is_well_known
+from onecopy.identity.definitions import class_of, counts_whole, definitions_of, is_users
 from onecopy.identity.draws.generators import is_users_file, is_users_module
 
 ABSENT = ...  # the value of a name that is not there
@@ -131,7 +131,7 @@ def _has_plain_attribute(place: Place, name: str) -> bool:
         return (is_users_module(holder.__name__) or holder in (os, os.path)) and name in vars(holder)
     if package_of(kind) in ("multiprocessing", "ctypes"):
         return name == "value"  # How a trainer changes a setting of its workers.
-    is_open = place.read is None or not is_well_known(kind) or _is_namespace(holder) or is_dataset(holder)
+    is_open = place.read is None or not counts_whole(kind) or _is_namespace(holder) or is_dataset(holder)
     if type(holder) in ATOMS or not is_open or name.startswith("__"):
         return False
     defined = definitions_of(kind, name)[:1]
