@@ -128,10 +128,11 @@ class Dependencies:
 
     def _add_code(self, code: Any, owner: Place | None = None) -> None:
         """Add what calling something runs. `owner` is the object whose method it is."""
-        if not self._is_new(code, owner and owner.value):
-            return
         if type(code) is InstancesOf:
-            self._add_class(code.kind, without=("__init__", "__new__", "__post_init__"))
+            if self._is_new(code.kind, about=InstancesOf):
+                self._add_class(code.kind, without=("__init__", "__new__", "__post_init__"))
+        elif not self._is_new(code, owner and owner.value):
+            return
         elif is_a(code, type):
             self._add_class(code)
         elif is_a(code, types.MethodType):
@@ -170,7 +171,8 @@ class Dependencies:
         for base, name in users_members(kind):
             if name not in without:
                 self._code.append(name)
-                self._use(Place.of_item(f"{base.__name__}.{name}", vars(base), name), ())
+                place = Place.of_item(f"{base.__name__}.{name}", vars(base), name)
+                self._use(place._replace(slot=(id(base), name)), ())
 
     def _add_function(
         self, function: types.FunctionType, bound: Bound, *, is_decorator: bool = False
@@ -341,7 +343,7 @@ def _methods(place: Place, name: str, path: Path) -> list[object]:
     found = (
         definitions_of(kind, str(path[1])) if name == SUPER and path[1:] else definitions_of(kind, name)[:1]
     )
-    functions = [list(layers_of(each))[-1] for each in found]
+    functions = [[each, *layers_of(each)][-1] for each in found]
     if not all(is_a(each, types.FunctionType) for each in functions):
         return []
     if place.read is None or is_dataset(holder) or all(map(is_users, functions)):

@@ -14,7 +14,7 @@ from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from onecopy.attributes import ATOMS, attributes, is_a, package_of
-from onecopy.identity.bytecode import Call, Use
+from onecopy.identity.bytecode import SUPER, Call, Use
 from onecopy.identity.definitions import class_of, counts_whole, definitions_of, is_users
 from onecopy.identity.draws.generators import is_users_file, is_users_module
 
@@ -66,7 +66,7 @@ class Place(NamedTuple):
     def descend(self, path: Path) -> tuple[Place, Path]:
         """Go along a path as far as it selects plain data. Return that place, and the rest of the path."""
         place = self
-        while path and type(name := path[0]) is str:
+        while path and type(name := path[0]) is str and name != SUPER:
             call = path[1] if path[1:] and name in LOOK_UPS else None
             key = call.first.text if type(call) is Call and call.first else None
             if key is not None and _has_plain_item(place.value, name, key):
