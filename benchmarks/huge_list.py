@@ -19,7 +19,7 @@ from common import in_own_process, status_bytes
 from metadata import imagenet_rows, size_and_lookup, write_npy
 
 import onecopy
-from onecopy.cli.diagnostics.top.processes import total_bytes
+from onecopy.cli.diagnostics.top.processes import measure as measure_ram
 from onecopy.memory.sizes import format_size
 
 LOOKUPS = 200_000
@@ -31,7 +31,7 @@ def run_rank(count, files):
     dist.init_process_group("gloo")
     pids = [None] * dist.get_world_size()
     dist.all_gather_object(pids, os.getpid())
-    idle = total_bytes(pids)
+    idle = measure_ram(pids).total_bytes
     dist.barrier()
     started = time.perf_counter()
     rows = onecopy.read_file_list(*files) if files else onecopy.once(imagenet_rows)(0, count)
@@ -42,7 +42,7 @@ def run_rank(count, files):
         assert rows[index] == next(imagenet_rows(index, index + 1))
     dist.barrier()
     if dist.get_rank() == 0:
-        total, indices = total_bytes(pids), draw.choices(range(count), k=LOOKUPS)
+        total, indices = measure_ram(pids).total_bytes, draw.choices(range(count), k=LOOKUPS)
         started = time.perf_counter()
         for index in indices:
             rows[index]

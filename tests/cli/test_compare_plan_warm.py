@@ -25,7 +25,7 @@ def invoke(*arguments):
 
 def test_help_lists_every_command_without_importing_torch():
     report = "atexit.register(lambda: print('torch' in sys.modules))"
-    output = run("-c", f"import atexit, sys, onecopy.cli; {report}; onecopy.cli.main()", "--help")
+    output = run("-c", f"import atexit, sys, onecopy.cli.app as cli; {report}; cli.main()", "--help")
     assert output.endswith("False\n")
     assert all(command in output for command in ("compare", "plan", "warm", "ls", "rm", "top", "doctor"))
 

@@ -1,4 +1,4 @@
-"""The command line. Commands import what they need when they run, so `--help` never loads torch."""
+"""The command line. Commands import NumPy and torch only when they run, so `--help` is quick."""
 
 import io
 import sys

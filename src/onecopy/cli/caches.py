@@ -4,7 +4,9 @@ import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.text import Text
 
+from onecopy.cli.output import JsonList, format_fill, make_console, make_table, print_json
 from onecopy.errors import MissingError, StorageError
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.sizes import format_size
@@ -23,13 +25,10 @@ _MOST_PIDS = 8
 
 
 def ls(
-    as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
+    as_json: JsonList = False,
     directory: Directory = None,
 ) -> None:
     """List your caches and shared values: those in use, and those kept."""
-    from rich.text import Text
-
-    from onecopy.cli.output import make_console, make_table, print_json
 
     entries = _entries(directory)
     if as_json:
@@ -59,7 +58,6 @@ def ls(
 
 
 def _cells(entry: "CacheEntry") -> tuple[str, ...]:
-    from onecopy.cli.output import format_fill
 
     return (
         printable(entry.name),

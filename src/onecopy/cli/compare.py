@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.progress import Progress
 
+from onecopy.cli.output import JsonObject, make_console, make_progress, make_table, print_json
 from onecopy.cli.signals import termination_as_interrupt
 from onecopy.errors import OnecopyError
 from onecopy.memory.sizes import format_size
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
-
     from onecopy.storage.base import Storage
 
 WAYS = {
@@ -41,11 +41,10 @@ def compare(
         int, typer.Option(min=64, max=200_000, help="Images in an epoch: files are picked or repeated.")
     ] = 3200,
     epochs: Annotated[int, typer.Option(min=2, max=100)] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one object.")] = False,
+    as_json: JsonObject = False,
 ) -> None:
     """Measure RAM and speed beside stock ImageFolder and a Python list cache."""
     from onecopy.cli.files import list_images
-    from onecopy.cli.output import make_progress, print_json
 
     results = []
     with (
@@ -88,7 +87,7 @@ def _own_photos(root: Path) -> str:
     return str(root)
 
 
-def _stage(storage: "Storage", files: list[str], samples: int, root: Path, progress: "Progress") -> Path:
+def _stage(storage: "Storage", files: list[str], samples: int, root: Path, progress: Progress) -> Path:
     """Copy an epoch's worth of files, so that every way reads the same ones from the page cache."""
     from onecopy.cli.files import read_files
     from onecopy.transforms.imaging.decode import check_whole
@@ -158,7 +157,6 @@ def _summary(epochs: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def _print_table(results: list[dict[str, Any]], setting: dict[str, int]) -> None:
-    from onecopy.cli.output import make_console, make_table
 
     table = make_table()
     table.add_column("")

@@ -3,15 +3,18 @@
 import json
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
-
     from onecopy.memory.inventory import CacheEntry
+
+JsonList = Annotated[bool, typer.Option("--json", help="Print a list of objects.")]
+JsonObject = Annotated[bool, typer.Option("--json", help="Print the figures as one object.")]
 
 _PIPE_COLUMNS = 120
 
@@ -22,10 +25,8 @@ def make_console(*, pipe_columns: int = _PIPE_COLUMNS) -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def make_progress() -> "Progress":
+def make_progress() -> Progress:
     """Return a bar that shows on a terminal only, and leaves nothing behind."""
-    from rich.progress import Progress
-
     return Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from onecopy.cli.output import JsonObject, make_console, make_progress, make_table, print_json
 from onecopy.errors import SampleError, warn
 from onecopy.memory.sizes import format_size
 from onecopy.text import printable
@@ -36,11 +37,10 @@ def plan(
         list[int] | None,
         typer.Option(min=1, help="A shorter side to try; may be repeated. Default: 256, 128."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one object.")] = False,
+    as_json: JsonObject = False,
 ) -> None:
     """Estimate the RAM and decoding cost of each store and size, and give the line to write."""
     from onecopy.cli.files import list_images
-    from onecopy.cli.output import make_progress, print_json
     from onecopy.memory.budget import spare_ram_bytes
 
     sizes = list(dict.fromkeys(size or [256, 128]))
@@ -123,7 +123,6 @@ def _measure(store: str, size: int | None, files: "list[Bytes]", count: int, spa
 
 
 def _print_table(options: list[Option], spare: int) -> None:
-    from onecopy.cli.output import make_console, make_table
 
     table = make_table()
     for title in ("Store", "Size", "RAM", "Decoding an image", "Fits"):

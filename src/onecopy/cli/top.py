@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.live import Live
 
+from onecopy.cli.output import make_console, print_json
 from onecopy.cli.signals import termination_as_interrupt
 from onecopy.errors import ArgumentError
 
@@ -36,7 +38,6 @@ def top(
     from onecopy.cli.diagnostics.top.advice import advise
     from onecopy.cli.diagnostics.top.chart import Chart
     from onecopy.cli.diagnostics.top.readings import Watch
-    from onecopy.cli.output import print_json
 
     if not 0 < interval <= 86400:
         raise ArgumentError(
@@ -55,9 +56,7 @@ def top(
 
 
 def _follow(watch: "Watch", chart: "Chart | None", interval: float, duration: float | None) -> None:
-    from rich.live import Live
 
-    from onecopy.cli.output import make_console
     from onecopy.cli.top_view import render
 
     console, reading = make_console(), watch.read()

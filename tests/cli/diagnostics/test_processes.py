@@ -6,7 +6,7 @@ import pytest
 from support.running import job
 
 from onecopy.cli.diagnostics.top import processes
-from onecopy.cli.diagnostics.top.processes import measure, total_bytes
+from onecopy.cli.diagnostics.top.processes import measure
 
 MB = 10**6
 
@@ -35,10 +35,10 @@ def test_memory_that_three_processes_share_counts_once(make, use, name):
         pause()
     """
     with job(code, name) as running:
-        before = total_bytes([running.pid])
+        before = measure([running.pid]).total_bytes
         running.resume()
         running.wait_for(3)
-        assert 78 * MB < total_bytes(family(running.pid)) - before < 95 * MB
+        assert 78 * MB < measure(family(running.pid)).total_bytes - before < 95 * MB
 
 
 def test_mapped_files_do_not_count():
@@ -52,11 +52,11 @@ def test_mapped_files_do_not_count():
         pause()
     """
     with job(code) as running:
-        before, resident = total_bytes([running.pid]), psutil.Process(running.pid).memory_info().rss
+        before, resident = measure([running.pid]).total_bytes, psutil.Process(running.pid).memory_info().rss
         running.resume()
         running.wait_for()
         assert psutil.Process(running.pid).memory_info().rss - resident > 40 * MB
-        assert total_bytes([running.pid]) - before < 5 * MB
+        assert measure([running.pid]).total_bytes - before < 5 * MB
 
 
 def test_kernels_without_a_rollup_get_the_same_figures():

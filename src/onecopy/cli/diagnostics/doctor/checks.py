@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from onecopy.cli.diagnostics.doctor.results import REPORT_IT, CheckResult, Verdict
+from onecopy.cli.diagnostics.doctor.results import REPORT_IT, Status, Verdict
 from onecopy.errors import OnecopyError
 from onecopy.memory import budget, libc
 from onecopy.memory.segments import folder
@@ -28,9 +28,14 @@ _LEAST_OPEN_FILES = 1024
 _SYSTEM_UIDS = 1000
 _TRIAL_SECONDS = 120
 _USE_FILES = "Set ONECOPY_DIR to a local folder that every rank sees, such as /dev/shm."
+_MEND_DECODERS = (
+    "Run `pip uninstall opencv-python opencv-contrib-python`, whose files clash, and then "
+    "`pip install --force-reinstall pillow simplejpeg opencv-python-headless`."
+)
+_MEND_CUDA = "Install a build of torch that suits the driver (see nvidia-smi). In Docker, pass --gpus all."
 
 
-def run_checks(directory: str | None) -> list[CheckResult]:
+def run_checks(directory: str | None) -> dict[str, Verdict]:
     # With a directory, caches are files. Without one, files serve only `keep`.
     checks: dict[str, Callable[[], Verdict]] = {
         "memfd": lambda: _needed_if(directory is None, _memfd()),
@@ -40,11 +45,11 @@ def run_checks(directory: str | None) -> list[CheckResult]:
         "open files": _open_files,
         "kept directory": lambda: _needed_if(directory is not None, _kept_directory(directory)),
         "RemoveIPC": lambda: _remove_ipc(directory),
-        "decoders": _decoders,
+        "decoders": lambda: _tried("decoders", "failed", _MEND_DECODERS),
         "kernels": _kernels,
-        "CUDA": _cuda,
+        "CUDA": lambda: _tried("cuda", "warning", _MEND_CUDA),
     }
-    return [CheckResult(name, *_guarded(check)) for name, check in checks.items()]
+    return {name: _guarded(check) for name, check in checks.items()}
 
 
 def _guarded(check: Callable[[], Verdict]) -> Verdict:
@@ -181,35 +186,15 @@ def logind_removes_ipc(root: Path) -> bool:
     return removes
 
 
-def _decoders() -> Verdict:
-    works, text = _trial("decoders")
-    if works:
-        return Verdict("ok", text)
-    remedy = (
-        "Run `pip uninstall opencv-python opencv-contrib-python`, whose files clash, and then "
-        "`pip install --force-reinstall pillow simplejpeg opencv-python-headless`."
-    )
-    return Verdict("failed", text, remedy)
-
-
 def _kernels() -> Verdict:
-    works, text = _trial("kernels")
-    if works:
-        return Verdict("ok", text)
-    remedy = (
-        "Unset ONECOPY_KERNELS."
-        if os.environ.get("ONECOPY_KERNELS")
-        else "With a C compiler and Python's headers, install onecopy again."
-    )
-    return Verdict("warning", text, remedy)
+    if os.environ.get("ONECOPY_KERNELS"):
+        return _tried("kernels", "warning", "Unset ONECOPY_KERNELS.")
+    return _tried("kernels", "warning", "With a C compiler and Python's headers, install onecopy again.")
 
 
-def _cuda() -> Verdict:
-    works, text = _trial("cuda")
-    if works:
-        return Verdict("ok", text)
-    remedy = "Install a build of torch that suits the driver (see nvidia-smi). In Docker, pass --gpus all."
-    return Verdict("warning", text, remedy)
+def _tried(trial: str, status_if_it_fails: Status, remedy: str) -> Verdict:
+    works, text = _trial(trial)
+    return Verdict("ok", text) if works else Verdict(status_if_it_fails, text, remedy)
 
 
 def _trial(*arguments: str) -> tuple[bool, str]:

@@ -11,12 +11,3 @@ class Verdict(NamedTuple):
     status: Status
     detail: str
     remedy: str | None = None
-
-
-class CheckResult(NamedTuple):
-    """A finding, with the name of its check."""
-
-    name: str
-    status: Status
-    detail: str
-    remedy: str | None = None

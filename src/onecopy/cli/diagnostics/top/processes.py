@@ -45,12 +45,8 @@ class Measurement:
         return self.files_bytes + sum(usage.counted_bytes for usage in self.usage.values())
 
 
-def total_bytes(pids: Iterable[int]) -> int:
-    """Return the RAM that the processes take together. Their children count only if they are named."""
-    return measure(pids).total_bytes
-
-
 def measure(pids: Iterable[int]) -> Measurement:
+    """Measure some processes together. Their children count only if they are named."""
     pids = list(dict.fromkeys(pids))
     held = descriptors(pids)
     files = _files_in_ram(held)
