@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 from support.faults import Bell, forked, in_new_interpreter
+from support.pools import results_of
 from torch.utils.data import get_worker_info
 
 from onecopy import OnecopyError, SampleError
@@ -34,7 +35,7 @@ def test_workers_take_turns_and_know_who_they_are(method):
     count = 2 if method == "fork" else 1
     options = {"dataset": ["mine"], "worker_init_fn": tag, "multiprocessing_context": method}
     with WorkerPool(describe, count, seed=40, **options) as pool:
-        results = list(pool.map(range(5), ahead=3))
+        results = list(results_of(pool, range(5), ahead=3))
     assert results == [(n, n % count, count, 40 + n % count, ["mine", n % count], 1) for n in range(5)]
 
 
@@ -43,7 +44,7 @@ def test_each_worker_has_its_own_repeatable_draws():
         with WorkerPool(
             lambda _: (random.random(), np.random.rand(), torch.rand(()).item()), 2, seed=seed
         ) as pool:
-            return list(pool.map(range(2), ahead=2))
+            return list(results_of(pool, range(2), ahead=2))
 
     assert draws(1) == draws(1)
     assert len({number for drawn in draws(1) + draws(7) for number in drawn}) == 12
@@ -52,7 +53,7 @@ def test_each_worker_has_its_own_repeatable_draws():
 def test_large_tasks_and_many_of_them_get_through():
     with WorkerPool(lambda task: task, 1, seed=0) as pool:
         tasks = [list(range(n, n + size)) for n in range(20) for size in (3000, 100_000)]
-        assert list(pool.map(tasks, ahead=40)) == tasks
+        assert list(results_of(pool, tasks, ahead=40)) == tasks
 
 
 class Detailed(Exception):
@@ -82,7 +83,7 @@ def test_an_error_arrives_as_itself_with_its_traceback_and_the_worker_goes_on():
 
 def test_a_failed_worker_init_fn_fails_the_tasks():
     with WorkerPool(abs, 1, seed=0, worker_init_fn=lambda _: 1 / 0) as pool, pytest.raises(ZeroDivisionError):
-        next(pool.map([1], ahead=1))
+        next(results_of(pool, [1], ahead=1))
 
 
 def test_what_cannot_be_pickled_for_a_spawned_worker_is_named():
@@ -127,7 +128,7 @@ def test_leaving_early_lets_the_running_task_finish_and_drops_the_rest(tmp_path)
         time.sleep(0.3 * task)
         (tmp_path / str(task)).touch()
 
-    with WorkerPool(work, 1, seed=0) as pool, closing(pool.map(range(9), ahead=5)) as results:
+    with WorkerPool(work, 1, seed=0) as pool, closing(results_of(pool, range(9), ahead=5)) as results:
         next(results)
         started.wait()
         started.wait()

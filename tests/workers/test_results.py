@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import photo
 from support.faults import Bell, Child, forked, private_tmpfs
+from support.pools import results_of
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
 
@@ -111,7 +112,7 @@ def test_kept_views_never_change_and_cost_no_descriptor_while_dropped_results_ar
     kept, labels, inodes = {}, [], set()
     with WorkerPool(numbered, 2, seed=0) as pool:
         descriptors = psutil.Process().num_fds()
-        for number, (values, label) in enumerate(pool.map(range(200), ahead=4)):
+        for number, (values, label) in enumerate(results_of(pool, range(200), ahead=4)):
             assert values.eq(number).all()
             labels.append(label)
             inodes.add(buffer_of(values.numpy()))
@@ -125,7 +126,7 @@ def test_kept_views_never_change_and_cost_no_descriptor_while_dropped_results_ar
 def test_buffers_are_freed_with_the_last_result_that_uses_them():
     before = len(mapped_buffers())
     with WorkerPool(numbered, 1, seed=0) as pool:
-        kept = list(pool.map(range(40), ahead=2))
+        kept = list(results_of(pool, range(40), ahead=2))
         assert [values[-1] for values, _ in kept] == list(range(40))
         del kept[1:]
         assert len(mapped_buffers()) - before <= 8
@@ -140,7 +141,7 @@ def test_a_result_that_a_forked_child_has_inherited_stays_as_it_is():
         held = [pool.result(pool.submit(6, 0))[0]]
         child = Child(lambda: (go_on.wait(), held[0].unique().tolist())[1])
         held.clear()
-        assert sum(1 for _ in pool.map(range(20), ahead=1)) == 20
+        assert sum(1 for _ in results_of(pool, range(20), ahead=1)) == 20
     go_on.ring()
     assert child.result() == [6]
 

@@ -22,10 +22,9 @@ from onecopy.loader.batching.in_workers import BatchMaker, take_for_result
 from onecopy.loader.batching.on_threads import CHUNK, Job, ThreadedBatches
 from onecopy.loader.batching.routes import Routes, obstacle_to_threads
 from onecopy.loader.batching.task import BatchTask
-from onecopy.loader.passes import ahead
 from onecopy.loader.prefetch import Prefetch, batches_for_threads, batches_for_workers
 from onecopy.system.cpus import cpus_for_process
-from onecopy.system.threads import ThreadPool
+from onecopy.system.threads import ThreadPool, ahead
 from onecopy.workers.pool import WorkerPool
 
 HandOver = Callable[[], Any]  # Gives a batch to the training thread.

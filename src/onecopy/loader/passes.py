@@ -1,18 +1,16 @@
-"""One pass of a `Loader`: the iterator that the loop holds, and the batches that are started ahead of it."""
+"""One pass of a `Loader`: the iterator that the loop holds, and the tasks that it has not finished."""
 
 from __future__ import annotations
 
 import atexit
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sized
+from collections.abc import Generator, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from onecopy.loader.batching.task import BatchTask
-
-T = TypeVar("T")
 
 _passes: set[weakref.ref[Generator[object, None, None]]] = set()
 
@@ -69,20 +67,3 @@ def _close_passes() -> None:
     for batches in filter(None, [reference() for reference in list(_passes)]):
         with suppress(ValueError):  # A daemon thread is inside it.
             batches.close()
-
-
-def ahead(items: Iterator[T], depth: Callable[[], int]) -> Iterator[T]:
-    """Take up to `depth()` items early. An error is raised where it belongs, after the items before it."""
-    waiting: deque[T] = deque()
-    try:
-        for item in items:
-            waiting.append(item)
-            del item  # Or this frame would keep a batch that the loop has dropped.
-            while len(waiting) > depth():
-                yield waiting.popleft()
-    except Exception:
-        while waiting:
-            yield waiting.popleft()
-        raise
-    while waiting:
-        yield waiting.popleft()

@@ -18,19 +18,7 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from onecopy.system.waiting import Waiter, holders
-
-__all__ = [
-    "FileLock",
-    "held_byte",
-    "held_range",
-    "hold_shared",
-    "holders",
-    "pin",
-    "reopen",
-    "try_exclusive",
-    "unlock",
-]
+from onecopy.system.waiting import Waiter
 
 T = TypeVar("T")
 
@@ -76,9 +64,9 @@ def held_range(fd: int, start: int, length: int) -> tuple[int, int] | None:
     return None if kind == fcntl.F_UNLCK else (start, length)
 
 
-def held_byte(fd: int, start: int, length: int = 1) -> int | None:
-    """Return a byte in the range that another description has locked, if there is one."""
-    held = held_range(fd, start, length)
+def held_byte(fd: int, byte: int) -> int | None:
+    """Return where the lock begins that another description holds on a byte, if there is one."""
+    held = held_range(fd, byte, 1)
     return None if held is None else held[0]
 
 

@@ -37,8 +37,8 @@ class _Buffer(NamedTuple):
 class Recycler:
     """Hands out buffers from `allocate`, to any thread."""
 
-    def __init__(self, allocate: Callable[[int], Bytes], limit_bytes: int = 0) -> None:
-        self.limit_bytes = limit_bytes
+    def __init__(self, allocate: Callable[[int], Bytes]) -> None:
+        self.limit_bytes = 0
         self._allocate = allocate
         self._owned: dict[int, _Buffer] = {}  # by address, in the order in which they were last taken
         self._lock = threading.RLock()

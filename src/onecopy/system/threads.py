@@ -100,6 +100,23 @@ def _close_pools() -> None:
         pool.close()
 
 
+def ahead(items: Iterator[T], depth: Callable[[], int]) -> Iterator[T]:
+    """Take up to `depth()` items early. An error is raised where it belongs, after the items before it."""
+    waiting: deque[T] = deque()
+    try:
+        for item in items:
+            waiting.append(item)
+            del item  # Or this frame would keep a batch that the loop has dropped.
+            while len(waiting) > depth():
+                yield waiting.popleft()
+    except Exception:
+        while waiting:
+            yield waiting.popleft()
+        raise
+    while waiting:
+        yield waiting.popleft()
+
+
 def map_io(function: Callable[[T], R], items: Iterable[T], threads: int = READS_IN_FLIGHT) -> Iterator[R]:
     """Map in order. Threads join in once calls wait for storage; before that they would only contend."""
     items = iter(items)
@@ -112,10 +129,5 @@ def map_io(function: Callable[[T], R], items: Iterable[T], threads: int = READS_
         if waited > _PATIENCE_SECONDS:
             break
     with closing(ThreadPool(threads)) as pool:
-        running: deque[Future[R]] = deque()
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        running = (pool.submit(function, item) for item in items)
+        yield from map(Future.result, ahead(running, lambda: 2 * threads))

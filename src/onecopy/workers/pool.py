@@ -14,8 +14,7 @@ import pickle
 import signal
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
@@ -115,20 +114,6 @@ class WorkerPool(Generic[T, R]):
             return future.result()
         finally:
             del future  # It holds the error, whose traceback holds this frame.
-
-    def map(self, tasks: Iterable[T], ahead: int) -> Generator[R, None, None]:
-        """Yield the results of tasks in order, while up to `ahead` are under way."""
-        running: deque[Future[R]] = deque()
-        try:
-            for number, task in enumerate(tasks):
-                running.append(self.submit(task, number % self.num_workers))
-                if len(running) >= ahead:
-                    yield self.result(running.popleft())
-            while running:
-                yield self.result(running.popleft())
-        finally:
-            for future in running:
-                future.cancel()
 
     def close(self, *, hurry: bool = False) -> None:
         """End the workers, and wait until they have. With `hurry`, running tasks get only a moment."""
