@@ -13,17 +13,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from onecopy.errors import SampleError
-from onecopy.loader.batching.batch_columns import BatchMemory
-from onecopy.loader.batching.buffers import Buffers
+from onecopy.loader.batching.buffers import BatchMemory, page_aligned
 from onecopy.loader.batching.device import Destination
 from onecopy.loader.batching.explanation import explanation
 from onecopy.loader.batching.fusing import Pipelines
-from onecopy.loader.batching.in_workers import BatchMaker, take_for_result
+from onecopy.loader.batching.in_workers import BatchMaker
 from onecopy.loader.batching.on_threads import CHUNK, Job, ThreadedBatches
 from onecopy.loader.batching.routes import Routes, obstacle_to_threads
 from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.prefetch import Prefetch, batches_for_threads, batches_for_workers
 from onecopy.system.cpus import cpus_for_process
+from onecopy.system.recycling import Recycler
 from onecopy.system.threads import ThreadPool, ahead
 from onecopy.workers.pool import WorkerPool
 
@@ -34,16 +34,16 @@ class Jobs:
     """Holds what outlasts a pass: buffers, compiled transforms and persistent workers."""
 
     def __init__(self, destination: Destination) -> None:
-        self.destination = destination
-        self._buffers = Buffers()
+        self._destination = destination
+        self._recycler = Recycler(page_aligned)
         self._cpus = cpus_for_process()
         self._pipelines = Pipelines()
-        self._prefetch = Prefetch(self._buffers.recycler)
+        self._prefetch = Prefetch(self._recycler)
         self._workers: WorkerPool[BatchTask, Any] | None = None
 
     def explain(self, loader: DataLoader[Any]) -> str:
         routes = Routes(loader.dataset, self._pipelines)
-        return explanation(routes, obstacle_to_threads(loader, routes), loader.num_workers, self.destination)
+        return explanation(routes, obstacle_to_threads(loader, routes), loader.num_workers, self._destination)
 
     def batches(
         self, loader: DataLoader[Any], tasks: Iterator[BatchTask], key: bytes, stack: ExitStack
@@ -61,22 +61,20 @@ class Jobs:
         if on_threads:
             self._workers = None
             count = min(loader.num_workers, self._cpus)  # They never wait for storage, so more gain nothing.
-            threads = ThreadedBatches(routes, count, self._own_memory(), loader.timeout)
+            threads = ThreadedBatches(routes, count, self._memory(), loader.timeout)
             sent = self._sent(stack.enter_context(closing(threads)).jobs(tasks))
         elif loader.num_workers:
             sent = self._from_workers(self._pool(loader, key, stack), tasks, stack)
         else:
-            maker = stack.enter_context(closing(self._maker(loader, self._own_memory())))
+            maker = stack.enter_context(closing(self._maker(loader, self._memory())))
             sent = self._sent(partial(maker.inline, task) for task in tasks)
         return map(lambda hand_over: self._prefetch.measured(hand_over()), sent)  # noqa: C417 (it keeps none)
 
-    def _memory(self, take: Any) -> BatchMemory:
-        return BatchMemory(
-            take, self.destination.memory_format == torch.channels_last, not self.destination.is_host
-        )
-
-    def _own_memory(self) -> BatchMemory:
-        return self._memory(partial(self._buffers.take, pin_for=self.destination.pin_for()))
+    def _memory(self, *, in_workers: bool = False) -> BatchMemory:
+        layout = self._destination.memory_format == torch.channels_last, not self._destination.is_host
+        if in_workers:
+            return BatchMemory(*layout)
+        return BatchMemory(*layout, self._recycler, self._destination.pin_for())
 
     def _maker(self, loader: DataLoader[Any], memory: BatchMemory) -> BatchMaker:
         return BatchMaker(
@@ -91,11 +89,11 @@ class Jobs:
                 "making a batch raised StopIteration.",
                 remedy="Look for a call of next() in the dataset or its transforms.",
             ) from error
-        return self.destination.send(batch)
+        return self._destination.send(batch)
 
     def _sent(self, jobs: Iterator[Job]) -> Iterator[HandOver]:
         """Finish jobs on the training thread, where any code of the user's that they hold must run."""
-        if self.destination.is_host:
+        if self._destination.is_host:
             return map(self._send, ahead(jobs, self._prefetch.depth))
         return self._one_more_ahead(self._send, jobs)
 
@@ -109,7 +107,7 @@ class Jobs:
             pool = self._workers
         else:
             pool = WorkerPool(
-                self._maker(loader, self._memory(take_for_result)),
+                self._maker(loader, self._memory(in_workers=True)),
                 loader.num_workers,
                 seed=int.from_bytes(key[:7], "little"),
                 dataset=loader.dataset,
@@ -136,7 +134,7 @@ class Jobs:
             return future
 
         futures = starmap(submit, enumerate(tasks))
-        if self.destination.pin_for() is None:
+        if self._destination.pin_for() is None:
             return self._sent(map(partial(partial, pool.result), futures))  # A generator would keep a batch.
 
         # One thread pins and sends what workers have made, so that the loop never does.

@@ -146,9 +146,8 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Pass:  # type: ignore[override]
         return Pass(self, self._batches())
 
-    def _get_iterator(self) -> Pass:  # type: ignore[override]
-        """Subclasses that keep one endless iterator call this to start it again."""
-        return Pass(self, self._batches())
+    # Subclasses that keep one endless iterator call this to start it again.
+    _get_iterator = __iter__  # type: ignore[assignment]
 
     def __getstate__(self) -> dict[str, Any]:
         return loader_state(self, self._epochs.for_pickle(self))

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from onecopy.loader.batching.batch_columns import ArrayColumn, BatchMemory, ImageColumn, is_gathered
+from onecopy.loader.batching.batch_columns import ArrayColumn, ImageColumn, is_gathered
+from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.collating import collate
 from onecopy.samples import SCALARS, Path, replace_at
 from onecopy.transforms.lazy_image import LazyImage, finished

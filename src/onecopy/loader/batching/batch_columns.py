@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 from torchvision import tv_tensors
 
+from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.device import OnDevice
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
@@ -26,16 +26,6 @@ _TENSOR_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128),
 }
-
-
-@dataclass(frozen=True)
-class BatchMemory:
-    """Where and how one pass makes its batches."""
-
-    # Gives one piece of memory as an array to write, and as the tensor to hand out.
-    take: Callable[[tuple[int, ...], DTypeLike], tuple[NDArray[Any], torch.Tensor]]
-    channels_last: bool
-    for_device: bool  # Images then cross as bytes, a quarter of the size, and become floats over there.
 
 
 class ImageColumn:

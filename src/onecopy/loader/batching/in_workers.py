@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
-from numpy.typing import DTypeLike, NDArray
 from torch.utils.data import default_collate
 
 from onecopy.fill.read_ahead import ReadAhead
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.loader.batching.batch import BatchWriter
-from onecopy.loader.batching.batch_columns import BatchMemory
+from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.collating import collate
 from onecopy.loader.batching.fusing import FusedAttributes, Pipelines
 from onecopy.loader.batching.readers import BatchReads, Miss, SampleReader, read_ahead
@@ -24,13 +22,7 @@ from onecopy.loader.batching.routes import Routes
 from onecopy.loader.batching.task import BatchTask
 from onecopy.transforms.lazy_image import finished
 from onecopy.transforms.random_source import RandomSource
-from onecopy.workers.worker import check_cancelled, result_array
-
-
-def take_for_result(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[NDArray[Any], torch.Tensor]:
-    """Give memory that a worker sends back without a copy."""
-    array = result_array(shape, dtype)
-    return array, torch.from_numpy(array)
+from onecopy.workers.worker import check_cancelled
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from onecopy.errors import SampleError
 from onecopy.loader.batching.batch import BatchWriter
-from onecopy.loader.batching.batch_columns import BatchMemory
+from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.fusing import FusingCaller
 from onecopy.loader.batching.readers import BatchReads, Detour, SampleReader, ThreadReader, read_ahead
 from onecopy.loader.batching.routes import Routes

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from onecopy.datasets.stage import Transform
-from onecopy.loader.batching.batch_columns import BatchMemory, ImageColumn
+from onecopy.loader.batching.batch_columns import ImageColumn
+from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.collating import collate
 from onecopy.memory.libc import Bytes
 from onecopy.samples import Path, replace_at
