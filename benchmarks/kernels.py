@@ -20,8 +20,9 @@ from torchvision import transforms as t
 from onecopy.datasets.images.image_store import encode_jpeg
 from onecopy.transforms.imaging import extension, jpeg, library_kernels
 from onecopy.transforms.imaging.decode import Jpeg
-from onecopy.transforms.imaging.render import BICUBIC, BILINEAR, ROW, render
+from onecopy.transforms.imaging.render import render
 from onecopy.transforms.imaging.resize import resize_exactly
+from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, ROW
 
 SIZE, BATCH, ROUNDS = (224, 224), 64, 7
 RESAMPLING = {BILINEAR: Image.Resampling.BILINEAR, BICUBIC: Image.Resampling.BICUBIC}

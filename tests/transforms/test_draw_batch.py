@@ -8,7 +8,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from onecopy.transforms.imaging.forms import RGB, STORAGE_DTYPES
-from onecopy.transforms.imaging.render import ROW, render
+from onecopy.transforms.imaging.render import render
+from onecopy.transforms.imaging.table import ROW
 from onecopy.transforms.lazy_image import LazyImage
 from onecopy.transforms.pipeline import Pipeline
 from onecopy.transforms.random_source import RandomSource
@@ -77,4 +78,4 @@ def test_a_batch_gets_the_images_that_its_samples_would(module, floats, case):
     ],
 )
 def test_steps_that_are_more_than_one_pass_decide_for_each_sample(steps):
-    assert draw_batch(Pipeline.chain(steps)) is None
+    assert draw_batch(Pipeline(v1.Compose(steps))) is None

@@ -25,8 +25,8 @@ from onecopy.transforms.imaging.forms import (
     size_of,
     to_pil,
 )
-from onecopy.transforms.imaging.render import FILTERS, render_image
-from onecopy.transforms.imaging.resize import Box
+from onecopy.transforms.imaging.render import render_image
+from onecopy.transforms.imaging.table import FILTERS, Box
 
 # A source may wait for its batch if it has at most this many times the pixels of its result.
 _MOST_WAITING_RATIO = 4

@@ -24,8 +24,7 @@ from onecopy.transforms.elementwise import Numbers, anywhere, positive_part, rou
 from onecopy.transforms.geometry import Color, Unfusable
 from onecopy.transforms.imaging import color, geometry
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.imaging.render import FILTERS
-from onecopy.transforms.imaging.resize import Box
+from onecopy.transforms.imaging.table import FILTERS, Box
 from onecopy.transforms.lazy_image import LazyImage, Patch
 from onecopy.transforms.masks import MaskArray, real
 

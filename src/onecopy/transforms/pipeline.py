@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from torchvision.transforms import Compose
 
 from onecopy.attributes import is_a
 from onecopy.system.torch_internals import tree_flatten
@@ -18,15 +16,12 @@ from onecopy.transforms.containers import CONTAINERS
 from onecopy.transforms.geometry import Geometry, MaskGeometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.known_node import KnownNode
-from onecopy.transforms.lazy_image import finished
 from onecopy.transforms.node import Node, Trace, Transform
 from onecopy.transforms.random_source import BatchRandomSource, Generators
-from onecopy.transforms.sample import NotFused, Sample, describe
+from onecopy.transforms.sample import Sample, describe
 from onecopy.transforms.steps.base import is_unpatched
 from onecopy.transforms.steps.known import step_class
 from onecopy.transforms.wrappers import WrapperNode, call
-
-__all__ = ["NotFused", "Pipeline", "Precompiled"]
 
 
 class Precompiled:
@@ -42,11 +37,6 @@ class Pipeline:
         self.transform = transform
         self._root = compile_transform(transform)
 
-    @classmethod
-    def chain(cls, steps: Sequence[Transform]) -> Pipeline:
-        """Compile a list of steps, each of which takes one argument."""
-        return cls(Compose(list(steps)))
-
     @property
     def fuses(self) -> bool:
         return self._root.fuses
@@ -55,10 +45,8 @@ class Pipeline:
         """Give the transform's result, with its draws from the global generators."""
         return call(self._root, *args, **kwargs)
 
-    def run(self, random: Generators, /, *args: object, **kwargs: object) -> Any:
+    def run(self, random: Generators, /, *args: object) -> Any:
         """Apply the transform. Both the arguments and the result may hold `LazyImage`s."""
-        if kwargs:
-            return self(*finished(args), **finished(kwargs))
         sample = Sample(args, random)
         sample.find_lazy_images()
         self._root.run(sample)

@@ -11,7 +11,18 @@ from support.pictures import decoded, encoded, noise, random_box, scene
 from onecopy.datasets.images.image_store import ImageStore
 from onecopy.transforms.imaging import extension, jpeg, render
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, check_whole, open_rgb, read_info
-from onecopy.transforms.imaging.resize import Box, crop, resize_exactly
+from onecopy.transforms.imaging.resize import resize_exactly
+from onecopy.transforms.imaging.table import Box
+
+
+def crop(image, box):
+    """Cut a box out of pixels, or decode that much of a JPEG."""
+    top, left, height, width = box
+    if not isinstance(image, Jpeg):
+        return image[top : top + height, left : left + width]
+    pixels = np.empty((height, width, 3), np.uint8)
+    render.render_image(image, pixels, box, (height, width), channels_last=True)
+    return pixels
 
 
 def with_index(data):

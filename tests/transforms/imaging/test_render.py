@@ -9,9 +9,9 @@ from PIL import Image
 from support.pictures import decoded, encoded, noise, random_box, scene, to_pil
 
 from onecopy.transforms.imaging.decode import DecodeError
-from onecopy.transforms.imaging.render import BICUBIC, BILINEAR, ROW, render, render_image
+from onecopy.transforms.imaging.render import render, render_image
 from onecopy.transforms.imaging.resize import MODES, resize_exactly
-from onecopy.transforms.imaging.table import NEAREST
+from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, NEAREST, ROW
 
 RESAMPLING = {BILINEAR: Image.Resampling.BILINEAR, BICUBIC: Image.Resampling.BICUBIC}
 

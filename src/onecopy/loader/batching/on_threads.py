@@ -20,6 +20,7 @@ from onecopy.loader.batching.task import BatchTask
 from onecopy.system.threads import ThreadPool
 from onecopy.transforms.imaging.decode import DecodeError
 from onecopy.transforms.random_source import RandomSource
+from onecopy.transforms.sample import NotFused
 
 T = TypeVar("T")
 
@@ -120,7 +121,7 @@ class ThreadedBatches:
                 break
             try:
                 batch.put(position, reader.read(position))
-            except (Detour, DecodeError):
+            except (Detour, NotFused, DecodeError):
                 left.append(position)
             if position == positions.start:
                 helpful = 1 + (reader.work_bytes + batch.sample_bytes) // _BYTES_PER_THREAD

@@ -22,7 +22,6 @@ from onecopy.memory.libc import Bytes
 from onecopy.system.threads import READS_IN_FLIGHT
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, read_info
 from onecopy.transforms.lazy_image import finished
-from onecopy.transforms.pipeline import NotFused
 from onecopy.transforms.random_source import RandomSource
 
 Miss = tuple[SampleCache, int]  # with its slot
@@ -146,12 +145,9 @@ class ThreadReader(SampleReader):
     work_bytes = 0  # about how many bytes of pixels the samples so far had
 
     def transform(self, transform: Transform, /, *arguments: object, **named: object) -> Any:
-        if not named:
-            try:
-                return self._pipelines.of(transform).run_fused(self._random, *arguments)
-            except NotFused:
-                pass
-        raise Detour
+        if named:
+            raise Detour
+        return self._pipelines.of(transform).run_fused(self._random, *arguments)
 
     def relabel(self, target_transform: Transform, label: object) -> None:
         """Leave the label out. The training loop's thread puts it in."""

@@ -84,7 +84,7 @@ class Jpeg(NamedTuple):
         return cls(data, (height, width, 3))
 
     def decode(self) -> Bytes:
-        """Return all the pixels. `resize.crop` and `render` decode only a part."""
+        """Return all the pixels. `render` decodes only a part."""
         if extension.kernels:
             pixels, row = np.empty(self.shape, np.uint8), np.zeros(1, ROW)
             row["nbytes"] = len(self.data)

@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.transforms.imaging import extension, library_kernels
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, decode_with_library
-from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, FILTERS, ROW
-
-__all__ = ["BICUBIC", "BILINEAR", "FILTERS", "ROW", "render", "render_image"]
+from onecopy.transforms.imaging.table import BILINEAR, ROW
 
 _pack_row = struct.Struct(f"{ROW.itemsize // 8}q").pack
 

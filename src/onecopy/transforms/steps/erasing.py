@@ -9,7 +9,7 @@ import torch
 
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.imaging.resize import Box
+from onecopy.transforms.imaging.table import Box
 from onecopy.transforms.operations import Erase
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, bounds, require

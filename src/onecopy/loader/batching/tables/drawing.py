@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+from torchvision.transforms import Compose
 
 from onecopy.datasets.leaf import Indices
 from onecopy.loader.batching.fusing import Pipelines
@@ -17,7 +18,7 @@ from onecopy.loader.batching.tables.record_images import Unfit
 from onecopy.loader.batching.tables.rendering import RenderTable, TablePart
 from onecopy.loader.batching.task import BatchTask
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging.render import ROW
+from onecopy.transforms.imaging.table import ROW
 from onecopy.transforms.pipeline import Pipeline
 
 _LEAST_SAMPLES = 8  # A leaf's part of a table costs as much to set up as this many samples do one by one.
@@ -35,7 +36,7 @@ class _Drawer:
     @cached_property
     def _pipeline(self) -> Pipeline:
         transforms = [transform for _, transform in self._route.transforms]
-        return self._pipelines.of(transforms[0]) if len(transforms) == 1 else Pipeline.chain(transforms)
+        return self._pipelines.of(transforms[0]) if len(transforms) == 1 else Pipeline(Compose(transforms))
 
     def draw(self, found: FoundImages, key: bytes, positions: Indices) -> TablePart | None:
         """Complete the rows found. Returns None unless the steps merge, and give tensors of one size."""

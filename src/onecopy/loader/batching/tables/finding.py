@@ -18,7 +18,7 @@ from onecopy.memory.stores.log import Located
 from onecopy.samples import leaves_of
 from onecopy.transforms.imaging import jpeg
 from onecopy.transforms.imaging.forms import RGB, ImageType
-from onecopy.transforms.imaging.render import ROW
+from onecopy.transforms.imaging.table import ROW
 from onecopy.transforms.sample import describe
 
 _MOST_REMEMBERED = 4096
