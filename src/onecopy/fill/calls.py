@@ -9,23 +9,13 @@ from functools import partial
 from itertools import chain, takewhile
 from typing import Any, TypeVar
 
-import numpy as np
-
 from onecopy.datasets.failures import load_error
 from onecopy.datasets.leaf import Indices
 from onecopy.datasets.statistics import Stats
 from onecopy.errors import SampleError
 from onecopy.fill.filler import Signals
 from onecopy.fill.progress import showing_count
-from onecopy.fill.runners import (
-    Loads,
-    Outcome,
-    check_workers,
-    run_here,
-    run_in_processes,
-    run_on_threads,
-    taking_from,
-)
+from onecopy.fill.runners import Loads, Outcome, run_here, run_in_processes, run_on_threads, taking_from
 from onecopy.fill.window import bytes_held
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.storage.folder import LocalFolder
@@ -38,23 +28,15 @@ def call_each(
     function: Callable[[T], object],
     items: Sequence[T],
     *,
-    workers: int | None = None,
-    progress: bool | None = None,
-    stop_when: Callable[[], bool] = lambda: False,
+    workers: int | None,
+    progress: bool | None,
+    stop_when: Callable[[], bool],
 ) -> None:
     """Call a function on each item, on threads. Items that name files go in their order on the disk."""
-    check_workers(workers)
     paths = list(map(_first_text, items))
-    order = (
-        LocalFolder("").read_order(paths) if any(map(os.path.isfile, paths[:8])) else np.arange(len(items))
-    )
-    indices = _Indices(len(items), stop_when)
-    loads = Loads(
-        len(items),
-        indices.take,
-        lambda index: Outcome(bytes_held(function(items[order.item(index)]))),
-        indices.done,
-    )
+    are_files = any(map(os.path.isfile, paths[:8]))
+    indices = _Indices(LocalFolder("").read_order(paths) if are_files else range(len(items)), stop_when)
+    loads = indices.loads(lambda index: Outcome(bytes_held(function(items[index]))))
     label = getattr(function, "__name__", "calls")
     with showing_count(label, len(items), lambda: indices.finished, progress), GeneratorWatch():
         if workers == 0:
@@ -71,13 +53,8 @@ def read_each(
     signals: Signals,
 ) -> Stats:
     """Read some samples of a dataset that has no cache of its own, in worker processes."""
-    indices = _Indices(len(chosen), signals.stop.is_set)
-    loads = Loads(
-        len(chosen),
-        lambda count: [int(chosen[index]) for index in indices.take(count)],
-        partial(_read, dataset),
-        indices.done,
-    )
+    indices = _Indices(chosen, signals.stop.is_set)
+    loads = indices.loads(partial(_read, dataset))
     label = type(dataset).__name__
     with (
         showing_count(label, len(chosen), lambda: indices.finished, progress, bar=not signals.background),
@@ -90,16 +67,20 @@ def read_each(
 class _Indices:
     """Hands out every index once. Each rank starts at its own place, and so finds the rest cached."""
 
-    def __init__(self, length: int, stop_when: Callable[[], bool]) -> None:
-        rank = os.environ.get("LOCAL_RANK", "")
-        start = length * int(rank) // ranks_on_machine() % max(length, 1) if rank.isdecimal() else 0
-        self.take = taking_from(
-            takewhile(lambda _: not stop_when(), chain(range(start, length), range(start)))
-        )
+    def __init__(self, order: Indices | range, stop_when: Callable[[], bool]) -> None:
+        self._order, self._stop_when = order, stop_when
         self._lock = threading.Lock()
         self.finished = 0
 
-    def done(self, index: int, outcome: Outcome) -> None:
+    def loads(self, load: Callable[[int], Outcome]) -> Loads[int]:
+        rank, length = os.environ.get("LOCAL_RANK", ""), len(self._order)
+        start = length * int(rank) // ranks_on_machine() % max(length, 1) if rank.isdecimal() else 0
+        indices = map(int, chain(self._order[start:], self._order[:start]))
+        return Loads(
+            length, taking_from(takewhile(lambda _: not self._stop_when(), indices)), load, self._done
+        )
+
+    def _done(self, index: int, outcome: Outcome) -> None:
         if outcome.error is not None:
             raise outcome.error
         with self._lock:

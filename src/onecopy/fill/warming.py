@@ -75,30 +75,21 @@ def warm(
     if not leaves(dataset):
         chosen = _readable_indices(dataset, indices)
         work = partial(read_each, dataset, chosen, workers, progress)
-    elif background:
-        # Handles of its own, so that closing the dataset cannot pull the cache from under it.
-        parts = [replace(part, cache=part.cache.duplicate()) for part in selections(dataset, indices)]
-        work = partial(_fill_and_close, parts, workers, progress)
     else:
-        work = partial(_fill, selections(dataset, indices), workers, progress, bar=True)
+        parts = selections(dataset, indices)
+        if background:  # Handles of its own, so that closing the dataset cannot pull the cache from under it.
+            parts = [replace(part, cache=part.cache.duplicate()) for part in parts]
+        work = partial(_fill, parts, workers, progress)
     return BackgroundFill(work) if background else work(Signals())
 
 
-def _fill(
-    parts: list[Selection], workers: int | None, progress: bool | None, signals: Signals, *, bar: bool
-) -> Stats:
-    with showing_progress(parts, progress, bar=bar):
-        fill(parts, workers, signals)
-    return stats_of(parts)
-
-
-def _fill_and_close(
-    parts: list[Selection], workers: int | None, progress: bool | None, signals: Signals
-) -> Stats:
+def _fill(parts: list[Selection], workers: int | None, progress: bool | None, signals: Signals) -> Stats:
     try:
-        return _fill(parts, workers, progress, signals, bar=False)  # It would fight with the training's bar.
+        with showing_progress(parts, progress, bar=not signals.background):  # Training has a bar of its own.
+            fill(parts, workers, signals)
+        return stats_of(parts)
     finally:
-        for part in parts:
+        for part in parts if signals.background else ():
             part.cache.store.close()
 
 
