@@ -62,16 +62,15 @@ def test_reads_are_in_flight_together(name):
 
 
 _RANK = """
-    import pathlib, sys, onecopy, support
+    import pathlib, sys, threading, onecopy, support
     class Slow(support.Logged):
-        held = False
         def __getitem__(self, index):
-            if Slow.held:
-                Slow.held = False
+            if threading.current_thread().name == "held":  # An attribute would be a changed setting.
+                threading.current_thread().name = "free"
                 print("loading", flush=True), sys.stdin.readline()
             return super().__getitem__(index)
     dataset = onecopy.cache(Slow(pathlib.Path(sys.argv[1])), sys.argv[2])
-    Slow.held = True
+    threading.current_thread().name = "held"
     print(onecopy.warm(dataset, workers=0).cached, flush=True)
 """
 
