@@ -76,9 +76,8 @@ class _Indices:
         rank, length = os.environ.get("LOCAL_RANK", ""), len(self._order)
         start = length * int(rank) // ranks_on_machine() % max(length, 1) if rank.isdecimal() else 0
         indices = map(int, chain(self._order[start:], self._order[:start]))
-        return Loads(
-            length, taking_from(takewhile(lambda _: not self._stop_when(), indices)), load, self._done
-        )
+        take = taking_from(takewhile(lambda _: not self._stop_when(), indices))
+        return Loads(length, take, load, self._done)
 
     def _done(self, index: int, outcome: Outcome) -> None:
         if outcome.error is not None:

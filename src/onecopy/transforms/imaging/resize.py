@@ -41,8 +41,9 @@ def _kernel_matches_pillow() -> bool:
 
 
 def _rendered(image: Bytes | Jpeg, size: tuple[int, int], mode: str) -> Bytes:
-    pixels = np.empty((*size, image.shape[2]), np.uint8)
-    render_image(image, pixels, (0, 0, *image.shape[:2]), size, filter=FILTERS[mode], channels_last=True)
+    height, width, channels = image.shape
+    pixels = np.empty((*size, channels), np.uint8)
+    render_image(image, pixels, (0, 0, height, width), size, filter=FILTERS[mode], channels_last=True)
     return pixels
 
 
