@@ -134,7 +134,9 @@ def test_a_memoized_function_is_one_entry_and_rm_removes_it(tmp_path):
     (tmp_path / "a.txt").write_text("text")
     code = """
         import onecopy
-        read = onecopy.memoize(os.path.getsize, keep=True, directory=sys.argv[1])
+        def size_for_rm(path):  # `rm` goes by name, so no other test may use this one.
+            return os.path.getsize(path)
+        read = onecopy.memoize(size_for_rm, keep=True, directory=sys.argv[1])
         read(sys.argv[2])
         pause()
     """
