@@ -34,7 +34,7 @@ class Jobs:
     """Holds what outlasts a pass: buffers, compiled transforms and persistent workers."""
 
     def __init__(self, destination: Destination) -> None:
-        self._destination = destination
+        self.destination = destination
         self._recycler = Recycler(page_aligned)
         self._cpus = cpus_for_process()
         self._pipelines = Pipelines()
@@ -43,7 +43,7 @@ class Jobs:
 
     def explain(self, loader: DataLoader[Any]) -> str:
         routes = Routes(loader.dataset, self._pipelines)
-        return explanation(routes, obstacle_to_threads(loader, routes), loader.num_workers, self._destination)
+        return explanation(routes, obstacle_to_threads(loader, routes), loader.num_workers, self.destination)
 
     def batches(
         self, loader: DataLoader[Any], tasks: Iterator[BatchTask], key: bytes, stack: ExitStack
@@ -71,10 +71,10 @@ class Jobs:
         return map(lambda hand_over: self._prefetch.measured(hand_over()), sent)  # noqa: C417 (it keeps none)
 
     def _memory(self, *, in_workers: bool = False) -> BatchMemory:
-        layout = self._destination.memory_format == torch.channels_last, not self._destination.is_host
+        layout = self.destination.memory_format == torch.channels_last, not self.destination.is_host
         if in_workers:
             return BatchMemory(*layout)
-        return BatchMemory(*layout, self._recycler, self._destination.pin_for())
+        return BatchMemory(*layout, self._recycler, self.destination.pin_for())
 
     def _maker(self, loader: DataLoader[Any], memory: BatchMemory) -> BatchMaker:
         return BatchMaker(
@@ -89,11 +89,11 @@ class Jobs:
                 "making a batch raised StopIteration.",
                 remedy="Look for a call of next() in the dataset or its transforms.",
             ) from error
-        return self._destination.send(batch)
+        return self.destination.send(batch)
 
     def _sent(self, jobs: Iterator[Job]) -> Iterator[HandOver]:
         """Finish jobs on the training thread, where any code of the user's that they hold must run."""
-        if self._destination.is_host:
+        if self.destination.is_host:
             return map(self._send, ahead(jobs, self._prefetch.depth))
         return self._one_more_ahead(self._send, jobs)
 
@@ -134,7 +134,7 @@ class Jobs:
             return future
 
         futures = starmap(submit, enumerate(tasks))
-        if self._destination.pin_for() is None:
+        if self.destination.pin_for() is None:
             return self._sent(map(partial(partial, pool.result), futures))  # A generator would keep a batch.
 
         # One thread pins and sends what workers have made, so that the loop never does.
