@@ -11,23 +11,23 @@ READ = """
 
 
 @pytest.mark.parametrize(("label", "printed"), [("1", "[1]"), ("cat", "['cat']"), ("", "[None]")])
-def test_a_list_that_the_release_kept_is_found(run_release, run_today, tmp_path, label, printed):
+def test_a_list_that_the_release_kept_is_found(run_first_release, run_today, tmp_path, label, printed):
     (tmp_path / "list.txt").write_text(f"a.jpg {label}\n")
-    assert run_release(READ, cwd=tmp_path) == f"{printed} parsed\n"
+    assert run_first_release(READ, cwd=tmp_path) == f"{printed} parsed\n"
     assert run_today(READ, cwd=tmp_path) == f"{printed} found\n"
 
 
 @pytest.mark.parametrize(("label", "number"), [("2.50", 2.5), ("True", 1)])
-def test_one_with_numbers_as_text_is_replaced(run_release, run_today, tmp_path, label, number):
+def test_one_with_numbers_as_text_is_replaced(run_first_release, run_today, tmp_path, label, number):
     (tmp_path / "list.txt").write_text(f"a.jpg {label}\n")
-    assert run_release(READ, cwd=tmp_path) == f"['{label}'] parsed\n"
+    assert run_first_release(READ, cwd=tmp_path) == f"['{label}'] parsed\n"
     assert run_today(READ, cwd=tmp_path) == f"[{number}] parsed\n"
     assert run_today(READ, cwd=tmp_path) == f"[{number}] found\n"
     assert len(list(tmp_path.glob("kept/*/*.kept"))) == 1
 
 
 @pytest.mark.parametrize(("label", "number"), [("2.50", 2.5), ("True", 1)])
-def test_the_images_of_such_a_list_are_found(run_release, run_today, tmp_path, label, number):
+def test_the_images_of_such_a_list_are_found(run_first_release, run_today, tmp_path, label, number):
     make_folder(tmp_path / "photos")
     paths = sorted(path.relative_to(tmp_path) for path in tmp_path.rglob("*.jpg"))
     (tmp_path / "list.txt").write_text("".join(f"{path} {label}\n" for path in paths))
@@ -37,5 +37,5 @@ def test_the_images_of_such_a_list_are_found(run_release, run_today, tmp_path, l
             images = ImageList("list.txt", is_valid_file=chooses, size=size, keep=True, directory="kept")
             print(stats(images).cached, {label for _, label in images})
     """
-    assert run_release(code, cwd=tmp_path) == f"0 {{'{label}'}}\n" * 2
+    assert run_first_release(code, cwd=tmp_path) == f"0 {{'{label}'}}\n" * 2
     assert run_today(code, cwd=tmp_path) == f"12 {{{number}}}\n4 {{{number}}}\n"

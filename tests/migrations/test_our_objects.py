@@ -114,6 +114,7 @@ def keep_ours():
     our_objects(**KEEP)
 
 
-def test_image_stores_of_the_second_release_need_no_migration(second_release, migrations_entered):
+def test_a_store_of_format_2_needs_no_migration_but_for_loaders(second_release, migrations_entered):
     second_release(keep_ours)
-    assert migrations_entered() == []
+    entered = {name.rpartition(".")[2] for name in migrations_entered()}
+    assert entered & {"kept_loaders", "image_stores", "time_stamps"} == {"kept_loaders"}

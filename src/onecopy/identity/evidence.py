@@ -25,8 +25,8 @@ _MOST_PATHS = 128
 
 
 class Evidence(NamedTuple):
-    digest: str
-    settings: str  # a digest of all but the code
+    code: str  # a digest
+    facts: list[tuple[str, object]]  # the label of each value, and what stands for it
     real_paths: dict[str, str]  # by the text that names each
     opaque: str | None  # says which value cannot be told from another. Then the digests prove nothing.
 
@@ -37,14 +37,22 @@ class Evidence(NamedTuple):
         given = _real_paths([each for each in data if not each.is_assigned], found.constants)
         data = [value for value in data if not _is_own_state(value, changed, given.values())]
         real_paths = _real_paths(data, found.constants)
-        facts = [
+        facts: list[tuple[str, object]] = [
             (value.label, real_paths.get(str(value.value)) or value.digest)
             if is_a(value.value, (str, PurePath))
             else (value.label, value.digest)
             for value in data
         ]
-        settings = fingerprint([facts, sorted(set(real_paths.values()))])
-        return cls(fingerprint([found.code_digest, settings]), settings, real_paths, opaque_among(data))
+        return cls(found.code_digest, facts, real_paths, opaque_among(data))
+
+    @property
+    def digest(self) -> str:
+        return fingerprint([self.code, self.settings()])
+
+    def settings(self, without: Collection[str] = ()) -> str:
+        """Return a digest of all but the code, and but the values with some labels."""
+        facts = [fact for fact in self.facts if fact[0] not in without]
+        return fingerprint([facts, sorted(set(self.real_paths.values()))])
 
 
 def unhashed(_: object) -> Contents:

@@ -10,7 +10,7 @@ from onecopy.identity.hashing import UnstableValueError
 from onecopy.memory.segments.folder import Folder
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
-from onecopy.migrations.format_2.call_keys import call_identity
+from onecopy.migrations.format_2.call_keys import call_identities
 from onecopy.migrations.kept_files import claim, older_files
 from onecopy.results.once.call_keys import Argument, CallKey
 
@@ -19,15 +19,16 @@ def identity_of(
     target: Callable[..., Any], version: object, arguments: list[Argument], key: CallKey, placement: Placement
 ) -> Identity | None:
     try:
-        old = call_identity(target, version, arguments)
+        old = call_identities(target, version, arguments)
     except UnstableValueError:  # So nothing was kept for it.
         return None
-    files = older_files(placement.directory, old.key)
+    files = [file for each in old for file in older_files(placement.directory, each.key)]
     for name, _, _ in files:
         if found := claim(placement.directory, name, "" if key.opaque else key.identity.key):
             return found
     # Today's key would not replace what was kept before the call's files changed.
     if placement.keep and not files:
         with closing(Folder(placement.directory)) as home, home.explaining():
-            home.remove_outdated(old)
+            for each in old:
+                home.remove_outdated(each)
     return None

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from onecopy.datasets import tree
+from onecopy.identity.evidence import Evidence
 from onecopy.memory.segments import segment
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
@@ -34,9 +35,9 @@ def upgraded(inner: object) -> Any:
 
 
 class _OldOpener(SavedOpener):
-    def _is_saved_one_right(self, identity: Identity) -> bool:
-        """A pickle changes some values, such as a shared list, so today's key may not be the saved one."""
-        return identity.probes == self.saved_identity.probes or not any(identity.probes)
+    def _is_unchanged(self, evidence: Evidence) -> bool:
+        """These pickles hold nothing to tell by, and the releases asked for less than the probes."""
+        return True
 
 
 def _describe(leaf: object) -> object:

@@ -5,23 +5,34 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from onecopy.identity.hashing import (
-    Hasher,
-    file_stamp,
-    fingerprint,
-    qualified_name,
-)
+from onecopy.identity.hashing import Hasher, file_stamp, fingerprint, qualified_name
 from onecopy.memory.segments.header import Identity
 from onecopy.results.once.call_keys import Argument, name_of
 
 
-def call_identity(target: Callable[..., Any], version: object, arguments: list[Argument]) -> Identity:
+class _UntouchedPartials(Hasher):
+    """A partial pickles otherwise once someone has asked for its `__dict__`, as today's key has done."""
+
+    def canonical(self, value: Any) -> object:
+        if type(value) is partial and not vars(value):
+            value = partial(value.func, *value.args, **value.keywords)
+        return super().canonical(value)
+
+
+def call_identities(target: Callable[..., Any], version: object, arguments: list[Argument]) -> list[Identity]:
+    return list(dict.fromkeys(_identity(target, version, arguments, h) for h in (_UntouchedPartials, Hasher)))
+
+
+def _identity(
+    target: Callable[..., Any], version: object, arguments: list[Argument], hasher: type[Hasher]
+) -> Identity:
     name, texts = name_of(target), set[str]()
 
     def digest(value: object, strict: bool) -> str:
-        return Hasher(strict=strict, texts=texts).digest(value).hex()
+        return hasher(strict=strict, texts=texts).digest(value).hex()
 
     digests = [digest(_definition(target), inspect.ismethod(target))]
     for argument in arguments:

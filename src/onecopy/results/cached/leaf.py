@@ -54,7 +54,7 @@ class CachedSource(CachedLeaf):
         probes = zip(probe_indices(self._length), cache.store.segment.identity.probes)
         return {
             **super()._portable_facts(),
-            "the source's class or transform": cache.recipe.encode(),
+            "the source's class or transform": cache.digests.recipe.encode(),
             **{f"the content of sample {slot}": digest and digest.encode() for slot, digest in probes},
         }
 

@@ -32,7 +32,7 @@ from onecopy.results.cached.inputs import (
 )
 from onecopy.results.cached.leaf import CachedSource
 from onecopy.results.cached.probing import Findings, Prober
-from onecopy.results.cached.source import SourceCache, SourceOptions
+from onecopy.results.cached.source import Digests, SourceCache, SourceOptions
 from onecopy.results.cached.split.stand_ins import HuggingFaceRows
 from onecopy.results.cached.table_watch import TableWatch
 from onecopy.results.cached.tables import relabelling, tables, tables_digest
@@ -75,7 +75,7 @@ class Opener:
         RecordStore.check_length(options.name, self.length)
         self.rows = HuggingFaceRows.around(source)
         self._inspected = inspected
-        self._tables_digest = tables_digest(source)
+        self.tables_digest = tables_digest(source)
         self._tables = TableWatch(source, self.length)
 
     def try_out(self, *, probes: bool = True) -> Trial:
@@ -110,13 +110,13 @@ class Opener:
             raise findings.unfit
         recipe, inputs = self._recipe(trial), self.inputs(trial)
         probes = tuple(findings.outlines if findings.randomness else findings.digests)
-        content = [options.name, options.version, self.length, self._tables_digest, *recipe]
+        content = [options.name, options.version, self.length, self.tables_digest, *recipe]
         # Leaves of one dataset that look alike may still differ in a sample that no probe met.
         look = (*content, probes, None if any(probes) else inputs.evidence.digest)
         key = fingerprint([*content, seen[look]])
         seen[look] += 1
         # A kept cache is replaced only by one that differs from it in nothing but code.
-        lineage = fingerprint([key, probes, inputs.evidence.settings])
+        lineage = fingerprint([key, probes, inputs.evidence.settings()])
         identity = Identity(
             "samples",
             options.name,
@@ -137,7 +137,13 @@ class Opener:
                 f"its {findings.split.name} that has to run after the cache. Move that step to the front, "
                 f"or cache the read itself: {memoize_line(self.source)}"
             )
-        return SourceCache(RecordStore(segment), self.source, options, findings, inputs, fingerprint(recipe))
+        digests = Digests(fingerprint(recipe), self.tables_digest, self.beside_tables(inputs.evidence))
+        return SourceCache(RecordStore(segment), self.source, options, findings, inputs, digests)
+
+    def beside_tables(self, evidence: Evidence) -> str:
+        return fingerprint(
+            [evidence.code, evidence.settings({f"self.{name}" for name in tables(self.source)})]
+        )
 
     def inputs(self, trial: Trial) -> SourceInputs:
         transforms = cached_transforms(self.rows, trial.findings.split)

@@ -20,6 +20,7 @@ from onecopy.results.cached.leaf import CachedSource
 from onecopy.results.cached.opening import Inspected, Opener, Trial, open_all
 from onecopy.results.cached.source import SourceOptions
 from onecopy.results.cached.split.splitting import SplitPoint
+from onecopy.results.cached.tables import tables_digest
 
 Description = dict[str, Any]  # of one cached source
 
@@ -48,11 +49,12 @@ def _describe(part: object) -> object:
     if not isinstance(part, CachedSource):  # It has a pickle of its own.
         return part
     cache = part._machine_cache
-    point = cache.findings.split
+    point, has_its_tables = cache.findings.split, tables_digest(cache.source) == cache.digests.tables
     description = {
         "source": cache.source_as_probed(),
         "arguments": cache.options.arguments(),
         "identity": asdict(cache.store.segment.identity),
+        "beside_tables": cache.digests.beside_tables if has_its_tables else None,
         "split": point and (point.name, point.cut, point.layout, point.is_random),
     }
     if part.split is not cache.split:  # `with_transform` has replaced the steps after the cache.
@@ -68,12 +70,15 @@ class SavedOpener(Opener):
         self.saved = saved
         self.saved_identity = Identity(**saved["identity"])
 
-    def _is_saved_one_right(self, identity: Identity) -> bool:
-        """Away from its files, nothing but the cache that it was saved with can give its samples."""
-        return not any(identity.probes) and any(self.saved_identity.probes)
+    def _is_unchanged(self, evidence: Evidence) -> bool:
+        """A pickle makes plain lists of shared ones, so today's key may not be the saved one even so."""
+        return not evidence.opaque and self.beside_tables(evidence) == self.saved["beside_tables"]
 
     def _find_or_create(self, identity: Identity, trial: Trial, evidence: Evidence) -> tuple[Segment, Trial]:
-        is_right = self._is_saved_one_right(identity)
+        if any(identity.probes):
+            is_right = identity.probes == self.saved_identity.probes and self._is_unchanged(evidence)
+        else:  # Away from its files, nothing but the cache that it was saved with can give its samples.
+            is_right = any(self.saved_identity.probes)
         if not is_right or (segment := Segment.find(self.saved_identity, self.options.placement)) is None:
             return super()._find_or_create(identity, trial, evidence)
         if any(identity.probes):

@@ -6,7 +6,7 @@ import os
 import threading
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import EditedSourceError, RandomSourceError, warn
@@ -69,6 +69,14 @@ class SourceOptions:
         return cls(**arguments | parts)
 
 
+class Digests(NamedTuple):
+    """Parts of what finds a cache."""
+
+    recipe: str  # the part of its key that is the same on any machine
+    tables: str
+    beside_tables: str  # the rest of its evidence
+
+
 class SourceCache(SampleCache):
     """Loads with the transforms that the source had when it was probed, since the key stands for those.
 
@@ -82,13 +90,13 @@ class SourceCache(SampleCache):
         options: SourceOptions,
         findings: Findings,
         inputs: SourceInputs,
-        recipe: str,
+        digests: Digests,
     ) -> None:
         super().__init__(store)
         self.source = source
         self.options = options
         self.findings = findings
-        self.recipe = recipe  # a digest of the part of the key that is the same on any machine
+        self.digests = digests
         self.thread_safe = options.thread_safe
         self._rows = rows = HuggingFaceRows.around(source)
         point = findings.split

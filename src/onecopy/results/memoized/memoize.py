@@ -128,12 +128,14 @@ class Memoized(Generic[R]):
             )
             if getattr(getattr(holder, last, None), "_cache", None) is cache:
                 return (getattr, (holder, last)) if path else name
+        # A pickle would look a method up on its object, where this wrapper may have taken its place.
+        is_bound = isinstance(function, types.MethodType) and not is_a(function.__self__, type)
         state = {
-            "function": function,
+            "function": function.__func__ if is_bound else function,  # type: ignore[attr-defined]
+            "instance": self._instance if is_bound else None,
             "arguments": cache.options.arguments(),
-            "identity": asdict(
-                cache.store.segment.identity
-            ),  # What the function holds may be restored later.
+            # It cannot be worked out at the load, when the function's object may still be empty.
+            "identity": asdict(cache.store.segment.identity),
             "job_start_ns": cache.stamps.job_start_ns,
             "store": cache.store if with_store else None,
         }
@@ -143,9 +145,9 @@ class Memoized(Generic[R]):
         # A worker belongs to its parent's job. A pickle that was read from a file starts another.
         is_worker = multiprocessing.current_process().name != "MainProcess"
         options, identity = MemoizeOptions.of(**state["arguments"]), Identity(**state["identity"])
-        Memoized.__init__(
-            self, state["function"], options, identity, state["job_start_ns"] if is_worker else None
-        )
+        function, instance = state["function"], state["instance"]
+        bound = function if instance is None else types.MethodType(function, instance)
+        Memoized.__init__(self, bound, options, identity, state["job_start_ns"] if is_worker else None)
 
     def __repr__(self) -> str:
         return f"onecopy.memoize({self._cache.name})"

@@ -54,7 +54,7 @@ class LoaderProbes:
     @cached_property
     def evidence(self) -> Evidence:
         found = Evidence.of(Dependencies(self._loader), self._trial(self._own).changed)
-        return found._replace(digest=os.urandom(16).hex()) if found.opaque else found
+        return found._replace(code=os.urandom(16).hex()) if found.opaque else found
 
     def note(self) -> str:
         """Return what a new store notes of the loader."""
