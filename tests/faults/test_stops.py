@@ -2,14 +2,14 @@
 
 import os
 import signal
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import pytest
 from support.faults import Child, forked
 from support.stores import new_identity
 
 import onecopy
-from onecopy.memory.segments.folder import Folder
+from onecopy.memory.segments.folder import open_folder
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import WRITE_BYTE
 from onecopy.memory.stores.records import RecordStore
@@ -44,7 +44,7 @@ def test_a_stopped_writer(name):
 
 def test_a_job_that_is_stopped_while_it_opens_a_cache(name, tmp_path):
     def hold_the_gate():
-        with closing(Folder(str(tmp_path))) as home, home.gate():
+        with open_folder(str(tmp_path)) as home, home.gate():
             stop()
 
     identity, placement = new_identity(name, 3), Placement(directory=str(tmp_path))

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import os
 import weakref
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from xxhash import xxh3_64_intdigest
 
 from onecopy.errors import StorageError
-from onecopy.memory.segments.folder import Folder
+from onecopy.memory.segments.folder import open_folder
 from onecopy.system import locks
 from onecopy.system.cgroups import MemoryLimit, limited_groups, memory_limits
 from onecopy.system.cpus import ranks_on_machine
@@ -41,7 +41,7 @@ class InFlight:
         )
         self.nbytes = max(0, min(wanted_bytes, share))
         self._release: weakref.finalize[..., InFlight] | None = None
-        with suppress(StorageError), closing(Folder(None)) as home:  # Without a folder there are no caches.
+        with suppress(StorageError), open_folder(None) as home:  # Without a folder there are no caches.
             fd = locks.reopen(home.fd, os.O_RDONLY)
             self._release = weakref.finalize(self, _release, fd, os.getpid())
             place = int.from_bytes(os.urandom(8), "little") % (1 << _REGION_BITS - 1)
@@ -67,7 +67,7 @@ def _release(fd: int, owner: int) -> None:
 def reserved_bytes() -> int:
     """Return the sum of every `InFlight` under this process's memory limit."""
     pages, start = 0, _region()
-    with suppress(StorageError), closing(Folder(None)) as home:
+    with suppress(StorageError), open_folder(None) as home:
         ranges = [(start, start + (1 << _REGION_BITS))]
         while ranges:  # The kernel tells of one lock at a time, in no order.
             start, end = ranges.pop()

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from onecopy.errors import StorageError
+from onecopy.memory.libc import closing_fd
 from onecopy.memory.segments import discovery, folder, header
-from onecopy.memory.segments.folder import KEPT, LIVE, Folder
+from onecopy.memory.segments.folder import KEPT, LIVE, open_folder
 from onecopy.memory.stores.keyed.index import CellTable, Slot
 from onecopy.memory.stores.records import count_slots
 from onecopy.system.mounts import mount_of
@@ -73,14 +74,12 @@ def segments_behind(held: Iterable[Descriptor], known: Iterable[CacheEntry] = ()
     entries = {entry.inode: entry for entry in known}
     for pid, link, target in held:
         if names_a_segment(target) and (fd := discovery.open_link(link, target)) is not None:
-            try:
+            with closing_fd(fd):
                 status = os.fstat(fd)
                 if (inode := (status.st_dev, status.st_ino)) not in entries:
                     entries[inode] = _describe(fd, target)
                 entries[inode].pids.add(pid)
                 entries[inode].in_use = True
-            finally:
-                os.close(fd)
     wholes = {header.inode_digest(inode): entry for inode, entry in entries.items()}
     by_name = {entry.name: key for key, entry in wholes.items() if entry.kind != _STAMPS_KIND}
     for entry in entries.values():
@@ -97,21 +96,17 @@ def remove(entry: CacheEntry, *, force: bool) -> bool:
     """Remove a segment's file. Returns False if it has none, or is in use and not forced."""
     if entry.path is None:
         return False
-    with closing(Folder(os.path.dirname(os.path.dirname(entry.path)))) as home:
+    with open_folder(os.path.dirname(os.path.dirname(entry.path))) as home:
         return home.remove(os.path.basename(entry.path), force=force)
 
 
 def _files(directory: str | None) -> list[CacheEntry]:
     found = []
-    with closing(Folder(directory)) as home:
+    with open_folder(directory) as home:
         for name in home.names(KEPT, LIVE):
             if name.endswith(KEPT) or not home.remove(name):
-                with suppress(FileNotFoundError, StorageError):
-                    fd = home.open_file(name)
-                    try:
-                        found.append(_describe(fd, os.path.join(home.path, name)))
-                    finally:
-                        os.close(fd)
+                with suppress(FileNotFoundError, StorageError), closing_fd(home.open_file(name)) as fd:
+                    found.append(_describe(fd, os.path.join(home.path, name)))
     return found
 
 

@@ -187,7 +187,7 @@ def _remove_outdated(old: Identity, files: FileTable, options: ImageOptions) -> 
             _identity_of_folder(files, whole, options),
             _identity_of_folder(files, files.listing, options, lineage=names.hexdigest()),
         ]
-    with closing(folder.Folder(directory)) as home, home.explaining():
+    with folder.open_folder(directory) as home:
         for identity in current:
             home.remove_outdated(identity)
 

@@ -8,11 +8,11 @@ else changes, so a kill cannot spoil the file, and an earlier release goes on re
 from __future__ import annotations
 
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from onecopy.memory.segments import header
-from onecopy.memory.segments.folder import Folder
+from onecopy.memory.segments.folder import open_folder
 from onecopy.memory.segments.header import FORMAT_VERSION, Identity
 
 OLD_EVIDENCE_OFFSET = 32
@@ -26,7 +26,7 @@ def old_evidence(fd: int) -> str:
 def older_files(directory: str | None, key: str) -> list[tuple[str, Identity, str]]:
     """Return the name, the header and the old evidence of each older file with a key."""
     found = []
-    with closing(Folder(directory)) as home, home.explaining():
+    with open_folder(directory) as home:
         for name, held in home.kept().items():
             if held.key == key and held.format_version < FORMAT_VERSION:
                 with suppress(FileNotFoundError), open(home.open_file(name), "rb") as file:
@@ -39,8 +39,7 @@ def older_files(directory: str | None, key: str) -> list[tuple[str, Identity, st
 def claim(directory: str | None, name: str, evidence: str) -> Identity | None:
     """Return what finds a file from now on, unless another call has claimed it. "" claims nothing."""
     with (
-        closing(Folder(directory)) as home,
-        home.explaining(),
+        open_folder(directory) as home,
         home.gate(),
         suppress(FileNotFoundError),
         open(home.open_file(name), "rb") as file,

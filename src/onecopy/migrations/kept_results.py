@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 from onecopy.identity.hashing import UnstableValueError
-from onecopy.memory.segments.folder import Folder
+from onecopy.memory.segments.folder import open_folder
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.migrations.format_2.call_keys import call_identity
@@ -28,6 +27,6 @@ def identity_of(
             return found
     # Today's key would not replace what was kept before the call's files changed.
     if placement.keep and not files:
-        with closing(Folder(placement.directory)) as home, home.explaining():
+        with open_folder(placement.directory) as home:
             home.remove_outdated(old)
     return None

@@ -112,11 +112,9 @@ def open_link(link: str, target: str) -> int | None:
         handle = locks.pin(link)  # The number may name a device or a pipe by now, which must not be opened.
     except (FileNotFoundError, PermissionError, ProcessLookupError):
         return None
-    try:
+    with libc.closing_fd(handle):
         ours = os.readlink(f"/proc/self/fd/{handle}") == target and os.fstat(handle).st_uid == os.geteuid()
         return locks.reopen(handle) if ours else None
-    finally:
-        os.close(handle)
 
 
 def _first_byte(name: str) -> int:

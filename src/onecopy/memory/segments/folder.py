@@ -17,8 +17,10 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
 
 from onecopy.errors import StorageError, warn
+from onecopy.memory.libc import closing_fd
 from onecopy.memory.segments import header
 from onecopy.memory.segments.header import DamagedError, Identity
 from onecopy.system import locks
@@ -56,48 +58,42 @@ def in_use(fd: int) -> bool:
     return locks.held_byte(fd, _USERS_BYTE) is not None
 
 
-class Folder:
-    def __init__(self, directory: str | None) -> None:
-        self.path = folder_path(directory)
-        # A path below the directory, since only a look inside makes the automounter mount it.
-        if directory is not None and (mount := mount_of(self.path)).on_network:
+@contextmanager
+def open_folder(directory: str | None) -> Iterator[Folder]:
+    """Open the user's folder in a directory. Meanwhile, the system's errors name the way out."""
+    path = folder_path(directory)
+    # A path below the directory, since only a look inside makes the automounter mount it.
+    if directory is not None and (mount := mount_of(path)).on_network:
+        raise StorageError(
+            f"{directory!r} is on a network file system ({mount.kind}), where mappings of one file "
+            "do not stay coherent.",
+            remedy="Choose a directory on a local disk, or in /dev/shm.",
+        )
+    try:
+        _make_private(path)
+        with closing_fd(os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)) as fd:
+            status = os.fstat(fd)
+            if status.st_uid != os.geteuid():
+                raise OSError(errno.EPERM, "it belongs to another user")
+            if status.st_mode & 0o077:
+                os.fchmod(fd, 0o700)
+            yield Folder(path, fd)
+    except OSError as error:
+        if error.errno == errno.EMFILE:
             raise StorageError(
-                f"{directory!r} is on a network file system ({mount.kind}), where mappings of one file "
-                "do not stay coherent.",
-                remedy="Choose a directory on a local disk, or in /dev/shm.",
-            )
-        with self.explaining():
-            _make_private(self.path)
-            self.fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                status = os.fstat(self.fd)
-                if status.st_uid != os.geteuid():
-                    raise OSError(errno.EPERM, "it belongs to another user")
-                if status.st_mode & 0o077:
-                    os.fchmod(self.fd, 0o700)
-            except OSError:
-                self.close()
-                raise
-
-    def close(self) -> None:
-        os.close(self.fd)
-
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Turn the system's errors into ones that name the way out."""
-        try:
-            yield
-        except OSError as error:
-            if error.errno == errno.EMFILE:
-                raise StorageError(
-                    "cannot open another cache: this process has too many open files, and each cache takes "
-                    "three.",
-                    remedy="Raise the limit (ulimit -n), or close the caches that are no longer used.",
-                ) from error
-            raise StorageError(
-                f"cannot keep caches in {self.path!r}: {error.strerror}.",
-                remedy="Set ONECOPY_DIR, or pass directory=, to a folder of your own that has room.",
+                "cannot open another cache: this process has too many open files, and each cache takes "
+                "three.",
+                remedy="Raise the limit (ulimit -n), or close the caches that are no longer used.",
             ) from error
+        raise StorageError(
+            f"cannot keep caches in {path!r}: {error.strerror}.",
+            remedy="Set ONECOPY_DIR, or pass directory=, to a folder of your own that has room.",
+        ) from error
+
+
+class Folder(NamedTuple):
+    path: str
+    fd: int
 
     @contextmanager
     def gate(self) -> Iterator[None]:
@@ -116,8 +112,7 @@ class Folder:
 
     def open_file(self, name: str) -> int:
         """Open a file that is certainly ours. Raises FileNotFoundError if it has gone."""
-        handle = locks.pin(name, os.O_NOFOLLOW, dir_fd=self.fd)
-        try:
+        with closing_fd(locks.pin(name, os.O_NOFOLLOW, dir_fd=self.fd)) as handle:
             status = os.fstat(handle)
             if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
                 raise StorageError(
@@ -126,8 +121,6 @@ class Folder:
                     remedy="Remove it, or choose another directory.",
                 )
             return locks.reopen(handle)
-        finally:
-            os.close(handle)
 
     def sweep(self, *, always: bool = False) -> None:
         """Remove the files that are neither kept nor in use: only now and then, if there are many."""
@@ -177,14 +170,9 @@ class Folder:
 
     def remove(self, name: str, *, force: bool = False) -> bool:
         """Remove a file, unless it is in use. Its users go on reading it if it is forced."""
-        try:
-            fd = self.open_file(name)
-        except (FileNotFoundError, StorageError):
-            return False
-        try:
+        with suppress(FileNotFoundError, StorageError), closing_fd(self.open_file(name)) as fd:
             return _unlink(fd, os.path.join(self.path, name), force=force)
-        finally:
-            os.close(fd)
+        return False
 
     def _join(self, name: str, identity: Identity) -> int | None:
         try:
@@ -243,18 +231,14 @@ class Folder:
         return {name: known[name] for name in names if name in known}
 
     def _read_header(self, name: str) -> Identity | None:
-        with suppress(FileNotFoundError, StorageError):
-            fd = self.open_file(name)
-            try:
-                return header.read_identity(fd, name)
-            finally:
-                os.close(fd)
+        with suppress(FileNotFoundError, StorageError), closing_fd(self.open_file(name)) as fd:
+            return header.read_identity(fd, name)
         return None
 
 
 def keeps_older(directory: str | None, kind: str, name: str | None = None, *, up_to_format: int) -> bool:
     """Tell whether a directory keeps a cache of an older format. Only then has a migration any work."""
-    with closing(Folder(directory)) as home, home.explaining():
+    with open_folder(directory) as home:
         return any(
             held.format_version <= up_to_format and held.kind == kind and name in (None, held.name)
             for held in home.kept().values()
@@ -263,15 +247,11 @@ def keeps_older(directory: str | None, kind: str, name: str | None = None, *, up
 
 def leave(fd: int, stem_path: str) -> None:
     """Close a user's descriptor. The last user flushes a kept file, and removes any other."""
-    try:
+    with closing_fd(fd):
         own = locks.reopen(fd)
-    finally:
-        os.close(fd)
-    try:
+    with closing_fd(own):
         if not in_use(own) and not _unlink(own, stem_path + LIVE, force=False):
             os.fsync(own)
-    finally:
-        os.close(own)
 
 
 def _unlink(fd: int, path: str, *, force: bool) -> bool:

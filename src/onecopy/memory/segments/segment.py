@@ -14,16 +14,16 @@ import resource
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import AuthenticationError, context, reduction, util
 from typing import Protocol
 
 from onecopy.errors import StorageError
 from onecopy.memory import budget
-from onecopy.memory.libc import Access, Buffer, Bytes, map_file, punch_hole
+from onecopy.memory.libc import Access, Buffer, Bytes, closing_fd, map_file, punch_hole
 from onecopy.memory.segments import discovery, folder, header
-from onecopy.memory.segments.folder import Folder
+from onecopy.memory.segments.folder import Folder, open_folder
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.sizes import format_size
@@ -63,7 +63,7 @@ class Segment:
             self.identity = header.read_identity(fd, link)
             self.in_ram = not self.is_file or mount_of(link).in_ram
             if not self.is_file:
-                with closing(Folder(None)) as home:
+                with open_folder(None) as home:
                     announcement = discovery.announce(home.fd, self.identity, fd)
         except BaseException:
             os.close(fd)
@@ -100,7 +100,7 @@ class Segment:
         as_file = placement.keep or placement.directory is not None
         started, last_try = time.monotonic(), False
         while True:
-            with closing(Folder(placement.directory)) as home, home.explaining(), home.gate():
+            with open_folder(placement.directory) as home, home.gate():
                 fd, holder = home.find(identity, keep=placement.keep), None
                 if fd is None and not as_file:
                     holder = discovery.announced(home.fd, identity)
@@ -135,7 +135,7 @@ class Segment:
         """Close, and remove a kept file too, unless others use it."""
         self.close()
         if self.is_file:
-            with closing(Folder(self.placement.directory)) as home, home.explaining():
+            with open_folder(self.placement.directory) as home:
                 home.remove(os.path.basename(self._stem_path) + folder.KEPT)
 
     def descriptor(self) -> int:
@@ -154,11 +154,8 @@ class Segment:
         )
 
     def map(self, offset: int, length: int, access: Access, *, owner: object = None) -> Bytes:
-        fd = locks.reopen(self.descriptor())
-        try:
+        with closing_fd(locks.reopen(self.descriptor())) as fd:
             return map_file(fd, offset, length, access, owner=owner)
-        finally:
-            os.close(fd)
 
     def map_front(self) -> tuple[memoryview, memoryview]:
         """Return the state words and the slots. A store to either is one aligned 8-byte write."""
@@ -235,7 +232,7 @@ def _check_room_for_index(identity: Identity, home: Folder, as_file: bool) -> No
 def _is_full(directory: str | None, needed: int) -> bool:
     if directory is None:
         return False
-    with closing(Folder(directory)) as home:
+    with open_folder(directory) as home:
         # Caches stop at half of the reserve or sooner, so they alone never bring this about.
         return (
             budget.spare_disk_bytes(home.fd, in_ram=mount_of(home.path).in_ram, reserve_share=0.25) < needed
@@ -261,7 +258,7 @@ def _leave_files() -> None:
         segment.close()
     for directory in list(_used_directories):
         if os.path.isdir(folder.folder_path(directory)):
-            with suppress(StorageError), closing(Folder(directory)) as home, home.explaining():
+            with suppress(StorageError), open_folder(directory) as home:
                 home.sweep(always=True)
 
 

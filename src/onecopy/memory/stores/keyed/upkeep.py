@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from onecopy.errors import StorageError
+from onecopy.memory.libc import closing_fd
 from onecopy.memory.segments import folder, header
 from onecopy.memory.segments.header import State
 from onecopy.memory.segments.placement import Placement
@@ -78,11 +79,9 @@ def reclaim(index: KeyIndex, state: memoryview) -> None:
 
 
 def _has_readers(segment: Segment) -> bool:
-    fd = locks.reopen(segment.descriptor())  # The segment's own description may be one that holds the byte.
-    try:
+    # The segment's own description may be one that holds the byte.
+    with closing_fd(locks.reopen(segment.descriptor())) as fd:
         return locks.held_byte(fd, READERS_BYTE) is not None
-    finally:
-        os.close(fd)
 
 
 def _punch_gaps(index: KeyIndex, words: Words, size: int) -> int:
