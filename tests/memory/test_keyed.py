@@ -52,12 +52,16 @@ def test_two_handles_agree_with_a_dict_in_which_a_new_stamp_replaces(steps):
             ]
 
 
+def contains(store, keys):
+    return store.index.find_many(keys)[1] != 0
+
+
 def test_keys_that_differ_in_one_bit_never_give_each_others_payload():
     store, key = KeyedStore.open(new_identity(), Placement()), int.from_bytes(key_of(0), "little")
     store.put(key_of(0), [b"payload"])
     others = [(key ^ 1 << bit).to_bytes(16, "little") for bit in range(128)]
     assert not any(store.get(other) is not None for other in others)
-    assert not store.contains(np.frombuffer(b"".join(others), np.uint64).reshape(-1, 2)).any()
+    assert not contains(store, np.frombuffer(b"".join(others), np.uint64).reshape(-1, 2)).any()
 
 
 def test_the_index_grows_and_gives_back_its_old_tables():
@@ -67,8 +71,8 @@ def test_the_index_grows_and_gives_back_its_old_tables():
     assert early.count() == count and early.nbytes == 64 * count
     assert all(read(early, number) == payload_of(number, 8) for number in range(0, count, 7))
     for numbers in range(2 * count), range(count - 5, count + 5):
-        assert early.contains(keys_of(numbers)).tolist() == [number < count for number in numbers]
-    assert {*map(bytes, early.keys())} == {*map(key_of, range(count))}
+        assert contains(early, keys_of(numbers)).tolist() == [number < count for number in numbers]
+    assert {key for key, _, _ in early.notes()} == {*map(key_of, range(count))}
     assert os.fstat(store.segment.fd).st_blocks * 512 < count * (64 + 140)
 
 
@@ -77,7 +81,7 @@ def test_records_and_index_stay_within_max_bytes_with_one_warning(max_bytes):
     store = KeyedStore.open(new_identity(), Placement(max_bytes=max_bytes))
     with pytest.warns(OnecopyWarning, match="is full.*max_bytes") as caught:
         taken = [store.put(key_of(number), [b"x"]) for number in range(6000)]
-    assert len(caught) == 1 and store.contains(keys_of(range(6000))).tolist() == taken
+    assert len(caught) == 1 and contains(store, keys_of(range(6000))).tolist() == taken
     assert store.nbytes + store.index.table.extent[1] <= max_bytes <= 400 * sum(taken)
 
 

@@ -43,7 +43,7 @@ def test_listings_share_their_entries_whichever_opened_first():
     assert second.count(look=False) == (0, 0) and second.count() == (5, 0)
     assert fill(second) == [14, 13, 12, 11, 10] and second.keyed.count() == 15
     assert located(second, [9, 0]) == [payload_of(5, SIZE), payload_of(14, SIZE)]
-    assert second.keyed.note(key_of(14)) == b"14.jpg"
+    assert (key_of(14), 1, b"14.jpg") in second.keyed.notes()
     (entry,) = [entry for entry in inventory() if entry.name == identity.name]
     assert (entry.cached, entry.total) == (15, 15)
 

@@ -49,12 +49,6 @@ class Format1Store(RecordStore):
         super().__init__(segment)
         self.state[State.TIDIED] = 1  # Its records name no files.
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Format1Store, (self.segment,)
-
-    def duplicate(self) -> Format1Store:
-        return Format1Store(self.segment.duplicate())
-
     def put(self, index: int, parts: Sequence[Buffer], stamp: int | None = None) -> bool:
         """Format 1 has no stamps, and no index before a JPEG."""
         return super().put(index, [file_of(codec.join(list(parts)))])
@@ -72,9 +66,9 @@ class Format1Store(RecordStore):
         for rows in np.split(np.arange(len(indices)), np.flatnonzero(np.diff(offsets // _MOVE_BYTES)) + 1):
             # An entry that is there already may be newer, unless the row's own stamp says otherwise.
             slots = indices[rows]
-            is_there = new.keyed.contains(
-                new.entries.keys(slots), None if stamp else new.entries.stamps(slots)
-            )
+            stored, found = new.keyed.index.find_many(new.entries.keys(slots))
+            own = 0 if stamp else new.entries.stamps(slots)
+            is_there = (found != EMPTY) & ((own == 0) | (own == stored))
             for index in slots[~is_there].tolist():
                 if (payload := self.read(index)) is not None and not new.put(index, [payload], stamp):
                     return False

@@ -85,20 +85,15 @@ class Blob:
                 f"the shared value {segment.identity.name!r} is gone: every process that held it has ended.",
                 remedy="Keep it alive in the sender until it has been received.",
             )
-        self.data = self.map_writable()
+        # Privately, so that a stray write changes this mapping alone, and is no segfault. Any view of it
+        # keeps the segment open, and so findable.
+        self.data = segment.map(segment.identity.body_offset, self.nbytes, "private", owner=segment)
         self.data.flags.writeable = False
         self._address: int = self.data.ctypes.data
 
     @property
     def root(self) -> bytes:
         return self.data[self._root : self.nbytes - 1].tobytes()
-
-    def map_writable(self) -> Bytes:
-        """Map the body privately: a stray write changes this mapping alone, and is no segfault.
-
-        Any view of the array keeps the segment open, and so findable.
-        """
-        return self.segment.map(self.segment.identity.body_offset, self.nbytes, "private", owner=self.segment)
 
     def offset_of(self, address: int) -> int | None:
         """Return where an address lies in `data`, if it does."""
@@ -146,9 +141,6 @@ class Blob:
 
     def publish(self, kind: str, name: str, placement: Placement) -> Blob:
         """Return the machine's one blob with the same bytes, whatever this one's key."""
-        digest = xxh3_128()
-        for chunk in _chunks(self.segment, self.nbytes):
-            digest.update(chunk)  # type: ignore[arg-type]
         private = self.segment.identity.kind == "draft"
 
         def copy(writer: BlobWriter) -> bytes:
@@ -159,7 +151,9 @@ class Blob:
                     self.segment.punch(self.segment.identity.body_offset + offset, len(chunk))
             return root
 
-        return Blob.obtain(Identity(kind, name, digest.hexdigest()), placement, copy)
+        return Blob.obtain(
+            Identity(kind, name, _digest_of(self.segment, self.nbytes).hexdigest()), placement, copy
+        )
 
     @classmethod
     def _complete(cls, segment: Segment, build: Build) -> Blob:
@@ -220,10 +214,14 @@ def _build(segment: Segment, slots: memoryview, build: Build) -> None:
 def _is_whole(segment: Segment, slots: memoryview) -> bool:
     if segment.size() != segment.identity.body_offset + slots[_END]:
         return False
+    return (_digest_of(segment, slots[_END]).intdigest() ^ slots[_ROOT]) & _LOW_64 == slots[_CHECKSUM]
+
+
+def _digest_of(segment: Segment, length: int) -> xxh3_128:
     digest = xxh3_128()
-    for chunk in _chunks(segment, slots[_END]):
+    for chunk in _chunks(segment, length):
         digest.update(chunk)  # type: ignore[arg-type]
-    return (digest.intdigest() ^ slots[_ROOT]) & _LOW_64 == slots[_CHECKSUM]
+    return digest
 
 
 def _chunks(segment: Segment, length: int) -> Iterator[Bytes]:

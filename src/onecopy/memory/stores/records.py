@@ -66,14 +66,14 @@ class RecordStore:
             )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RecordStore, (self.segment,)
+        return type(self), (self.segment,)
 
     def __len__(self) -> int:
         return self.segment.identity.slots
 
     def duplicate(self) -> RecordStore:
         """Return a handle of the same store that closes on its own."""
-        return RecordStore(self.segment.duplicate())
+        return type(self)(self.segment.duplicate())
 
     def close(self) -> None:
         self._log.close()

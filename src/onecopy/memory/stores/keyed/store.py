@@ -14,7 +14,6 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import Identity, State
@@ -23,8 +22,8 @@ from onecopy.memory.segments.segment import READERS_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores import log
 from onecopy.memory.stores.keyed import upkeep
-from onecopy.memory.stores.keyed.index import KEY, LOW, REMOVED, SLOTS, CellTable, KeyIndex, Slot, highs_of
-from onecopy.memory.stores.log import EMPTY, HEAD, HEAD_BYTES, UNPROVEN, RecordLog, Words
+from onecopy.memory.stores.keyed.index import KEY, REMOVED, SLOTS, CellTable, KeyIndex, Slot
+from onecopy.memory.stores.log import EMPTY, HEAD, HEAD_BYTES, UNPROVEN, RecordLog
 from onecopy.system import locks
 
 _ZEROS_BYTES = 1 << 20
@@ -100,11 +99,6 @@ class KeyedStore:
         _, stamp, word = self.index.find(*KEY.unpack(key))
         return stamp if word > REMOVED else None
 
-    def contains(self, keys: Words, stamps: Words | None = None) -> NDArray[np.bool_]:
-        """Do as `has` for an (n, 2) array of keys."""
-        stored, words = self.index.find_many(keys)
-        return np.asarray((words != EMPTY) & (stamps is None or (stamps == 0) | (stamps == stored)))
-
     def get(self, key: bytes, stamp: int = 0) -> Bytes | None:
         """Return a copy of a key's payload."""
         low, high = KEY.unpack(key)
@@ -133,18 +127,11 @@ class KeyedStore:
         """Remove a key's entry: only if it is still the record `word`, where that is given."""
         self.log.lock.call(self._remove, key, word)
 
-    def keys(self) -> Words:
-        """Return the keys of all entries, as an (n, 2) array."""
-        keys = [np.stack([cells[:, LOW], highs_of(cells)], axis=1) for cells in self.index.entries()]
-        return np.concatenate([np.empty((0, 2), np.uint64), *keys])
-
-    def note(self, key: bytes) -> bytes | None:
-        """Return what `put` was given as a key's note. It is not matched to the record's checksum."""
-        word = self.index.find(*KEY.unpack(key))[2]
-        return self.log.read_note(word) if word > REMOVED else None
-
     def notes(self) -> Iterator[tuple[bytes, int, bytes]]:
-        """Yield each entry's key, stamp and note. The order is that of the keys, and so as good as random."""
+        """Yield each entry's key, stamp and note. The order is that of the keys, and so as good as random.
+
+        A note is not matched to its record's checksum.
+        """
         for cells in self.index.entries():
             for low, check, stamp, word in map(np.ndarray.tolist, cells):
                 yield KEY.pack(low, check ^ stamp ^ word >> 1), stamp, self.log.read_note(word)
