@@ -112,7 +112,7 @@ def _measure(store: str, size: int | None, files: "list[Bytes]", count: int, spa
     for data in files:
         payload = join(image_store.from_file(data))
         started = time.thread_time()
-        if isinstance(image := image_store.to_pixels(payload), Jpeg):
+        if isinstance(image := image_store.to_lazy_image(payload), Jpeg):
             image.decode()
         seconds += time.thread_time() - started
         nbytes += len(payload) + _BYTES_PER_RECORD

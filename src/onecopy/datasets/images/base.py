@@ -7,8 +7,6 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from onecopy.datasets.failures import read_or_substitute
 from onecopy.datasets.images import pickling
 from onecopy.datasets.images.cache import ImageCache
@@ -160,9 +158,6 @@ class ImageDataset(CachedLeaf):
         else:
             rows = list(map(self._current_rows.__getitem__, indices.tolist()))
             slots = cache.files.slots_of(path for path, _ in rows)
-            if len(slots) < len(rows):
-                found = (cache.files.slot_of(path) for path, _ in rows)
-                slots = np.array([NO_SLOT if slot is None else slot for slot in found], np.int64)
             labels = [label for _, label in rows]
         if dtype := cache.options.label_dtype:
             labels = [label_tensor(label, dtype) for label in labels]
@@ -176,7 +171,8 @@ class ImageDataset(CachedLeaf):
         rows = (
             self._current_rows if indices is None else map(self._current_rows.__getitem__, indices.tolist())
         )
-        return self._machine_cache.files.slots_of(row[0] for row in rows)
+        slots = self._machine_cache.files.slots_of(row[0] for row in rows)
+        return slots[slots != NO_SLOT]
 
     def _title(self) -> str:
         paths = self._machine_cache.files.paths

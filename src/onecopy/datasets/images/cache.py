@@ -9,10 +9,11 @@ from onecopy.datasets.images.files.dead_records import remove_dead_records
 from onecopy.datasets.images.files.table import NO_FILE, FileTable
 from onecopy.datasets.images.image_store import is_clipped
 from onecopy.datasets.images.options import ImageOptions
+from onecopy.datasets.leaf import NO_SLOT
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import SampleError, StorageError, warn
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.segments.header import State
+from onecopy.memory.segments.header import State, is_first
 from onecopy.memory.stores.keyed import ListedStore
 from onecopy.storage.base import FileInfo, Storage
 from onecopy.transforms.imaging.decode import open_rgb
@@ -58,7 +59,7 @@ class ImageCache(SampleCache):
     def __call__(self, path: str | os.PathLike[str]) -> object:
         """Return a file's image. One that is not part of the dataset is loaded, but not cached."""
         slot, path = self.files.slot_of(path), os.fsdecode(path)
-        if slot is not None:
+        if slot != NO_SLOT:
             return self.load(slot)
         try:
             return self._load_unlisted(path)
@@ -85,7 +86,8 @@ class ImageCache(SampleCache):
     def put_fetched(self, slot: int, fetched: tuple[Bytes, FileInfo]) -> list[Buffer]:
         data, info = fetched
         parts = self.attempt(slot, self.image_store.from_file, data)
-        if not self.store.state[State.CLIPPED] and is_clipped(data) and self._is_first(State.CLIPPED):
+        state = self.store.state
+        if not state[State.CLIPPED] and is_clipped(data) and is_first(state, State.CLIPPED):
             warn(
                 f"{self.describe(slot)} has more than 8 bits a pixel, and loses its range as RGB, as it does "
                 "in torchvision. To keep it, pass a loader= that scales the values or returns an array."
@@ -111,10 +113,6 @@ class ImageCache(SampleCache):
             )
         else:
             self.store.put(slot, parts, stamp=info.stamp or NO_FILE)
-            if self._is_first(State.TIDIED):  # Now, since a list's constructor may look at only 8 files.
+            # Now, since a list's constructor may look at only 8 files.
+            if is_first(self.store.state, State.TIDIED):
                 remove_dead_records(self.store.keyed, self.storage)
-
-    def _is_first(self, flag: State) -> bool:
-        is_first = not self.store.state[flag]
-        self.store.state[flag] = 1
-        return is_first

@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from onecopy.datasets.images.files.table import encoded, key_of
+from onecopy.datasets.images.files.table import encoded
 from onecopy.datasets.images.image_store import is_clipped
 from onecopy.datasets.images.opening import store_identity
 from onecopy.datasets.images.options import ImageOptions
+from onecopy.identity.files import path_digest
 from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.storage.archives.archive import Archive
@@ -64,4 +65,4 @@ class EarlyFill:
         data, info = read()
         parts = self._options.image_store.from_file(data)
         if not is_clipped(data):  # That takes a warning, which a miss gives.
-            store.put(key_of(name), parts, info.stamp, encoded(name))
+            store.put(path_digest(name), parts, info.stamp, encoded(name))

@@ -107,30 +107,25 @@ class ImageStore:
         if self.store != "pixels":
             image = open_rgb(payload)
             return self.resized(image) if self.store == "file" else image
-        height, width = _SHAPE.unpack_from(payload)  # type: ignore[arg-type]
+        stored = _stored_pixels(payload)
+        height, width, _ = stored.array.shape
         image = Image.frombytes("RGB", (width, height), payload[_SHAPE.size :].data)
-        image.info = self.to_info(payload)
+        image.info = stored.info
         return image
 
-    def to_info(self, payload: Bytes) -> Info:
-        if self.store != "pixels":
-            return read_info(payload)
-        height, width = _SHAPE.unpack_from(payload)  # type: ignore[arg-type]
-        info: Info = pickle.loads(payload[_SHAPE.size + 3 * height * width :].data)
-        return info
-
     def to_lazy_image(self, payload: Bytes) -> Pixels | Jpeg:
-        pixels = self.to_pixels(payload)
-        return pixels if isinstance(pixels, Jpeg) else Pixels(pixels, self.to_info(payload))
-
-    def to_pixels(self, payload: Bytes) -> Bytes | Jpeg:
         """Return the image with as little work as can be: a view, or a JPEG that is yet to be decoded."""
         if self.store == "pixels":
-            height, width = _SHAPE.unpack_from(payload)  # type: ignore[arg-type]
-            return np.ndarray((height, width, 3), np.uint8, payload, _SHAPE.size)
+            return _stored_pixels(payload)
         if self.store == "file" and self.size is not None:
-            return self._decode_and_resize(payload)[0]
-        return Jpeg.parse(payload) or np.asarray(open_rgb(payload))
+            return Pixels(*self._decode_and_resize(payload))
+        return Jpeg.parse(payload) or Pixels(np.asarray(open_rgb(payload)), read_info(payload))
+
+
+def _stored_pixels(payload: Bytes) -> Pixels:
+    height, width = _SHAPE.unpack_from(payload)  # type: ignore[arg-type]
+    array: Bytes = np.ndarray((height, width, 3), np.uint8, payload, _SHAPE.size)
+    return Pixels(array, pickle.loads(payload[_SHAPE.size + array.size :].data))
 
 
 def is_clipped(file: Bytes) -> bool:

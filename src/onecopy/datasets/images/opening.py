@@ -18,7 +18,7 @@ from onecopy.datasets.images.own_loader.probes import LoaderProbes
 from onecopy.errors import UnsupportedError
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.folder import keeps_older
-from onecopy.memory.segments.header import Identity, State
+from onecopy.memory.segments.header import Identity, State, is_first
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.keyed import KeyedStore, ListedStore
 from onecopy.memory.stores.keyed.index import STAMP
@@ -86,11 +86,9 @@ def open_store(
         from onecopy.migrations import time_stamps
 
         time_stamps.upgrade(keyed, for_list=files.listing is None)
-    if tidy and not keyed.state[State.TIDIED]:
-        keyed.state[State.TIDIED] = 1
-        if remove_dead_records(keyed, files.root.storage):
-            keyed.close()
-            keyed = KeyedStore.open(keyed.segment.identity, options.placement)
+    if tidy and is_first(keyed.state, State.TIDIED) and remove_dead_records(keyed, files.root.storage):
+        keyed.close()
+        keyed = KeyedStore.open(keyed.segment.identity, options.placement)
     listing = replace(keyed.segment.identity, key=files.digest, slots=len(files.paths), keyed=False, note="")
     store = ListedStore.over(keyed, listing, files)
     store.state[State.TIDIED] |= keyed.state[State.TIDIED]

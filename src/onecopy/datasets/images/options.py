@@ -66,8 +66,7 @@ class ImageOptions:
 
     def arguments(self) -> dict[str, Any]:
         """Return what `from_arguments` takes, in built-in types but for the user's loader."""
-        placement = {name: getattr(self.placement, name) for name in ("max_bytes", "keep", "directory")}
-        return {**vars(self), "image_store": asdict(self.image_store), "placement": placement}
+        return {**vars(self), "image_store": asdict(self.image_store), "placement": asdict(self.placement)}
 
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> ImageOptions:

@@ -124,7 +124,7 @@ def restore(dataset: ImageDataset, state: State) -> None:
     own = {"loader": cache, "samples": dataset._listed_rows, "targets": dataset.targets}
     vars(dataset).update(state | {name: own[role] for name, role in arguments["roles"].items()})
     if arguments["edited_rows"] is not None:
-        dataset._listed_rows.replace(arguments["edited_rows"])
+        dataset._listed_rows[:] = arguments["edited_rows"]
     if arguments["assigned_rows"] is not None:
         dataset._assign_rows(arguments["assigned_rows"])
 

@@ -66,7 +66,7 @@ class EditableList(MutableSequence[Any]):
         return len(self.rows)
 
     def __getitem__(self, index: int | slice) -> Any:
-        return list(self.rows[index]) if isinstance(index, slice) else self.rows[index]
+        return self.rows[index]
 
     def __iter__(self) -> Iterator[object]:
         yield from self.rows
@@ -85,12 +85,6 @@ class EditableList(MutableSequence[Any]):
 
     def sort(self, *, key: Callable[[Any], Any] | None = None, reverse: bool = False) -> None:
         self._own().sort(key=key, reverse=reverse)
-
-    def replace(self, rows: list[object]) -> None:
-        """Take a list as the edited rows."""
-        self.rows = []
-        self._own()
-        self.rows = rows
 
     def copy(self) -> list[object]:
         return list(self.rows)

@@ -44,6 +44,12 @@ class State(IntEnum):
     STAMPS_CHECKED = 12  # someone has looked whether a store of images needs a migration
 
 
+def is_first(state: memoryview, flag: State) -> bool:
+    """Raise a flag, and tell whether nobody had. Without a lock, two processes may both be first."""
+    was_raised, state[flag] = state[flag], 1
+    return not was_raised
+
+
 class DamagedError(StorageError):
     """A segment's header cannot be read."""
 
@@ -90,14 +96,7 @@ class Identity:
         return not all(self.probes) and any(self.probes)
 
     def matches(self, other: Identity) -> bool:
-        if (self.key, self.evidence, self.slots, self.keyed) != (
-            other.key,
-            other.evidence,
-            other.slots,
-            other.keyed,
-        ):
-            return False
-        if len(self.probes) != len(other.probes):
+        if _certain_facts(self) != _certain_facts(other):
             return False
         verdicts = [ours == theirs for ours, theirs in zip(self.probes, other.probes) if ours and theirs]
         return all(verdicts) if verdicts else self.probes == other.probes
@@ -107,6 +106,10 @@ class Identity:
         if (self.kind, self.name) != (other.kind, other.name) or self.matches(other):
             return False
         return self.version != other.version or (bool(self.lineage) and self.lineage == other.lineage)
+
+
+def _certain_facts(identity: Identity) -> tuple[object, ...]:
+    return identity.key, identity.evidence, identity.slots, identity.keyed, len(identity.probes)
 
 
 def inode_digest(inode: tuple[int, int]) -> str:

@@ -22,7 +22,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from onecopy.errors import SampleError, warn
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.segments.header import State
+from onecopy.memory.segments.header import State, is_first
 from onecopy.memory.segments.segment import WRITE_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.quota import Quota
@@ -145,7 +145,7 @@ class RecordLog:
 
     def warn_full(self, contents: Callable[[], str]) -> None:
         """Say that the store is full, once for all the processes that use it."""
-        if not self._state[State.WARNED] and self.lock.call(self.quota.first_to_warn):
+        if not self._state[State.WARNED] and self.lock.call(is_first, self._state, State.WARNED):
             cause, remedy = self.quota.cause_and_remedy()
             warn(
                 f"the cache {self.segment.identity.name!r} is full at {contents()}: {cause}. The rest are "

@@ -1,4 +1,4 @@
-"""How far a record store may grow, and telling the user once when it may not.
+"""How far a record store may grow, and why it may not.
 
 1. The budget is asked for a grant at a time, which all writers of the segment draw on.
 2. Only the holder of the write lock changes the shared words.
@@ -50,10 +50,6 @@ class Quota:
             self._at_max_bytes = True
         else:
             self._state[State.FULL] = 1
-
-    def first_to_warn(self) -> bool:
-        first, self._state[State.WARNED] = not self._state[State.WARNED], 1
-        return first
 
     def cause_and_remedy(self) -> tuple[str, str]:
         if self._at_max_bytes:

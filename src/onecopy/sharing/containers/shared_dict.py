@@ -117,10 +117,7 @@ class SharedDict(Shared, Mapping[Any, Any]):
         return _Items(self)
 
     def copy(self) -> dict[Any, Any]:
-        maker, arguments, *_ = self.__reduce__()
-        items: dict[Any, Any] = maker(*arguments)
-        items.update(self.items())
-        return items
+        return copy.copy(self)  # type: ignore[return-value]
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mapping):

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from onecopy.datasets.leaf import Indices
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.blob import Blob, BlobWriter
+from onecopy.sharing.containers.key_hashes import key_hash
 
 
 class PathIndex:
@@ -27,7 +27,7 @@ class PathIndex:
 
     def find(self, path: str) -> int:
         """Return the position of a path, or -1."""
-        hashes, wanted = self._hashes, np.uint64(xxh3_64_intdigest(path.encode("utf-8", "surrogatepass")))
+        hashes, wanted = self._hashes, np.uint64(key_hash(path))
         at = int(hashes.searchsorted(wanted))
         while at < len(hashes) and hashes[at] == wanted:
             if self._paths[position := int(self._positions[at])] == path:
@@ -52,6 +52,4 @@ class PathIndex:
 
 
 def _hashes(paths: Iterable[str]) -> NDArray[np.uint64]:
-    return np.fromiter(
-        (xxh3_64_intdigest(path.encode("utf-8", "surrogatepass")) for path in paths), np.uint64
-    )
+    return np.fromiter(map(key_hash, paths), np.uint64)

@@ -8,14 +8,14 @@ from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128_digest
 
 from onecopy.datasets.images.files.listing import Listing
 from onecopy.datasets.images.files.path_index import PathIndex
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.rows import with_suffix
-from onecopy.datasets.leaf import Indices
+from onecopy.datasets.leaf import NO_SLOT, Indices
+from onecopy.identity.files import path_digest
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import probe_indices
 from onecopy.sharing.containers.shared_list import SharedList
@@ -71,7 +71,7 @@ class FileTable:
     def keys(self, slots: Indices) -> NDArray[np.uint64]:
         paths = map(self.paths.__getitem__, slots.tolist())
         names = map(self._spelled_name if self._by_spelling else self.root.full_name, paths)
-        return np.frombuffer(b"".join(map(key_of, names)), np.uint64).reshape(-1, 2)
+        return np.frombuffer(b"".join(map(path_digest, names)), np.uint64).reshape(-1, 2)
 
     def stamps(self, slots: Indices) -> NDArray[np.uint64]:
         if self.listing is not None:
@@ -88,23 +88,23 @@ class FileTable:
         is_plain = location == without_credentials(location)
         return encoded(self.full_path(slot)) if is_plain else b""
 
-    def slot_of(self, path: str | os.PathLike[str]) -> int | None:
+    def slot_of(self, path: str | os.PathLike[str]) -> int:
         path = os.fsdecode(path)
         for spelling in (path, path.removeprefix(self.root.start), path.removeprefix(f"{self.root.path}/")):
             if (slot := self.index().find(spelling)) >= 0 and (
                 spelling == path or self.full_path(slot) == self.root.full_name(path)
             ):
                 return slot
-        return None
+        return NO_SLOT
 
     def slots_of(self, paths: Iterable[str | os.PathLike[str]]) -> Indices:
-        """Like `slot_of`, for many paths. Those that have no slot are left out."""
+        """Like `slot_of`, for many paths."""
         names, found = map(os.fsdecode, paths), [np.empty(0, np.int64)]
         while some := list(islice(names, _PATHS_AT_ONCE)):
             slots = self.index().find_many(some)
             for position in np.flatnonzero(slots < 0).tolist():
-                slots[position] = -1 if (slot := self.slot_of(some[position])) is None else slot
-            found.append(slots[slots >= 0])
+                slots[position] = self.slot_of(some[position])
+            found.append(slots)
         return np.concatenate(found)
 
     def index(self) -> PathIndex:
@@ -123,10 +123,6 @@ class FileTable:
 
 def encoded(name: str) -> bytes:
     return name.encode("utf-8", "surrogatepass")
-
-
-def key_of(name: str) -> bytes:
-    return xxh3_128_digest(encoded(name))
 
 
 def local_info(path: str) -> FileInfo:

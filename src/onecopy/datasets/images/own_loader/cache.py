@@ -18,7 +18,7 @@ from onecopy.identity.guard import Guard
 from onecopy.memory import codec
 from onecopy.memory.codec import encode_sample
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.segments.header import State
+from onecopy.memory.segments.header import State, is_first
 from onecopy.memory.stores.keyed import ListedStore
 from onecopy.storage.base import FileInfo
 
@@ -54,7 +54,7 @@ class CustomLoaderCache(ImageCache):
     def put_fetched(self, slot: int, fetched: Loaded) -> list[Buffer]:  # type: ignore[override]
         if self._may_store and fetched.info is not None:
             self._put(slot, fetched.parts, fetched.info)
-        elif not self._may_store and self._is_first(State.WARNED):
+        elif not self._may_store and is_first(self.store.state, State.WARNED):
             warn(
                 f"loader= failed for every file that was tried when {self.name!r} was opened, so its results "
                 "are not cached. If it is a method, set the attributes that it reads before calling "
@@ -70,7 +70,7 @@ class CustomLoaderCache(ImageCache):
         path, before = root.for_loader(self.files.paths[slot]), local_info(location)
         call = self._guard.run(self._loader, path)
         objection = self._guard.objection(call)
-        if call.drew and self._is_first(State.UNSTORED):
+        if call.drew and is_first(self.store.state, State.UNSTORED):
             warn(
                 f"loader= drew random numbers from {call.drew} for {self.describe(slot)}, so such loads are "
                 "not cached. Move the random steps to transform=."
