@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from onecopy.datasets.failures import load_error
 from onecopy.datasets.stage import AS_WRITTEN, current_caller
-from onecopy.errors import EditedSourceError, RandomSourceError, SampleError
+from onecopy.errors import EditedSourceError, RandomSourceError
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.stores.records import RecordStore
@@ -93,11 +93,8 @@ class SampleCache(ABC):
         except (RandomSourceError, EditedSourceError, MemoryError):
             raise
         except Exception as error:
-            raise self.failure(slot, error, discard=discard) from error
-
-    def failure(self, slot: int, cause: Exception, *, discard: bool) -> SampleError:
-        self.store.mark_failed(slot, discard=discard)
-        return load_error(self.describe(slot), cause)
+            self.store.mark_failed(slot, discard=discard)
+            raise load_error(self.describe(slot), error) from error
 
     def duplicate(self: CacheT) -> CacheT:
         """Return a handle of the same cache that closes on its own."""

@@ -172,7 +172,7 @@ class ImageDataset(CachedLeaf):
             self._current_rows if indices is None else map(self._current_rows.__getitem__, indices.tolist())
         )
         slots = self._machine_cache.files.slots_of(row[0] for row in rows)
-        return slots[slots != NO_SLOT]
+        return slots.compress(slots != NO_SLOT)
 
     def _title(self) -> str:
         paths = self._machine_cache.files.paths

@@ -151,9 +151,8 @@ class Blob:
                     self.segment.punch(self.segment.identity.body_offset + offset, len(chunk))
             return root
 
-        return Blob.obtain(
-            Identity(kind, name, _digest_of(self.segment, self.nbytes).hexdigest()), placement, copy
-        )
+        key = _digest_of(self.segment, self.nbytes).hexdigest()
+        return Blob.obtain(Identity(kind, name, key), placement, copy)
 
     @classmethod
     def _complete(cls, segment: Segment, build: Build) -> Blob:

@@ -1,7 +1,4 @@
-"""A read-only dict in shared memory: a list of keys, a list of values, and an index of the keys.
-
-The index lists the rows in the order of their buckets, which are the high bits of their keys' hashes.
-"""
+"""A read-only dict in shared memory: a list of keys, a list of values, and an index of the keys."""
 
 from __future__ import annotations
 
@@ -15,14 +12,12 @@ from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from onecopy.errors import UnsupportedError
 from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
-from onecopy.sharing.containers.key_hashes import key_hash
 from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
+from onecopy.sharing.containers.positions import Positions, write_positions
 from onecopy.sharing.containers.read_only import refusal
-from onecopy.sharing.containers.regions import Numbers, Region, RegionWriter
+from onecopy.sharing.containers.regions import Numbers
 from onecopy.sharing.containers.shared_list import SharedList, write_rows
 from onecopy.stored_names import pickled_by_stored_name, public
 
@@ -38,13 +33,8 @@ class DictLayout(NamedTuple):
 
 def write_items(writer: BlobWriter, source: Mapping[Any, Any], values: Iterable[object]) -> DictLayout:
     """Write the keys of `source`, with `values` for its values."""
-    bits = max(1, len(source).bit_length())
-    buckets = (np.fromiter(map(key_hash, source), np.uint64, len(source)) >> np.uint64(64 - bits)).view("i8")
     lists = tuple(write_rows(writer, source)), tuple(write_rows(writer, values))
-    index = RegionWriter(writer)
-    starts = index.append_integers(np.bincount(buckets + 1, minlength=(1 << bits) + 1).cumsum())
-    rows = index.append_integers(buckets.argsort(kind="stable"))
-    return DictLayout(*lists, (index.start, index.size), starts, rows, _missing(source))
+    return DictLayout(*lists, *write_positions(writer, source), _missing(source))
 
 
 def _missing(source: Mapping[Any, Any]) -> bytes:
@@ -75,9 +65,7 @@ class SharedDict(Shared, Mapping[Any, Any]):
         self._layout = layout = DictLayout(*layout)
         self._keys = SharedList(blob, layout.keys)
         self._values = SharedList(blob, layout.values, parts)
-        index = Region(blob, *layout.region)
-        self._buckets, self._rows = index.numbers(layout.buckets), index.numbers(layout.rows)
-        self._shift = 65 - (len(self._buckets) - 1).bit_length()
+        self._find = Positions(self._keys, blob, (layout.region, layout.buckets, layout.rows)).find
 
     @property
     def nbytes(self) -> int:
@@ -117,7 +105,7 @@ class SharedDict(Shared, Mapping[Any, Any]):
         return _Items(self)
 
     def copy(self) -> dict[Any, Any]:
-        return copy.copy(self)  # type: ignore[return-value]
+        return copy.copy(self)  # type: ignore[arg-type]
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mapping):
@@ -147,18 +135,6 @@ class SharedDict(Shared, Mapping[Any, Any]):
 
     update = pop = popitem = clear = setdefault = move_to_end = refusal("dict", "dict(items)")
     __setitem__ = __delitem__ = __ior__ = update
-
-    def _find(self, key: object) -> int:
-        hash(key)  # Raises for a list, as a dict does.
-        try:
-            bucket = key_hash(key) >> self._shift
-        except UnsupportedError:
-            return -1
-        for place in range(self._buckets[bucket], self._buckets[bucket + 1]):
-            row: int = self._rows[place]
-            if self._keys[row] == key:
-                return row
-        return -1
 
 
 @pickled_by_stored_name

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Iterable, Sequence
-from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onecopy.datasets.images.files.listing import Listing
-from onecopy.datasets.images.files.path_index import PathIndex
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.rows import with_suffix
@@ -18,6 +17,9 @@ from onecopy.datasets.leaf import NO_SLOT, Indices
 from onecopy.identity.files import path_digest
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import probe_indices
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.stores.blob import Blob
+from onecopy.sharing.containers.positions import Positions, write_positions
 from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.storage.base import MISSING, FileInfo
 from onecopy.storage.folder import file_info
@@ -25,8 +27,6 @@ from onecopy.storage.urls import without_credentials
 from onecopy.system.threads import map_io
 
 NO_FILE = 1  # The stamp of a path that names no file. A user's loader may still make something of it.
-
-_PATHS_AT_ONCE = 1 << 16
 
 
 class FileTable:
@@ -47,7 +47,7 @@ class FileTable:
         self.listing = listing
         self._placement = options.transient
         self._by_spelling = options.loader is not None
-        self._index: PathIndex | None = None
+        self._index: Positions | None = None
         probed = [root.locate(self.paths[slot]) for slot in probe_indices(len(rows))]
         root.pin()
         # Datasets with equal digests share one table of slots.
@@ -89,27 +89,26 @@ class FileTable:
         return encoded(self.full_path(slot)) if is_plain else b""
 
     def slot_of(self, path: str | os.PathLike[str]) -> int:
-        path = os.fsdecode(path)
-        for spelling in (path, path.removeprefix(self.root.start), path.removeprefix(f"{self.root.path}/")):
-            if (slot := self.index().find(spelling)) >= 0 and (
-                spelling == path or self.full_path(slot) == self.root.full_name(path)
-            ):
+        path, find = os.fsdecode(path), self.index().find
+        if (slot := find(path)) >= 0:
+            return slot
+        for below in (path.removeprefix(self.root.start), path.removeprefix(f"{self.root.path}/")):
+            if (slot := find(below)) >= 0 and self.full_path(slot) == self.root.full_name(path):
                 return slot
         return NO_SLOT
 
     def slots_of(self, paths: Iterable[str | os.PathLike[str]]) -> Indices:
-        """Like `slot_of`, for many paths."""
-        names, found = map(os.fsdecode, paths), [np.empty(0, np.int64)]
-        while some := list(islice(names, _PATHS_AT_ONCE)):
-            slots = self.index().find_many(some)
-            for position in np.flatnonzero(slots < 0).tolist():
-                slots[position] = self.slot_of(some[position])
-            found.append(slots)
-        return np.concatenate(found)
+        return np.fromiter(map(self.slot_of, paths), np.int64)
 
-    def index(self) -> PathIndex:
+    def index(self) -> Positions:
+        """Return what finds the slots of edited rows. One process on the machine builds it."""
         if self._index is None:
-            self._index = PathIndex(self.paths, self._placement)
+            paths = self.paths
+            identity = Identity("listing", "(index of paths)", fingerprint(["positions", paths]))
+            blob = Blob.obtain(
+                identity, self._placement, lambda out: pickle.dumps(write_positions(out, paths))
+            )
+            self._index = Positions(paths, blob, pickle.loads(blob.root))
         return self._index
 
     def _spelled_name(self, path: str) -> str:
