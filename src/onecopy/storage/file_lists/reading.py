@@ -81,8 +81,10 @@ def read_file_list(
 
 
 def _obtain(identity: Identity, placement: Placement, build: Build) -> Blob:
-    has_older = keeps_older(placement.directory, identity.kind, identity.name, up_to_format=2)
-    if has_older and not Blob.exists(identity, placement):
+    # Not by its name, which depends on the link through which the file was reached.
+    if keeps_older(placement.directory, identity.kind, up_to_format=2) and not Blob.exists(
+        identity, placement
+    ):
         from onecopy.migrations import kept_lists
 
         if blob := kept_lists.find(identity, placement, build):
