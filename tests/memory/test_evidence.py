@@ -1,4 +1,4 @@
-"""Evidence tells apart segments of one key, and a kept file that has none adopts the first."""
+"""Evidence tells apart segments of one key."""
 
 import os
 from contextlib import closing
@@ -35,13 +35,13 @@ def test_other_evidence_is_another_cache(identity, tmp_path, as_file):
     assert [store.has(0) for store in stores] == [False, True, False, True]
 
 
-def test_a_kept_file_adopts_evidence_and_an_edit_then_replaces_it(identity, tmp_path):
-    found = [visit(identity, tmp_path, evidence=evidence) for evidence in ("", FIRST, FIRST, SECOND, SECOND)]
-    assert found == [False, True, True, False, True]
+def test_other_evidence_replaces_a_kept_file_of_the_same_lineage(identity, tmp_path):
+    found = [visit(identity, tmp_path, evidence=e, lineage="one") for e in ("", FIRST, FIRST, SECOND, SECOND)]
+    assert found == [False, False, True, False, True]
     assert len(list(tmp_path.glob("*/*"))) == 1
 
 
-def test_a_kept_file_is_not_adopted_if_every_probe_failed(identity, tmp_path):
+def test_a_kept_file_is_not_taken_for_other_evidence_if_every_probe_failed(identity, tmp_path):
     assert [visit(identity, tmp_path, probes=(None,), evidence=e) for e in ("", FIRST)] == [False, False]
 
 

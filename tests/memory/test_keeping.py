@@ -221,7 +221,7 @@ def test_a_newer_format_is_refused_and_left_alone(place):
     (file,) = files(place)
     flip(file, 8)
     before = file.read_bytes()
-    with pytest.raises(OnecopyError, match="format version 18.*Upgrade"):
+    with pytest.raises(OnecopyError, match="format version 19.*Upgrade"):
         onecopy.cache(Numbered(), "train", directory=place, keep=True)
     assert file.read_bytes() == before
 

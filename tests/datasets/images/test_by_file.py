@@ -217,7 +217,8 @@ def test_size_gives_the_very_pixels_of_resize(tmp_path, size, mode):
 @pytest.mark.parametrize("store", ["file", "jpeg"])
 def test_a_jpeg_is_stored_with_its_index(tmp_path, store):
     dataset = ImageFolder(make_folder(tmp_path, 1, 1, 300, 400), store=store)
-    payload = dataset.loader.read(0)
+    dataset[0]
+    payload = dataset.loader.store.read(0)
     assert 0.9 * len(payload) < len(jpeg.file_of(payload)) < len(payload)
 
 
