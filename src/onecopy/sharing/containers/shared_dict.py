@@ -33,8 +33,8 @@ class DictLayout(NamedTuple):
 
 def write_items(writer: BlobWriter, source: Mapping[Any, Any], values: Iterable[object]) -> DictLayout:
     """Write the keys of `source`, with `values` for its values."""
-    lists = tuple(write_rows(writer, source)), tuple(write_rows(writer, values))
-    return DictLayout(*lists, *write_positions(writer, source), _missing(source))
+    keys, stored = tuple(write_rows(writer, source)), tuple(write_rows(writer, values))
+    return DictLayout(keys, stored, *write_positions(writer, source), _missing(source))
 
 
 def _missing(source: Mapping[Any, Any]) -> bytes:
