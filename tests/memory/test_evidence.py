@@ -36,9 +36,13 @@ def test_other_evidence_is_another_cache(identity, tmp_path, as_file):
 
 
 def test_other_evidence_replaces_a_kept_file_of_the_same_lineage(identity, tmp_path):
-    found = [visit(identity, tmp_path, evidence=e, lineage="same") for e in (FIRST, FIRST, SECOND, SECOND)]
-    assert found == [False, True, False, True]
+    found = [visit(identity, tmp_path, evidence=e, lineage="one") for e in ("", FIRST, FIRST, SECOND, SECOND)]
+    assert found == [False, False, True, False, True]
     assert len(list(tmp_path.glob("*/*"))) == 1
+
+
+def test_a_kept_file_is_not_taken_for_other_evidence_if_every_probe_failed(identity, tmp_path):
+    assert [visit(identity, tmp_path, probes=(None,), evidence=e) for e in ("", FIRST)] == [False, False]
 
 
 def test_kept_files_of_other_lineages_stay(identity, tmp_path):

@@ -81,6 +81,7 @@ def read_file_list(
 
 
 def _obtain(identity: Identity, placement: Placement, build: Build) -> Blob:
+    # Not by its name, which depends on the link through which the file was reached.
     if keeps_older(placement.directory, "list", up_to_format=2) and not Blob.exists(identity, placement):
         from onecopy.migrations import kept_lists
 
