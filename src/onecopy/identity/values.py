@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onecopy.attributes import ATOMS, attributes, package_of
-from onecopy.identity.contents import Contents
+from onecopy.identity.contents import Contents, contents_of
 from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.places import ABSENT, Place
 from onecopy.identity.snapshots import Row, Snapshot
@@ -40,7 +40,7 @@ class WatchedValue:
         self.rows: list[Row] = []  # one for each table
         self.holds_objects = False
         self.expires: float | None = None  # when to hash it again, on the monotonic clock
-        self._inspect = inspect
+        self.is_data = inspect is not None
         self._snapshot: Snapshot | None = None
         self._attributes: dict[str, object] = {}
         if inspect is not None:
@@ -49,10 +49,6 @@ class WatchedValue:
     @property
     def digest(self) -> bytes:
         return self.contents.digest
-
-    @property
-    def is_data(self) -> bool:
-        return self._inspect is not None
 
     @property
     def is_unset(self) -> bool:
@@ -69,7 +65,8 @@ class WatchedValue:
 
     def again(self, instance: object) -> WatchedValue:
         """Return what is in its place now."""
-        return WatchedValue(Place(self.label, self._now(instance), self.read, self.slot), self._inspect)
+        place = Place(self.label, self._now(instance), self.read, self.slot)
+        return WatchedValue(place, contents_of if self.is_data else None)
 
     def equals(self, other: WatchedValue) -> bool:
         ours, theirs = self.contents, other.contents

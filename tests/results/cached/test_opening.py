@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 from torchvision import transforms
 
 from onecopy import OnecopyWarning, cache, share, stats
-from onecopy.results.cached.probing import probe
+from onecopy.results.cached.probing import Prober
 
 
 class Patient:
@@ -240,7 +240,7 @@ def test_probing_holds_few_samples_at_a_time(transform):
 
     tracemalloc.start()
     try:
-        assert all(probe(Large(transform), 12).digests)
+        assert all(Prober(Large(transform), 12, None, allow_random=False).run().digests)
         assert tracemalloc.get_traced_memory()[1] < 7 * 4_000_000
     finally:
         tracemalloc.stop()

@@ -35,7 +35,7 @@ def test_unrelated_ranks_hold_one_copy(tmp_path):
         "from support.readers import Reader\n"
         "dist.init_process_group('gloo')\n"
         "reader = Reader(sys.argv[1]); reader.rank = dist.get_rank()\n"
-        "load = onecopy.memoize(reader.load)\n"
+        "load = onecopy.memoize(reader.load, version=sys.argv[1])\n"  # Other tests use `Reader.load` too.
         "dist.barrier()\n"
         "for turn in (reader.rank, 1 - reader.rank):\n"
         "    assert [load(path)[0] for path in reader.paths[turn::2]] == list(range(turn, 12, 2))\n"

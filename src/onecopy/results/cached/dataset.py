@@ -138,8 +138,12 @@ class CachedDataset(tree.Wrapper):
 
     def __getattr__(self, name: str) -> Any:
         if name == "_inner" and "_unopened" in vars(self):
-            self._inner = reopened(self._unopened)
-            del self._unopened
+            parts = vars(self).pop("_unopened")  # First, since opening looks at what the source holds.
+            try:
+                self._inner = reopened(parts)
+            except BaseException:
+                self._unopened = parts
+                raise
             return self._inner
         if name.startswith("_"):
             raise AttributeError(name)
