@@ -101,12 +101,12 @@ def look_up(name: str) -> Any:
 
 def former_names(module: str) -> Callable[[str], Any]:
     """Return the `__getattr__` for a module in which stored data looks for a name that is not there."""
-    return partial(_find, module.partition(".")[2])
+    return partial(_find, module)
 
 
 def _find(module: str, name: str) -> Any:
-    if (stored := f"{module}.{name}") in STORED:
-        return look_up(STORED[stored])
+    if (stored := f"{module}.{name}".partition(".")[2]) in STORED:
+        return vars(sys.modules[module]).setdefault(name, look_up(STORED[stored]))  # Each hit asks again.
     if name.startswith("__"):  # Tools ask every module for these.
         raise AttributeError(name)
     from onecopy.migrations import old_names

@@ -72,6 +72,8 @@ class CachedDataset(tree.Wrapper):
             sample = read_or_substitute(inner.__getitem__, index, len(inner))
         else:
             sample = inner[index]
+        if self._transform is None and self._sample_transform is None:
+            return sample
         return self._stage().run(sample, index, current_caller.get())
 
     def _stage(self) -> Stage:

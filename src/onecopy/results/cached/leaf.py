@@ -37,9 +37,11 @@ class CachedSource(CachedLeaf):
     def __getitem__(self, index: int) -> Any:
         if type(index) is not int or not 0 <= index < self._length:
             index = check_index(index, self._length)
+        cache = self._machine_cache
         if not index:  # Once an epoch is enough, and costs the other hits nothing.
-            self._machine_cache.warn_of_edits()
-        return self._stage().run(self._machine_cache.load(index), index, current_caller.get())
+            cache.warn_of_edits()
+        record = cache.load(index)
+        return record if cache.split is None else self._stage().run(record, index, current_caller.get())
 
     def _stage(self) -> Stage:
         cache = self._machine_cache
