@@ -23,6 +23,7 @@ from onecopy.identity.hashing import Hasher, UnstableValueError, qualified_name
 from onecopy.system.open_files import file_behind
 
 _ROWS_AT_ONCE = 1024
+_MOST_SORTED = 100_000  # Each new worker of a memoized function sorts again.
 
 
 class InstancesOf(NamedTuple):
@@ -40,8 +41,14 @@ class Contents:
     opaque: str | None = None  # the class of a part whose state cannot be told
 
 
-def contents_of(value: object, *, texts: set[str] | None = None) -> Contents:
-    """Look through a value, and add its text to `texts`."""
+def contents_of(value: Any, by_key: bool = False, *, texts: set[str] | None = None) -> Contents:
+    """Look through a value, and add its text to `texts`.
+
+    A dict that is only read `by_key` counts in any order, since it may have a set's, which differs by rank.
+    """
+    if by_key and type(value) is dict and len(value) <= _MOST_SORTED:
+        with suppress(TypeError):
+            value = {key: value[key] for key in sorted(value)}
     hasher = _ContentHasher(texts)
     try:
         hasher.found.digest = hasher.digest(value)
@@ -124,12 +131,15 @@ def _library_state(value: Any) -> object:
     """Return the state of an object whose library keeps more in it than decides what it does."""
     packages = {package_of(kind) for kind in type(value).__mro__}
     if "albumentations" in packages and "params" in (held := attributes(value)) and callable(value):
-        return held | {"params": None, "seed": None}  # the last call's draws, and what seeded its generators
+        # The last call's draws, what seeded its generators, and its own methods in the order of a set.
+        return held | dict.fromkeys(["params", "seed", "_key2func"])
     if type(value).__module__.startswith("torchvision.transforms") and hasattr(value, "training"):
         held = {
             name: item for name, item in vars(value).items() if name != "training" and "_hook" not in name
         }
         return held, [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
+    if "xarray" in packages and type(value).__name__ in ("CachingFileManager", "SerializableLock"):
+        return [attributes(value).get(name) for name in ("_args", "_kwargs")]  # and not its UUID
     if "omegaconf" in packages and (config := sys.modules["omegaconf"].OmegaConf).is_config(value):
         with suppress(Exception):  # Each part refers to the whole, and its text may name other settings.
             return config.to_container(value, resolve=True)

@@ -81,10 +81,10 @@ class Dependencies:
         self.functions: list[types.FunctionType] = []
         self._code: list[object] = []
         self._self, self._skipping = Place.of_instance(instance), skipping
-        self._earlier = {(each.slot, id(each.value)): each for each in earlier if each.is_data}
+        self._earlier = {(each.slot, id(each.value), each.by_key): each for each in earlier if each.is_data}
         self._seen: dict[object, tuple[int, object]] = {}  # It holds the objects, so that no id recurs.
         self._pending: deque[Callable[[], None]] = deque()  # Not by recursion, which deep code would exhaust.
-        self._data: deque[tuple[Place, bool]] = deque()  # each with whether it is a library's variable
+        self._data: deque[tuple[Place, bool, bool]] = deque()  # each with whether it is a library's variable
         self._assigned: set[object] = set()
         if isinstance(function, str):
             self._use(self._self, (function,))
@@ -108,10 +108,9 @@ class Dependencies:
             if self._pending:
                 self._pending.popleft()()
                 continue
-            place, is_librarys = self._data.popleft()
-            watched = self._earlier.pop((place.slot, id(place.value)), None) or WatchedValue(
-                place, inspect_value
-            )
+            place, is_librarys, by_key = self._data.popleft()
+            earlier = self._earlier.pop((place.slot, id(place.value), by_key), None)
+            watched = earlier or WatchedValue(place, inspect_value, by_key)
             watched.label, watched.read, watched.is_librarys = place.label, place.read, is_librarys
             self.values.append(watched)
             for code in watched.contents.code:
@@ -266,7 +265,7 @@ class Dependencies:
             if name != SUPER:
                 self._watch_method(place, name, methods[0])
         else:
-            self._add_whole(place, is_librarys)
+            self._add_whole(place, is_librarys, by_key=name in LOOK_UPS and type(value) is dict)
 
     def _add_module(self, place: Place) -> None:
         module = place.value
@@ -275,19 +274,19 @@ class Dependencies:
             for name in [name for name in vars(module) if not name.startswith("__")]:
                 self._use(place.attribute_at(name), ())
 
-    def _add_whole(self, place: Place, is_librarys: bool = False) -> None:
+    def _add_whole(self, place: Place, is_librarys: bool = False, *, by_key: bool = False) -> None:
         value = place.value
         if is_a(value, type):
             self._watch(place)
             self._add_code(value)
-        elif not self._is_new(value, about=(place.slot, place.label)):
+        elif not self._is_new(value, about=(place.slot, place.label, by_key)):
             return
         elif place.read is None and holds_only_attributes(value) and not hasattr(value, "_fingerprint_"):
             self._add_code(InstancesOf(type(value)))
             for name in sorted(attributes(value)):  # One by one, since some may be skipped or assigned.
                 self._use(place.attribute_at(name), ())
         else:
-            self._data.append((place, is_librarys))
+            self._data.append((place, is_librarys, by_key))
 
     def _watch_method(self, place: Place, name: str, method: object) -> None:
         """Notice a method that is replaced later, on the object or on its class."""

@@ -55,7 +55,7 @@ class Evidence(NamedTuple):
         return fingerprint([facts, sorted(set(self.real_paths.values()))])
 
 
-def unhashed(_: object) -> Contents:
+def unhashed(value: object, by_key: bool) -> Contents:
     """Serves `Dependencies` that only have to notice changes."""
     return Contents()
 
@@ -70,7 +70,8 @@ def opaque_among(values: list[WatchedValue]) -> str | None:
 def warn_of_no_sharing(what: str, opaque: str) -> None:
     warn(
         f"{what} reads {opaque}, and nothing tells one of those from another. So its results are neither "
-        "kept nor shared with other ranks. Give it a path instead, and have it open that when it first loads."
+        "kept nor shared with other ranks. Have it make that object at its first load, from a path or other "
+        "plain values."
     )
 
 

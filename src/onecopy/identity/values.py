@@ -24,16 +24,16 @@ _UNWATCHED_PACKAGES = {
     "albumentations",
 }
 
-Inspect = Callable[[Any], Contents]
+Inspect = Callable[[Any, bool], Contents]  # as `contents_of`
 
 
 class WatchedValue:
     """A value's digest, and a quick way to tell that the digest still holds."""
 
-    def __init__(self, place: Place, inspect: Inspect | None = None) -> None:
+    def __init__(self, place: Place, inspect: Inspect | None = None, by_key: bool = False) -> None:
         """Without `inspect` it has no digest, and only another object in its place is noticed."""
         self.label, self.value, self.read, self.slot, _ = place
-        self.contents = Contents()
+        self.contents, self.by_key = Contents(), by_key
         self.is_assigned = False  # whether the call's own code may assign it, or an item of it
         self.is_librarys = False  # whether it is a variable of a library's function
         self.texts: list[str] = []  # outside of its tables
@@ -66,7 +66,7 @@ class WatchedValue:
     def again(self, instance: object) -> WatchedValue:
         """Return what is in its place now."""
         place = Place(self.label, self._now(instance), self.read, self.slot)
-        return WatchedValue(place, contents_of if self.is_data else None)
+        return WatchedValue(place, contents_of if self.is_data else None, self.by_key)
 
     def equals(self, other: WatchedValue) -> bool:
         ours, theirs = self.contents, other.contents
@@ -103,7 +103,7 @@ class WatchedValue:
     def _take_digest(self, inspect: Inspect) -> None:
         started = time.monotonic()
         snapshot = Snapshot(self.value, _is_watchable)  # First, so that an edit during the hashing shows.
-        self.contents, self._attributes = inspect(self.value), attributes(self.value)
+        self.contents, self._attributes = inspect(self.value, self.by_key), attributes(self.value)
         self.texts = list(dict.fromkeys(snapshot.texts + self.contents.files))
         self._snapshot, self.rows, self.holds_objects = (
             snapshot or None,

@@ -208,7 +208,7 @@ class _ValueHasher(Hasher):
         return qualified_name(type(value))
 
 
-def _contents_of(value: object) -> Contents:
+def _contents_of(value: object, by_key: bool) -> Contents:
     hasher = _ValueHasher()
     with suppress(UnstableValueError):
         hasher.found.digest = hasher.digest(value)

@@ -41,7 +41,8 @@ from onecopy.system.forking import Lost, map_in_child
 
 _PLAIN_SOURCES = (list, tuple, range, dict, np.ndarray, torch.Tensor, TensorDataset)  # Loads open nothing.
 
-Inspected = dict[int, tuple[object, Contents]]  # by id. Each holds its value, so that the id stays.
+# By id and `by_key`. Each holds its value, so that the id stays.
+Inspected = dict[tuple[int, bool], tuple[object, Contents]]
 
 
 @dataclass
@@ -152,12 +153,12 @@ class Opener:
         # The key has these tables in full, while their rows of objects may hold code or open files.
         keyed = {id(table) for table in tables(self.source).values() if not _holds_objects(table)}
 
-        def inspect(value: object) -> Contents:
+        def inspect(value: object, by_key: bool) -> Contents:
             if id(value) in keyed:
                 return Contents(b"in the key")
-            if id(value) not in self._inspected:
-                self._inspected[id(value)] = value, contents_of(value)
-            return self._inspected[id(value)][1]
+            if (id(value), by_key) not in self._inspected:
+                self._inspected[id(value), by_key] = value, contents_of(value, by_key)
+            return self._inspected[id(value), by_key][1]
 
         return SourceInputs(
             self.rows,
