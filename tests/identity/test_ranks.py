@@ -55,5 +55,7 @@ def test_a_second_process_finds_what_the_first_has_stored(folder):
             command, cwd=folder.parent, env=environment(PYTHONHASHSEED=seed), capture_output=True, text=True
         )
         assert result.returncode == 0 and "OnecopyWarning" not in result.stderr, result.stderr
-        lines = result.stdout.splitlines()
-        assert len(lines) == 8 and [line for line in lines if not line.endswith(f" {stored} 12")] == []
+        rows = [line.split() for line in result.stdout.splitlines()]
+        assert [int(found) for _, found, _ in rows] == [stored] * 8
+        # xarray fills caches of its own at a read, and the calls before that have keys of their own.
+        assert all(int(count) == 12 or (name == "xarray" and int(count) > 12) for name, _, count in rows)

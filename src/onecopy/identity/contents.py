@@ -133,7 +133,7 @@ def _library_state(value: Any) -> object:
     if "albumentations" in packages and "params" in (held := attributes(value)) and callable(value):
         # The last call's draws, what seeded its generators, and its own methods in the order of a set.
         return held | dict.fromkeys(["params", "seed", "_key2func"])
-    if type(value).__module__.startswith("torchvision.transforms") and hasattr(value, "training"):
+    if str(type(value).__module__).startswith("torchvision.transforms") and hasattr(value, "training"):
         held = {
             name: item for name, item in vars(value).items() if name != "training" and "_hook" not in name
         }
