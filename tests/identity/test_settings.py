@@ -10,13 +10,15 @@ import textwrap
 import types
 
 import numpy as np
+import omegaconf
 import pytest
 
 import onecopy
 
 PROGRAM = """
-import argparse, collections, dataclasses, enum, functools, io, logging, operator, os, pathlib, types
-import numpy as np, omegaconf, pandas, torch
+import argparse, collections, dataclasses, enum, functools, io, logging, multiprocessing, operator, os
+import importlib, pathlib, struct, sys, threading, types, weakref
+import numpy as np, omegaconf, pandas, PIL.Image, pydantic, torch
 
 GLOBAL, GLOBALS = S, {{"size": S, "rank": RANK}}
 
@@ -30,6 +32,52 @@ def adding(size):
         def wrapper(*args): return function(*args) + size
         return wrapper
     return decorate
+
+def with_size(function):
+    @functools.wraps(function)
+    def wrapper(self): return function(self) + size_of(self)
+    return wrapper
+
+def with_first_size(function):
+    @functools.wraps(function)
+    def wrapper(*args): return function(*args) + args[0].size
+    return wrapper
+
+class Adding:
+    def __init__(self, function): functools.update_wrapper(self, function)
+    def __call__(self): return self.__wrapped__() + GLOBAL
+
+@Adding
+def added(): return 0
+
+@functools.wraps(np.load)
+def named_as_numpys(): return GLOBAL
+
+def tagged(): return tagged.size
+tagged.size = S
+
+class Model(pydantic.BaseModel):
+    size: int = S
+
+class Meta(type):
+    size = property(lambda kind: GLOBAL)
+
+class Array(np.ndarray): pass
+
+class OfMeta(metaclass=Meta): pass
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+ATTRIBUTES = Attributes(size=S)
+
+class Holder:
+    def __init__(self, config): self._config = config
+    def __call__(self): return self._config.size
+    @property
+    def config(self): return self._config
+    @property
+    def doubled(self): return Config(2 * self._config.rank)
 
 @dataclasses.dataclass
 class Config:
@@ -68,9 +116,13 @@ class Source(Base):
     def by_property(self): return self.size
     @adding(S)
     def decorated(self): return 0
+    @with_size
+    def by_helper(self): return 0
+    @with_first_size
+    def by_args(self): return 0
     def inherited(self): return super().inherited()
     def __len__(self): return 40
-    def __getitem__(self, index): return int(self.setting()) if index == 1 else -index
+    def __getitem__(self, index): return (int(self.setting()), -index)[index != 1]
     def load(self, path): return self[int(pathlib.Path(path).stem)]
 
 source = Source()
@@ -90,6 +142,37 @@ WAYS = {
     "property": ("self.size = S", "return self.by_property"),
     "through super": ("self.size = S", "return self.inherited()"),
     "decorator": ("pass", "return self.decorated()"),
+    "decorator that passes self on": ("self.size = S", "return self.by_helper()"),
+    "decorator that looks into args": ("self.size = S", "return self.by_args()"),
+    "decorator that is a class": ("pass", "return added()"),
+    "function with a library's name": ("pass", "return named_as_numpys()"),
+    "function's attribute": ("pass", "return tagged()"),
+    "global that a text names": ("self.n = 'helper'", "return globals()[self.n]()"),
+    "eval": ("self.n = 'helper'", "return eval(self.n)()"),
+    "metaclass": ("pass", "return OfMeta.size"),
+    "pydantic's default": ("pass", "return Model().size"),
+    "dict with attributes": ("self.k = 'size'", "return ATTRIBUTES[self.k]"),
+    "property that makes a config": ("self.h = Holder(Config(0, S))", "return self.h.doubled.size // 2"),
+    "None or an object": ("self.c = Config(0) if S == 2 else None", "return 1 if self.c is None else 2"),
+    "empty or not": ("self.c = omegaconf.OmegaConf.create([0] * (S - 1))", "return 2 if self.c else 1"),
+    "thread's own": ("self.c = threading.local()\nself.c.size = S", "return self.c.size"),
+    "event": ("self.c = multiprocessing.Event()\nif S == 2: self.c.set()", "return 1 + self.c.is_set()"),
+    "view of a dict": ("self.c = {S: 0}.keys()", "return max(self.c)"),
+    "read-only dict": ("self.c = types.MappingProxyType({0: S})", "return self.c[0]"),
+    "struct": ("self.c = struct.Struct('B' * S)", "return self.c.size"),
+    "weak proxy": ("self.kept = Config(S)\nself.c = weakref.proxy(self.kept)", "return self.c.size"),
+    "frame's attrs": ("self.c = pandas.DataFrame()\nself.c.attrs['n'] = S", "return self.c.attrs['n']"),
+    "image's info": ("self.c = PIL.Image.new('L', (1, 1))\nself.c.info['n'] = S", "return self.c.info['n']"),
+    "command line": ("sys.argv = ['train', str(S)]", "return sys.argv[1]"),
+    "variable in a path": (
+        "os.environ['SIZE'], self.p = str(S), '$SIZE'",
+        "return os.path.expandvars(self.p)",
+    ),
+    "OmegaConf with a gap": (
+        "os.environ['SIZE'], self.k = str(S), 'size'\n"
+        "self.c = omegaconf.OmegaConf.create({'size': '${oc.env:SIZE}', 'gap': '${nowhere}'})",
+        "return self.c[self.k]",
+    ),
     "getattr": ("self.size = S", "return getattr(self, 'size', 0)"),
     "getattr of a computed name": ("self.size, self.n = S, 'size'", "return getattr(self, self.n)"),
     "vars": ("self.size = S", "return vars(self)['size']"),
@@ -137,12 +220,27 @@ WAYS = {
     "environment": ("os.environ['SIZE'] = str(S)", "return os.environ['SIZE']"),
     "getenv": ("os.environ['SIZE'] = str(S)", "return os.getenv('SIZE', 0)"),
     "computed variable": ("os.environ['SIZE'] = str(S)", "return os.environ['size'.upper()]"),
+    "importlib": ("import helpers\nhelpers.SIZE = S", "return importlib.import_module('helpers').SIZE"),
+    "attribute of an array": ("self.c = [np.zeros(1).view(Array)]\nself.c[0].n = S", "return self.c[0].n"),
     "inner import": ("import helpers\nhelpers.SIZE = S", "from helpers import size\nreturn size()"),
     "inner import of a module": ("import helpers\nhelpers.SIZE = S", "import helpers as h\nreturn h.SIZE"),
 }
 
 UNREAD_RANKS = {
     "attribute": ("self.size, self.rank = S, RANK", "return self.size"),
+    "property": ("self.h = Holder(Config(S, RANK))", "return self.h.config.size"),
+    "callable": ("self.transform = Holder(Config(S, RANK))", "return self.transform()"),
+    "test for None": ("self.c = Config(S, RANK)", "return 0 if self.c is None else self.c.size"),
+    "test for truth": ("self.c = Config(S, RANK)", "return self.c.size if self.c else 0"),
+    "absent key": ("self.c = omegaconf.OmegaConf.create({'rank': RANK})", "return self.c.get('size', 1)"),
+    "default variable": (
+        "os.environ.update(SIZE='1', RANK=str(RANK))",
+        "return os.environ.setdefault('SIZE', '')",
+    ),
+    "variable in a path": (
+        "os.environ.update(SIZE='1', RANK=str(RANK))",
+        "return os.path.expandvars('$SIZE')",
+    ),
     "under any name": ("self.size, self.shard = S, RANK", "return self.size"),
     "global dict": ("pass", "return GLOBALS['size']"),
     "dataclass": ("self.c = Config(S, RANK)", "return self.c.size"),
@@ -191,6 +289,7 @@ def job(request, tmp_path, monkeypatch):
     for number in range(40):
         (tmp_path / f"files/{number}.bin").touch()
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setenv("SIZE", "")
     monkeypatch.setenv("RANK", "")
     running = []
@@ -236,6 +335,18 @@ def test_an_object_that_cannot_be_looked_into_is_not_shared(job):
         assert [job(way, setting)[0] for setting in (1, 2, 1)] == [1, 2, 1]
 
 
+@pytest.mark.filterwarnings("ignore:.*which it also reads")
+@pytest.mark.parametrize(
+    "way",
+    [
+        ("self.size = str(S)", "self.size = int(self.size)\nreturn self.size"),
+        ("self.c, self.k = {'size': S}, 'rank'", "self.c[self.k] = 0\nreturn Config(**self.c).size"),
+    ],
+)
+def test_a_setting_counts_though_the_load_changes_it(job, way):
+    assert [job(way, setting)[0] for setting in (1, 2)] == [1, 2]
+
+
 def test_only_code_that_a_load_reaches_counts(job):
     assert job(("self.size = S", "return self.size"), 1) == (1, False)
     assert job(("self.size = S + 0", "return self.size"), 1) == (1, True)
@@ -254,6 +365,28 @@ def test_a_class_that_is_an_argument_counts_with_its_attributes_and_code(wrap, n
     assert [read(config(1, lambda: 0)), read(config(2, lambda: 0)), read(config(1, lambda: 5))] == [1, 2, 6]
 
 
+class Forgetful:
+    def __init__(self, size):
+        self.size = size
+
+    def __getstate__(self):
+        return {}
+
+
+@pytest.mark.parametrize("wrap", [onecopy.memoize, onecopy.once])
+def test_an_argument_counts_beyond_its_pickle(wrap, name, monkeypatch):
+    def module(size):
+        vars(found := types.ModuleType("config")).update(size=size)
+        return found
+
+    def interpolated(size):
+        monkeypatch.setenv("SIZE", str(size))
+        return omegaconf.OmegaConf.create({"size": "${oc.env:SIZE}"})
+
+    read = wrap(lambda config: int(config.size), version=name)
+    assert [read(make(size)) for make in (Forgetful, module, interpolated) for size in (1, 2)] == [1, 2] * 3
+
+
 class Scaled:
     def __init__(self, scale):
         self.scale = scale
@@ -262,13 +395,14 @@ class Scaled:
         return 40
 
     def __getitem__(self, index):
-        return np.full(2, self.scale if index == 1 else 0)
+        return np.full(2, (self.scale([1, 2]) if callable(self.scale) else self.scale) if index == 1 else 0)
 
 
-def test_kept_caches_with_equal_probes_and_other_settings_both_stay(tmp_path):
+@pytest.mark.parametrize("settings", [(1, 2), (min, max)])
+def test_kept_caches_with_equal_probes_and_other_settings_both_stay(settings, tmp_path):
     for expected in (0, 1):
-        for scale in (1, 2):
-            dataset = onecopy.cache(Scaled(scale), "train", keep=True, directory=tmp_path)
+        for scale, setting in zip((1, 2), settings):
+            dataset = onecopy.cache(Scaled(setting), "train", keep=True, directory=tmp_path)
             assert (onecopy.stats(dataset).cached, dataset[1][0]) == (expected, scale)
             dataset.close()
     assert len(os.listdir(next(tmp_path.iterdir()))) == 2

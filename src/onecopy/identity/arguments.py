@@ -5,16 +5,17 @@ from __future__ import annotations
 import inspect
 import io
 import os
+import types
 from collections.abc import Callable, Iterator
 from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
 
-from onecopy.attributes import ATOMS, is_a
-from onecopy.identity.contents import InstancesOf
-from onecopy.identity.definitions import is_users
-from onecopy.identity.draws.generators import is_generator_type
+from onecopy.attributes import ATOMS, is_a, package_of
+from onecopy.identity.contents import InstancesOf, contents_of
+from onecopy.identity.definitions import definitions_of, is_users
+from onecopy.identity.draws.generators import is_generator_type, is_users_module
 from onecopy.identity.hashing import PATH_MAX, Hasher, UnstableValueError
 
 _NUMBERS = frozenset({type(None), bool, int, float})
@@ -111,10 +112,13 @@ class _ArgumentHasher(Hasher):
         self._code = code
 
     def canonical(self, value: object) -> object:
-        if is_users(value):
+        kind = type(value)
+        if is_users(value) or (kind is types.ModuleType and is_users_module(getattr(value, "__name__", ""))):
             self._code.append(value)
-        elif is_users(type(value)):
-            self._code.append(InstancesOf(type(value)))
+        elif is_users(kind):
+            self._code.append(InstancesOf(kind))
+        if package_of(kind) == "omegaconf" or any(map(is_users, definitions_of(kind, "__getstate__"))):
+            self._code.append(contents_of(value).digest)  # Its pickle lacks some of what it holds.
         is_consumed = is_generator_type(type(value)) or is_a(value, Iterator)
         if self.is_strict and is_consumed and type(value) is not io.BytesIO:
             raise UnstableValueError(

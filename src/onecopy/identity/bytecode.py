@@ -17,6 +17,7 @@ from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 SUPER = "super()"  # a step from `self` to the methods of all its classes
+TESTED = "if"  # the last step where code asks only whether a value is true, or is None
 
 _IDLE = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"}
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD"}
@@ -66,6 +67,17 @@ def variable_uses(code: CodeType) -> tuple[Use, ...]:
     aliases = {name: value for name, value in reader.assigned if stores[name] == 1 and name in reads - given}
     uses += [value for name, value in reader.assigned if name not in aliases]
     return tuple(dict.fromkeys(_without_aliases(use, aliases) for use in uses))
+
+
+@lru_cache(maxsize=4096)
+def attribute_returned(getter: CodeType) -> str | None:
+    """Name the one attribute of `self` that a property reads, if it returns that as it is."""
+    reader, own = _StackReader(getter), ("local", *getter.co_varnames[:1])
+    use, *others = reader.returned or [None]
+    if others or use is None or use[:2] != own or len(use.path) != 1 or use.has_call:
+        return None
+    paths = {each.path for each in variable_uses(getter) if each[:2] == own}
+    return str(use.path[0]) if paths <= {use.path, (*use.path, TESTED)} else None
 
 
 def _without_aliases(use: Use, aliases: dict[str, Use]) -> Use:
@@ -122,6 +134,7 @@ class _StackReader:
     def __init__(self, code: CodeType) -> None:
         self.uses: list[Use] = []
         self.assigned: list[tuple[str, Use]] = []  # local variables, and what each is given
+        self.returned: set[Use | None] = set()
         self._code = code
         self._stack: list[Use | None] = []
         self._keywords: tuple[str, ...] = ()
@@ -147,6 +160,18 @@ class _StackReader:
             key, table = self._pop_many(2)
             self._read(key, _then(table, "__contains__", Call(_simple(key))))
             push(None)
+        elif name.startswith("POP_JUMP") or name == "TO_BOOL":
+            self._read(_then(self._pop(), TESTED))
+            self._read_all()
+        elif name == "IS_OP" and self._stack[-1:] == [Use("constant", None)]:
+            self._read(_then(self._pop_many(2)[0], TESTED))
+            push(None)
+        elif name.startswith("UNPACK_"):
+            self._read(_then(self._pop(), "__iter__"))
+            self._read_all()
+        elif name == "RETURN_VALUE":
+            self.returned.add(self._stack[-1] if self._stack else None)
+            self._read_all()
         elif name == "KW_NAMES":
             self._keywords = value
         elif name in _CALLS:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import io
-import logging
 import pickle
-import sys
 import types
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +18,7 @@ from onecopy.attributes import attributes, holds_only_attributes, is_a, package_
 from onecopy.identity.definitions import is_code, is_users
 from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.hashing import Hasher, UnstableValueError, qualified_name
+from onecopy.identity.library_objects import is_output, library_state, metadata_of
 from onecopy.system.open_files import file_behind
 
 _ROWS_AT_ONCE = 1024
@@ -80,13 +79,15 @@ class _ContentHasher(Hasher):
         kind = type(value)
         if is_code(value):
             return "code", self._number_of(value, value)
-        if is_own := is_users(kind):
+        if is_users(kind):
             self._number_of(kind, InstancesOf(kind))
         if is_generator_type(kind):  # Its state bears only on the calls that draw, and those are watched.
             self.found.generators.append(value)
             return "generator"
         if is_output(value):
             return "output"
+        if (state := library_state(value)) is not None:
+            return qualified_name(kind), state
         if is_a(value, Iterator) and not is_a(value, io.IOBase):  # A hit would not move it on.
             self.found.opaque = qualified_name(kind)
             return self.found.opaque
@@ -94,11 +95,10 @@ class _ContentHasher(Hasher):
             return self.unpicklable(value, TypeError())
         if is_a(value, np.memmap) and value.filename:
             self.found.files.append(str(value.filename))
-        if (state := _library_state(value)) is not None:
-            return qualified_name(kind), state
-        if is_own and holds_only_attributes(value) and not hasattr(kind, "_fingerprint_"):
-            return qualified_name(kind), sorted(attributes(value).items())  # Its pickle may leave some out.
-        return super().canonical(value)
+        if not is_users(kind) or hasattr(kind, "_fingerprint_"):
+            return super().canonical(value), metadata_of(value)
+        rest = None if holds_only_attributes(value) else super().canonical(value)
+        return qualified_name(kind), rest, sorted(attributes(value).items())  # Its pickle may leave some out.
 
     def _number_of(self, definition: object, code: object) -> int:
         number = self._numbers.setdefault((id(definition), definition is code), len(self._numbers))
@@ -116,34 +116,6 @@ class _ContentHasher(Hasher):
         if package_of(kind) != "_thread" and kind.__module__ != "multiprocessing.synchronize":  # Not a lock.
             self.found.opaque = qualified_name(kind)
         return qualified_name(kind)
-
-
-def is_output(value: Any) -> bool:
-    """Tell a logger, or a stream from which nothing can be read."""
-    with suppress(ValueError):  # It is closed.
-        return is_a(value, (logging.Logger, logging.LoggerAdapter)) or (
-            is_a(value, io.IOBase) and not value.readable()
-        )
-    return False
-
-
-def _library_state(value: Any) -> object:
-    """Return the state of an object whose library keeps more in it than decides what it does."""
-    packages = {package_of(kind) for kind in type(value).__mro__}
-    if "albumentations" in packages and "params" in (held := attributes(value)) and callable(value):
-        # The last call's draws, what seeded its generators, and its own methods in the order of a set.
-        return held | dict.fromkeys(["params", "seed", "_key2func"])
-    if str(type(value).__module__).startswith("torchvision.transforms") and hasattr(value, "training"):
-        held = {
-            name: item for name, item in vars(value).items() if name != "training" and "_hook" not in name
-        }
-        return held, [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
-    if "xarray" in packages and type(value).__name__ in ("CachingFileManager", "SerializableLock"):
-        return [attributes(value).get(name) for name in ("_args", "_kwargs")]  # and not its UUID
-    if "omegaconf" in packages and (config := sys.modules["omegaconf"].OmegaConf).is_config(value):
-        with suppress(Exception):  # Each part refers to the whole, and its text may name other settings.
-            return config.to_container(value, resolve=True)
-    return None
 
 
 class _PlainPickler(pickle.Pickler):

@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from onecopy.attributes import attributes, is_a, package_of
+from onecopy.attributes import attributes, is_a
 from onecopy.identity.draws.generators import is_users_module
 
 # Their code counts by name, so that an upgrade keeps caches. Their globals are registries that fill as a
@@ -20,14 +20,21 @@ _KNOWN_PACKAGES = sys.stdlib_module_names | {
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 
 
+def home_of(definition: Any) -> str:
+    """Name the module of a class's or function's code, whatever `functools.wraps` has written there."""
+    if is_a(definition, types.FunctionType):
+        return str(definition.__globals__.get("__name__"))
+    return str(getattr(definition, "__module__", ""))
+
+
 def is_users(definition: object) -> bool:
     """Tell a function or class of the user's own from one that is installed."""
     is_python = is_a(definition, (type, types.FunctionType))
-    return is_python and is_users_module(definition.__module__)
+    return is_python and is_users_module(home_of(definition))
 
 
 def is_well_known(definition: object) -> bool:
-    return package_of(definition) in _KNOWN_PACKAGES and not is_users(definition)
+    return home_of(definition).partition(".")[0] in _KNOWN_PACKAGES and not is_users(definition)
 
 
 def counts_whole(kind: type) -> bool:
@@ -47,6 +54,8 @@ def is_code(value: object) -> bool:
 
 def is_library_definition(value: object) -> bool:
     """Tell what a library defines under a name from what it makes for the user, such as a closure."""
+    if not callable(value) or is_users(value) or is_users(type(value)):
+        return False
     home = sys.modules.get(getattr(value, "__module__", None) or "")
     is_named = home is not None and vars(home).get(getattr(value, "__name__", "")) is value
     return is_named and not is_users_module(value.__module__)

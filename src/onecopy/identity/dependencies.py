@@ -9,25 +9,18 @@
 
 from __future__ import annotations
 
-import inspect
-import io
-import multiprocessing.queues
-import multiprocessing.sharedctypes
-import os
-import queue
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, partial, partialmethod
 from typing import Any
 
-from onecopy.attributes import ATOMS, attributes, holds_only_attributes, instance_dict, is_a, package_of
-from onecopy.identity.bytecode import SUPER, Call, Use, variable_uses
-from onecopy.identity.contents import InstancesOf, contents_of, is_output
+from onecopy.attributes import attributes, holds_only_attributes, instance_dict, is_a
+from onecopy.identity.bytecode import SUPER, TESTED, Call, Use, variable_uses
+from onecopy.identity.contents import InstancesOf, contents_of
 from onecopy.identity.definitions import (
     class_of,
-    counts_whole,
-    definitions_of,
+    home_of,
     is_code,
     is_library_definition,
     is_users,
@@ -36,28 +29,35 @@ from onecopy.identity.definitions import (
     users_members,
 )
 from onecopy.identity.draws.generators import is_users_module
+from onecopy.identity.environment import ENTRANCES, variables_read
 from onecopy.identity.hashing import fingerprint, qualified_name
-from onecopy.identity.places import ABSENT, LOOK_UPS, Path, Place, is_dataset, place_of
+from onecopy.identity.library_objects import is_output
+from onecopy.identity.places import ABSENT, LOOK_UPS, Path, Place
+from onecopy.identity.uses import (
+    Bound,
+    finds_by_name,
+    goes_inside,
+    is_always_true,
+    is_bound,
+    is_foreign,
+    is_list_of_datasets,
+    looks_into_varargs,
+    may_bear_on,
+    methods_run,
+    module_imported,
+    only_writes,
+    place_used,
+    receiver_of,
+    text_of,
+)
 from onecopy.identity.values import Inspect, WatchedValue
 from onecopy.samples import leaves_of
-from onecopy.system.open_files import file_behind
 
 UNBOUND: Any = types.SimpleNamespace()  # in place of the instance, for a function that is no method
-# Methods of the standard library's types that tell their caller nothing about the object.
-_ONLY_WRITES: dict[Any, tuple[str, ...]] = {
-    (list, deque): ("append", "appendleft", "extend", "insert", "clear"),
-    (set, dict): ("add", "update", "discard", "clear"),
-    io.IOBase: ("write", "writelines", "flush"),
-    (queue.Queue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue): ("put", "put_nowait"),
-    multiprocessing.sharedctypes.SynchronizedBase: ("get_lock",),
-}
-_MOST_DATASETS = 64  # in a list, for each to be looked into
-
-Bound = tuple[str, Place] | None  # a parameter, and what it is given
 
 
 class Dependencies:
-    """Finds the code and the values behind a call. It runs none of that code."""
+    """Finds the code and the values behind a call. It calls none of that code, but imports its modules."""
 
     def __init__(
         self,
@@ -65,6 +65,7 @@ class Dependencies:
         instance: object = UNBOUND,
         *,
         values: Mapping[str, object] | None = None,
+        calling: Mapping[str, object] | None = None,
         skipping: Collection[str] = (),
         earlier: Iterable[WatchedValue] = (),
         inspect_value: Inspect = contents_of,
@@ -73,7 +74,8 @@ class Dependencies:
 
         Args:
             values: Count too, each as a whole, by their labels.
-            skipping: Attributes of `instance` that do not count, since the caller puts others there.
+            calling: Count as far as a call of each reads them, by their labels.
+            skipping: Attributes of `instance` whose calls do not count, since the caller puts others there.
             earlier: Values that are known to be intact, and so are not hashed again.
         """
         self.values: list[WatchedValue] = []
@@ -86,12 +88,15 @@ class Dependencies:
         self._pending: deque[Callable[[], None]] = deque()  # Not by recursion, which deep code would exhaust.
         self._data: deque[tuple[Place, bool, bool]] = deque()  # each with whether it is a library's variable
         self._assigned: set[object] = set()
+        self._searched: list[dict[str, object]] = []  # the globals in which code finds things by their names
         if isinstance(function, str):
             self._use(self._self, (function,))
         elif function is not None:
             self._add_code(function, None if instance is UNBOUND else self._self)
         for label, value in (values or {}).items():
             self._use(self._self if value is instance else Place.fixed(label, value), ())
+        for label, value in (calling or {}).items():
+            self._use(Place.fixed(label, value), (Call(None),))
         self._finish(inspect_value)
         self.code_digest = fingerprint(self._code)
         self.digest = fingerprint([self.code_digest, [(each.label, each.digest) for each in self.values]])
@@ -104,9 +109,10 @@ class Dependencies:
 
     def _finish(self, inspect_value: Inspect) -> None:
         """Follow all code that is known, and then hash a value, which may hold more."""
-        while self._pending or self._data:
+        while self._pending or self._data or self._add_named_globals():
             if self._pending:
                 self._pending.popleft()()
+            if self._pending or not self._data:
                 continue
             place, is_librarys, by_key = self._data.popleft()
             earlier = self._earlier.pop((place.slot, id(place.value), by_key), None)
@@ -117,6 +123,14 @@ class Dependencies:
                 self._add_code(code)
         for watched in self.values:
             watched.is_assigned = watched.slot in self._assigned
+
+    def _add_named_globals(self) -> bool:
+        """Add each global that a known text names, as in `globals()[self.kind]`. Tell whether any is new."""
+        named = [(scope, text) for scope in self._searched for text in self.texts if text in scope]
+        new = [(scope, text) for scope, text in named if self._is_new(scope, about=text)]
+        for scope, text in new:
+            self._use(Place.of_item(text, scope, text), ())
+        return bool(new)
 
     def _is_new(self, *objects: object, about: object = None) -> bool:
         """Tell whether some objects are met for the first time. Which ones are met again counts too."""
@@ -154,7 +168,9 @@ class Dependencies:
             first = outer.__code__.co_varnames[: min(outer.__code__.co_argcount, 1)]
             bound = (first[0], owner) if owner and first else None
             self._pending.append(partial(self._add_function, outer, bound, is_decorator=len(layers) > 1))
-            if owner and not first and len(layers) == 1:  # It comes in `*args`.
+            if (
+                owner and not first and (len(layers) == 1 or looks_into_varargs(outer))
+            ):  # It comes in `*args`.
                 self._add_whole(owner)
         elif is_a(outer, (partial, partialmethod)):
             self._add_whole(Place.fixed("its arguments", (outer.args, outer.keywords)))
@@ -162,11 +178,18 @@ class Dependencies:
             self._code.append(outer._options_())
         elif is_users(type(outer)):
             self._add_whole(Place.fixed("its decorator", attributes(outer)))
+            self._add_code(InstancesOf(type(outer)))
         if len(layers) > 1:
             self._add_code(layers[1], None if is_a(outer, staticmethod) else owner)
 
     def _add_class(self, kind: type, without: Collection[str] = ()) -> None:
         self._code.append(qualified_name(kind))
+        if is_users(type(kind)):
+            self._add_code(type(kind))
+        if is_users(kind) and (fields := vars(kind).get("__pydantic_fields__")):  # It has their defaults.
+            self._add_whole(
+                Place.fixed("its fields", [(f.default, f.default_factory) for f in fields.values()])
+            )
         for base, name in users_members(kind):
             if name not in without:
                 self._code.append(name)
@@ -178,9 +201,9 @@ class Dependencies:
     ) -> None:
         """Add a function's own variables once, and what it does with each object that it is given.
 
-        A decorator may pass that object on freely, since the function inside it is followed too.
+        A decorator may pass that object to the function inside it, which is followed too.
         """
-        if package_of(function) == "onecopy":
+        if home_of(function).partition(".")[0] == "onecopy":
             if bound and not is_decorator:
                 self._add_whole(bound[1])
             return
@@ -196,55 +219,49 @@ class Dependencies:
                     if getattr(function, name):
                         self._add_whole(own.attribute_at(name), not is_users(function))
         for use in variable_uses(function.__code__):
-            is_bound = _is_bound(use, bound)
             if use.scope == "constant" and is_first and is_users(function):
                 self.constants += (
                     text for text in leaves_of(use.name) if type(text) is str and text.strip("./")
                 )
-            elif (is_bound and (use.path or not (is_decorator or use.is_write))) or (
-                is_first and not is_bound and _counts(use, function)
-            ):
+            elif is_bound(use, bound):
+                if use.path or not (use.is_write or (is_decorator and goes_inside(use, function))):
+                    self._add_use(use, function, bound)
+            elif is_first and may_bear_on(use, function):
                 self._add_use(use, function, bound)
+                if finds_by_name(use) and is_users(function):
+                    self._searched.append(function.__globals__)
 
     def _add_use(self, use: Use, function: types.FunctionType, bound: Bound) -> None:
-        if (found := _look_up(use, function, bound)) is None:
+        if (found := place_used(use, function, bound)) is None:
             return
         place, rest = found
         if use.is_write:
             if not rest or rest[0] == "__getitem__":
                 self._assigned.add(place.slot)
-        elif any(place.value is each for each in (os.environ, os.getenv, os.path.expandvars)):
-            self._add_environment(place, rest, function, bound)
-        elif use.scope == "global" and is_library_definition(place.value) and _is_foreign(place, function):
+        elif any(place.value is each for each in ENTRANCES):
+            for variable in variables_read(place.value, rest, partial(text_of, function, bound)):
+                self._add_whole(variable)
+        elif module := module_imported(place, rest, function, bound):
+            self._use(module, ())
+        elif use.scope == "global" and is_library_definition(place.value) and is_foreign(place, function):
             self._watch(place)
             self._code.append(qualified_name(place.value))  # Following it would walk through a whole library.
-        elif not rest and (callee := _receiver_of(use, function, bound, place)):
+        elif not rest and (callee := receiver_of(use, function, bound, place)):
             if self._is_new(callee[0], place.value, about=callee[1]):
                 self._pending.append(partial(self._add_function, callee[0], (callee[1], place)))
         else:
-            self._use(place, rest, not is_users(function) and not _is_bound(use, bound))
-
-    def _add_environment(self, place: Place, rest: Path, function: types.FunctionType, bound: Bound) -> None:
-        """Add the variable that the code names or, if it computes the name, all of them."""
-        call = rest[1:2] if rest and rest[0] in LOOK_UPS else rest[: place.value is os.getenv]
-        key = call[0].first if call and type(call[0]) is Call else None
-        name = key and key.text
-        if key and not name and (found := _look_up(key, function, bound)) and not found[1]:
-            name = found[0].value
-        if type(name) is str:
-            self._add_whole(Place.of_item(f"os.environ[{name!r}]", os.environ, name))
-        else:
-            self._add_whole(
-                Place.fixed("os", os.environ).derived("environ", lambda held: repr(sorted(held.items())))
-            )
+            self._use(place, rest, not is_users(function) and not is_bound(use, bound))
 
     def _use(self, place: Place, path: Path, is_librarys: bool = False) -> None:
         """Add a value from which code takes what is no plain data, such as a method, or takes nothing."""
         value, step = place.value, path[0] if path else None
         name = "__call__" if type(step) is Call else step
-        if place.attribute in self._skipping or is_output(value) or _only_writes(value, name):
+        is_skipped = place.attribute in self._skipping and name in (None, TESTED, "__call__")
+        if is_skipped or is_output(value) or only_writes(value, name):
             return
-        if is_a(value, types.ModuleType):
+        if name == TESTED and is_always_true(value):
+            self._watch(place)
+        elif is_a(value, types.ModuleType):
             self._add_module(place)
         elif name == "__class__":
             self._watch(place)
@@ -254,11 +271,11 @@ class Dependencies:
         elif is_code(value) and not (is_a(value, type) and type(step) is str):
             self._watch(place)
             self._add_code(value)
-        elif name == "__getitem__" and path[2:] and _is_list_of_datasets(value):
+        elif name == "__getitem__" and path[2:] and is_list_of_datasets(value):
             self._add_whole(place.derived("length", len))
             for position in range(len(value)):
                 self._use(*place.item_at(position).descend(path[2:]), is_librarys)
-        elif type(name) is str and (methods := _methods(place, name, path)):
+        elif type(name) is str and (methods := methods_run(place, name, path)):
             self._watch(place, holds_objects=not is_a(value, type))
             for method in methods:
                 self._add_code(method, place)
@@ -306,74 +323,3 @@ class Dependencies:
         if place.read is not None and self._is_new(about=(place.slot, place.label, holds_objects)):
             self.values.append(WatchedValue(place))
             self.values[-1].holds_objects = holds_objects
-
-
-def _is_bound(use: Use, bound: Bound) -> bool:
-    return bound is not None and use[:2] == ("local", bound[0])
-
-
-def _look_up(use: Use, function: types.FunctionType, bound: Bound) -> tuple[Place, Path] | None:
-    start = bound[1] if bound and _is_bound(use, bound) else place_of(use, function)
-    return start and start.descend(use.path)
-
-
-def _counts(use: Use, function: types.FunctionType) -> bool:
-    """Tell whether a variable may bear on a function's result. A library's private ones are its caches."""
-    if use[:2] == ("local", "__class__"):
-        return False
-    if use.scope == "local" or is_users(function):
-        return True
-    return use.scope == "global" and not is_well_known(function) and not use.name.startswith("_")
-
-
-def _is_foreign(place: Place, function: types.FunctionType) -> bool:
-    return package_of(place.value) != package_of(function) or is_a(place.value, type)
-
-
-def _only_writes(value: object, method: object) -> bool:
-    kind = type(value)
-    is_standard = any(method in names and issubclass(kind, kinds) for kinds, names in _ONLY_WRITES.items())
-    return is_standard and not is_users(getattr(kind, str(method), None))
-
-
-def _methods(place: Place, name: str, path: Path) -> list[object]:
-    """Return the code that a use of an object runs, if reading that shows which of its attributes matter."""
-    holder, kind = place.value, class_of(place.value)
-    found = (
-        definitions_of(kind, str(path[1])) if name == SUPER and path[1:] else definitions_of(kind, name)[:1]
-    )
-    functions = [[each, *layers_of(each)][-1] for each in found]
-    if not all(is_a(each, types.FunctionType) for each in functions):
-        return []
-    if place.read is None or is_dataset(holder) or all(map(is_users, functions)):
-        return found
-    is_handle = not is_users(kind) and file_behind(holder)
-    return [] if is_handle or counts_whole(kind) or any(map(is_well_known, functions)) else found
-
-
-def _receiver_of(
-    use: Use, function: types.FunctionType, bound: Bound, argument: Place
-) -> tuple[types.FunctionType, str] | None:
-    """Return the function that an object is passed to, and its parameter, if that code is followed."""
-    found = use.receiver and _look_up(use.receiver[0], function, bound)
-    if not use.receiver or not found or type(argument.value) in ATOMS or is_code(argument.value):
-        return None
-    (place, rest), position, skipped = found, use.receiver[1], 0
-    callee = place.value
-    if rest:
-        methods = _methods(place, str(rest[0]), rest) if len(rest) == 1 else []
-        callee = methods[0] if methods else None
-        skipped = is_a(callee, classmethod) or not (is_a(callee, staticmethod) or is_a(place.value, type))
-        callee = getattr(callee, "__func__", callee) if is_a(callee, (classmethod, staticmethod)) else callee
-    if type(callee) is not types.FunctionType or not is_users(callee) or len(list(layers_of(callee))) > 1:
-        return None
-    parameters = inspect.getargs(callee.__code__).args
-    if isinstance(position, str):
-        return (callee, position) if position in parameters else None
-    return (
-        (callee, parameters[position + skipped]) if position + skipped < callee.__code__.co_argcount else None
-    )
-
-
-def _is_list_of_datasets(value: Any) -> bool:
-    return type(value) in (list, tuple) and 0 < len(value) <= _MOST_DATASETS and all(map(is_dataset, value))

@@ -1,7 +1,7 @@
 """What tells one source or `loader=` from another where no probe does: its code, settings and paths.
 
-Its key must hold across ranks and runs, whether or not a sample has been read already. So it leaves out the
-state that the loading code sets up for itself, and has where a path leads in place of how it is spelled.
+It must hold across ranks and runs. So it leaves out the files that the loading code opens for itself, and has
+where a path leads in place of how it is spelled.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from typing import NamedTuple
 from onecopy.attributes import is_a
 from onecopy.errors import warn
 from onecopy.identity.contents import Contents
+from onecopy.identity.definitions import is_code, layers_of
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.files import could_be_path
-from onecopy.identity.hashing import fingerprint
+from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.identity.values import WatchedValue
 from onecopy.samples import leaves_of
 
@@ -29,13 +30,14 @@ class Evidence(NamedTuple):
     facts: list[tuple[str, object]]  # the label of each value, and what stands for it
     real_paths: dict[str, str]  # by the text that names each
     opaque: str | None  # says which value cannot be told from another. Then the digests prove nothing.
+    own_state: list[str]  # the labels of the values that are left out
 
     @classmethod
-    def of(cls, found: Dependencies, changed: Collection[str]) -> Evidence:
-        """`changed` has the labels of the values that the probes have changed."""
+    def of(cls, found: Dependencies) -> Evidence:
         data = [value for value in found.values if value.is_data]
         given = _real_paths([each for each in data if not each.is_assigned], found.constants)
-        data = [value for value in data if not _is_own_state(value, changed, given.values())]
+        own = [value for value in data if _is_own_state(value, given.values())]
+        data = [value for value in data if value not in own]
         real_paths = _real_paths(data, found.constants)
         facts: list[tuple[str, object]] = [
             (value.label, real_paths.get(str(value.value)) or value.digest)
@@ -43,7 +45,10 @@ class Evidence(NamedTuple):
             else (value.label, value.digest)
             for value in data
         ]
-        return cls(found.code_digest, facts, real_paths, opaque_among(data))
+        # A function that it was given is a setting too.
+        chosen = (each for each in found.values if each.label.startswith("self.") and is_code(each.value))
+        facts += [(each.label, qualified_name([*layers_of(each.value)][-1])) for each in chosen]
+        return cls(found.code_digest, facts, real_paths, opaque_among(data), [each.label for each in own])
 
     @property
     def digest(self) -> str:
@@ -75,11 +80,11 @@ def warn_of_no_sharing(what: str, opaque: str) -> None:
     )
 
 
-def _is_own_state(value: WatchedValue, changed: Collection[str], real_paths: Collection[str]) -> bool:
-    """Tell a counter, a cache of the source's own, or a file that it opens from a path that counts anyway."""
+def _is_own_state(value: WatchedValue, real_paths: Collection[str]) -> bool:
+    """Tell a place that loads have yet to fill, or a file that they open from a path that counts anyway."""
     if not value.is_assigned:
         return False
-    if value.label in changed or value.is_unset or value.contents.opaque:
+    if value.is_unset or value.contents.opaque:
         return True
     files = [os.path.realpath(file) + "/" for file in value.contents.files]
     if files:

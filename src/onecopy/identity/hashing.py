@@ -48,7 +48,7 @@ def fingerprint(value: object, *, strict: bool = False) -> str:
 
 def qualified_name(definition: object) -> str:
     """Name a class or function. A spawned child knows the main script as `__mp_main__`."""
-    module = getattr(definition, "__module__", None) or ""
+    module = str(getattr(definition, "__module__", None) or "")  # Cython's own classes have a descriptor.
     name = getattr(definition, "__qualname__", None) or type(definition).__qualname__
     return stored_name("__main__" if module == "__mp_main__" else module, name)
 

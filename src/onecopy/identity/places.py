@@ -6,6 +6,7 @@ import builtins
 import importlib.util
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from onecopy.attributes import ATOMS, attributes, is_a, package_of
-from onecopy.identity.bytecode import SUPER, Call, Use
+from onecopy.identity.bytecode import SUPER, TESTED, Call, Use, attribute_returned
 from onecopy.identity.definitions import class_of, counts_whole, definitions_of, is_users
 from onecopy.identity.draws.generators import is_users_file, is_users_module
 
@@ -66,13 +67,15 @@ class Place(NamedTuple):
     def descend(self, path: Path) -> tuple[Place, Path]:
         """Go along a path as far as it selects plain data. Return that place, and the rest of the path."""
         place = self
-        while path and type(name := path[0]) is str and name != SUPER:
+        while path and type(name := path[0]) is str and name not in (SUPER, TESTED):
             call = path[1] if path[1:] and name in LOOK_UPS else None
             key = call.first.text if type(call) is Call and call.first else None
             if key is not None and _has_plain_item(place.value, name, key):
                 place, path = place.item_at(key), path[2:]
             elif _has_plain_attribute(place, name):
                 place, path = place.attribute_at(name), path[1:]
+            elif held := _attribute_behind(place.value, name):
+                place, path = place.attribute_at(held), path[1:]
             else:
                 break
         return place, path
@@ -83,7 +86,7 @@ def place_of(use: Use, function: types.FunctionType) -> Place | None:
     if use.scope == "global" and (use.name in function.__globals__ or not hasattr(builtins, use.name)):
         return Place.of_item(use.name, function.__globals__, use.name)
     if use.scope == "import":
-        return _imported(function, *use.name)
+        return imported(function, *use.name)
     if use.scope == "local" and use.name in function.__code__.co_freevars:
         cell = (function.__closure__ or ())[function.__code__.co_freevars.index(use.name)]
         return Place(use.name, _held_in(cell), partial(_held_in, cell), (id(cell), None))
@@ -97,7 +100,7 @@ def _held_in(cell: types.CellType, _: object = None) -> object:
         return ABSENT
 
 
-def _imported(function: types.FunctionType, name: str, names: tuple[str, ...], level: int) -> Place | None:
+def imported(function: types.FunctionType, name: str, names: tuple[str, ...], level: int) -> Place | None:
     """Import a module of the user's as the function would. A library is left for the function to import."""
     with suppress(Exception, SystemExit):  # The function will meet the error itself.
         package = name.partition(".")[0]
@@ -117,7 +120,7 @@ def _is_users_package(name: str) -> bool:
 def _has_plain_item(holder: Any, method: str, key: str) -> bool:
     kind = type(holder)
     if package_of(kind) == "omegaconf":
-        return is_a(holder, Mapping) and _is_steady(lambda: holder[key])
+        return is_a(holder, Mapping) and _is_steady(lambda: holder.get(key, ABSENT))
     if issubclass(kind, dict):
         is_dicts_own = getattr(kind, method) is getattr(dict, method) and kind.get is dict.get
         return is_dicts_own and (dict.__contains__(holder, key) or not hasattr(kind, "__missing__"))
@@ -128,10 +131,14 @@ def _has_plain_attribute(place: Place, name: str) -> bool:
     """Tell whether an attribute is data, which can be read without running a property or binding a method."""
     holder, kind = place.value, class_of(place.value)
     if is_a(holder, types.ModuleType):
-        return (is_users_module(holder.__name__) or holder in (os, os.path)) and name in vars(holder)
+        is_open = (
+            is_users_module(holder.__name__) or holder in (os, os.path) or (holder, name) == (sys, "argv")
+        )
+        return is_open and name in vars(holder)
     if package_of(kind) in ("multiprocessing", "ctypes"):
         return name == "value"  # How a trainer changes a setting of its workers.
-    is_open = place.read is None or not counts_whole(kind) or _is_namespace(holder) or is_dataset(holder)
+    is_open = place.read is None or not counts_whole(kind) or is_namespace(holder) or is_dataset(holder)
+    is_open = is_open or (is_users(holder) and name in attributes(holder))  # a function's
     if type(holder) in ATOMS or not is_open or name.startswith("__"):
         return False
     defined = definitions_of(kind, name)[:1]
@@ -141,12 +148,22 @@ def _has_plain_attribute(place: Place, name: str) -> bool:
         return not hasattr(type(defined[0]), "__get__") or type(defined[0]).__name__ == "_tuplegetter"
     if hasattr(type(holder), "__getattr__"):
         may_ask = place.read is None or is_users(kind) or is_a(holder, Mapping)
-        return may_ask and _is_steady(lambda: getattr(holder, name))
+        return may_ask and _is_steady(lambda: getattr(holder, name, ABSENT))
     return not hasattr(type(holder), name)  # It is absent, but may yet be assigned.
 
 
-def _is_namespace(holder: object) -> bool:
-    return package_of(class_of(holder)) in ("argparse", "types", "omegaconf")
+def _attribute_behind(holder: object, name: str) -> str | None:
+    """Name the attribute that a property only hands out, once that is set."""
+    found = next(iter(definitions_of(type(holder), name)), None)
+    getter = found.fget if type(found) is property and not counts_whole(type(holder)) else None
+    held = attribute_returned(getter.__code__) if type(getter) is types.FunctionType else None
+    return held if held and attributes(holder).get(held) is not None else None
+
+
+def is_namespace(holder: object) -> bool:
+    return (
+        package_of(class_of(holder)) in ("argparse", "types", "omegaconf") or type(holder) is threading.local
+    )
 
 
 def is_dataset(holder: object) -> bool:

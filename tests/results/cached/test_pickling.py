@@ -73,6 +73,20 @@ def test_it_gives_the_samples_of_the_source_as_it_loads(edit, name, monkeypatch)
     assert pickle.loads(pickle.dumps(dataset))[1] == 7
 
 
+class Lazy(Numbers):
+    def __getitem__(self, index):
+        if self.offset is None:
+            self.offset = 2
+        return super().__getitem__(index)
+
+
+def test_what_loads_have_filled_in_is_no_edit(name):
+    source = Lazy(list(range(40)))
+    source.offset = None
+    dataset = filled(onecopy.cache(source, name))
+    assert (source.offset, onecopy.stats(pickle.loads(pickle.dumps(dataset))).cached) == (2, 40)
+
+
 def test_a_source_may_hold_its_cached_dataset(name):
     source = Numbers(list(range(40)))
     source.module = types.SimpleNamespace()

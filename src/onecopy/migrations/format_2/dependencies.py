@@ -17,7 +17,7 @@ import numpy as np
 
 from onecopy.attributes import attributes, instance_dict, is_a, package_of
 from onecopy.identity.contents import Contents
-from onecopy.identity.definitions import class_of, is_code, is_library_definition, wrapped_by
+from onecopy.identity.definitions import class_of, is_code, wrapped_by
 from onecopy.identity.dependencies import UNBOUND
 from onecopy.identity.draws.generators import is_generator_type, is_users_module
 from onecopy.identity.hashing import Hasher, UnstableValueError, fingerprint, qualified_name
@@ -164,7 +164,7 @@ class Dependencies:
         read = self._reader(root, attrgetter(".".join(chain[:depth])))
         if is_code(value):
             self._watch(label, read, value)
-            if isinstance(root, _Scope) and is_library_definition(value):
+            if isinstance(root, _Scope) and _is_library_definition(value):
                 self._code.append(qualified_name(value))  # Following it would walk through a whole library.
             else:
                 self._add_callable(value)
@@ -277,3 +277,9 @@ def _texts_in(code: types.CodeType) -> Iterator[str]:
             yield from _texts_in(constant)
         elif isinstance(constant, str) and constant.strip("./"):
             yield constant
+
+
+def _is_library_definition(value: object) -> bool:
+    home = sys.modules.get(getattr(value, "__module__", None) or "")
+    is_named = home is not None and vars(home).get(getattr(value, "__name__", "")) is value
+    return is_named and not is_users_module(value.__module__)

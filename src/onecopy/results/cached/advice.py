@@ -36,14 +36,14 @@ def memoize_line(source: Source, holder: str = "dataset") -> str:
             map(_DRAWS.search, names)
         ):
             return f"{holder}.{name} = onecopy.memoize({holder}.{name})"
+    for name, inner in attributes(source).items():
+        if isinstance(inner, Dataset) and name in used and holder.count(".") < _DEEPEST:
+            return memoize_line(inner, f"{holder}.{name}")  # type: ignore[arg-type]
     for function in _code_of(source, "__getitem__"):
         for use in variable_uses(function.__code__):
             path = [use.name, *map(str, takewhile(lambda step: type(step) is str, use.path))]
             if use.scope == "global" and use.name in function.__globals__ and _READS.search(path[-1]):
                 return f"read = onecopy.memoize({'.'.join(path)})"
-    for name, inner in attributes(source).items():
-        if isinstance(inner, Dataset) and name in used and holder.count(".") < _DEEPEST:
-            return memoize_line(inner, f"{holder}.{name}")  # type: ignore[arg-type]
     return "read = onecopy.memoize(your_function_that_reads)"
 
 

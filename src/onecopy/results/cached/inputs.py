@@ -52,8 +52,14 @@ def dependencies_of(
     source: Source, transforms: dict[str, object], inspect_value: Inspect = contents_of
 ) -> Dependencies:
     """Follow a source's `__getitem__`, with `transforms` in place of its own."""
+    called = {label: value for label, value in transforms.items() if callable(value) and label != "self"}
     return Dependencies(
-        "__getitem__", rows_of(source), values=transforms, skipping=TRANSFORMS, inspect_value=inspect_value
+        "__getitem__",
+        rows_of(source),
+        values={label: value for label, value in transforms.items() if label not in called},
+        calling=called,
+        skipping=TRANSFORMS,
+        inspect_value=inspect_value,
     )
 
 
@@ -82,7 +88,7 @@ class SourceInputs:
         """`changed` has the labels of what loads change themselves, which is not watched."""
         self._source, self._transforms, self._rows = source, transforms, rows_of(source)
         found = dependencies_of(source, transforms, inspect)
-        self.evidence = Evidence.of(found, changed)
+        self.evidence = Evidence.of(found)
         self.tables, self._allow_random = tables, allow_random
         tables.forget(label.removeprefix("self.") for label in changed)
         self._unwatched = changed | {f"self.{name}" for name in tables.names}

@@ -55,6 +55,7 @@ def _describe(part: object) -> object:
         "arguments": cache.options.arguments(),
         "identity": asdict(cache.store.segment.identity),
         "beside_tables": cache.digests.beside_tables if has_its_tables else None,
+        "own_state": cache.digests.own_state,
         "split": point and (point.name, point.cut, point.layout, point.is_random),
     }
     if part.split is not cache.split:  # `with_transform` has replaced the steps after the cache.
@@ -72,7 +73,8 @@ class SavedOpener(Opener):
 
     def _is_unchanged(self, evidence: Evidence) -> bool:
         """A pickle makes plain lists of shared ones, so today's key may not be the saved one even so."""
-        return not evidence.opaque and self.beside_tables(evidence) == self.saved["beside_tables"]
+        digest = self.beside_tables(evidence, self.saved["own_state"])
+        return not evidence.opaque and digest == self.saved["beside_tables"]
 
     def _find_or_create(self, identity: Identity, trial: Trial, evidence: Evidence) -> tuple[Segment, Trial]:
         if any(identity.probes):

@@ -75,6 +75,7 @@ class Digests(NamedTuple):
     recipe: str  # the part of its key that is the same on any machine
     tables: str
     beside_tables: str  # the rest of its evidence
+    own_state: list[str]  # the labels of what loads fill in later, which that leaves out
 
 
 class SourceCache(SampleCache):

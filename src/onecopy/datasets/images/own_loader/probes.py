@@ -17,7 +17,7 @@ from onecopy.errors import RandomSourceError
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.unseeded import ThoroughDrawWatch
-from onecopy.identity.evidence import Evidence, unhashed, warn_of_no_sharing
+from onecopy.identity.evidence import Evidence, warn_of_no_sharing
 from onecopy.identity.hashing import qualified_name
 from onecopy.identity.probes import digest_of, probe_indices
 from onecopy.memory.segments.header import FORMAT_VERSION
@@ -31,7 +31,6 @@ _MOST_NOTE_CHARACTERS = 6000
 
 class _Trial(NamedTuple):
     digests: list[str | None]  # None where a load failed
-    changed: set[str]  # the labels of the values that loads change
     is_random: bool = False
 
 
@@ -53,7 +52,7 @@ class LoaderProbes:
 
     @cached_property
     def evidence(self) -> Evidence:
-        found = Evidence.of(Dependencies(self._loader), self._trial(self._own).changed)
+        found = Evidence.of(Dependencies(self._loader))
         return found._replace(code=os.urandom(16).hex()) if found.opaque else found
 
     def note(self) -> str:
@@ -102,7 +101,7 @@ class LoaderProbes:
             # In a child, so that what the loader opens never reaches a worker.
             (answer,) = map_in_child(partial(_try, self._loader), [paths])
             if isinstance(answer, Lost):
-                answer = _Trial([None] * len(paths), set())
+                answer = _Trial([None] * len(paths))
             elif not (isinstance(answer, _Trial) and any(answer.digests)):
                 answer = _try(self._loader, paths)  # It may need this process's GPU or connections.
             self._trials[paths] = answer
@@ -121,7 +120,7 @@ def knows_loader(note: str) -> bool:
 
 
 def _try(loader: FileLoader, paths: tuple[str, ...]) -> _Trial:
-    read, draws = Dependencies(loader, inspect_value=unhashed).values, ThoroughDrawWatch(loader)
+    draws = ThoroughDrawWatch(loader)
     drawn: list[str | None] = []
 
     def watched(path: str) -> object:
@@ -133,4 +132,4 @@ def _try(loader: FileLoader, paths: tuple[str, ...]) -> _Trial:
         digests = [digest_of(loader, path) for path in paths]
         pairs = [(first, digest_of(watched, path)) for first, path in zip(digests, paths) if first]
     is_random = any(drawn) or any(second not in (first, None) for first, second in pairs)
-    return _Trial(digests, {value.label for value in read if not value.is_intact(None)}, is_random)
+    return _Trial(digests, is_random)

@@ -1,0 +1,150 @@
+"""What one use of a variable comes to: the place that it reads, and the code that it runs."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import io
+import multiprocessing.queues
+import multiprocessing.sharedctypes
+import queue
+import types
+from collections import deque
+from typing import Any
+
+from onecopy.attributes import ATOMS, is_a, package_of
+from onecopy.identity.bytecode import SUPER, Use, variable_uses
+from onecopy.identity.definitions import (
+    class_of,
+    counts_whole,
+    definitions_of,
+    is_code,
+    is_users,
+    is_well_known,
+    layers_of,
+    wrapped_by,
+)
+from onecopy.identity.places import Path, Place, imported, is_dataset, is_namespace, place_of
+from onecopy.system.open_files import file_behind
+
+# Methods of the standard library's types that tell their caller nothing about the object.
+_ONLY_WRITES: dict[Any, tuple[str, ...]] = {
+    (list, deque): ("append", "appendleft", "extend", "insert", "clear"),
+    (set, dict): ("add", "update", "discard", "clear"),
+    io.IOBase: ("write", "writelines", "flush"),
+    (queue.Queue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue): ("put", "put_nowait"),
+    multiprocessing.sharedctypes.SynchronizedBase: ("get_lock",),
+}
+_MOST_DATASETS = 64  # in a list, for each to be looked into
+
+Bound = tuple[str, Place] | None  # a parameter, and what it is given
+
+
+def is_bound(use: Use, bound: Bound) -> bool:
+    return bound is not None and use[:2] == ("local", bound[0])
+
+
+def place_used(use: Use, function: types.FunctionType, bound: Bound) -> tuple[Place, Path] | None:
+    start = bound[1] if bound and is_bound(use, bound) else place_of(use, function)
+    return start and start.descend(use.path)
+
+
+def text_of(function: types.FunctionType, bound: Bound, use: Use) -> object:
+    found = place_used(use, function, bound)
+    return use.text or (found[0].value if found and not found[1] else None)
+
+
+def module_imported(place: Place, rest: Path, function: types.FunctionType, bound: Bound) -> Place | None:
+    """Return the module of the user's that a call of `importlib.import_module` names."""
+    if place.value is not importlib.import_module and (
+        place.value is not importlib or "import_module" not in rest
+    ):
+        return None
+    call = next((step for step in rest if type(step) is Call), None)
+    name = call and call.first and text_of(function, bound, call.first)
+    return imported(function, name, ("__name__",), 0) if type(name) is str else None
+
+
+def goes_inside(use: Use, decorator: types.FunctionType) -> bool:
+    """Tell whether an argument goes to the wrapped function. With `*args` beside it, it has no receiver."""
+    found = use.receiver and place_used(use.receiver[0], decorator, None)
+    return not use.receiver or bool(found and found[0].value is wrapped_by(decorator))
+
+
+def looks_into_varargs(decorator: types.FunctionType) -> bool:
+    own = "local", inspect.getargs(decorator.__code__).varargs
+    uses = variable_uses(decorator.__code__)
+    return is_users(decorator) and any(use[:2] == own and (use.path or use.receiver) for use in uses)
+
+
+def finds_by_name(use: Use) -> bool:
+    return use.scope == "global" and (use.name in ("globals", "eval") or use.path[:1] == ("modules",))
+
+
+def is_always_true(value: Any) -> bool:
+    """Tell settings of which a test for truth or for None reads nothing."""
+    if hasattr(type(value), "__len__"):
+        return is_namespace(value) and len(value) > 0
+    return not hasattr(type(value), "__bool__") and (is_namespace(value) or is_users(type(value)))
+
+
+def may_bear_on(use: Use, function: types.FunctionType) -> bool:
+    """Tell whether a variable may bear on a function's result. A library's private ones are its caches."""
+    if use[:2] == ("local", "__class__"):
+        return False
+    if use.scope == "local" or is_users(function):
+        return True
+    return use.scope == "global" and not is_well_known(function) and not use.name.startswith("_")
+
+
+def is_foreign(place: Place, function: types.FunctionType) -> bool:
+    return package_of(place.value) != package_of(function) or is_a(place.value, type)
+
+
+def only_writes(value: object, method: object) -> bool:
+    kind = type(value)
+    is_standard = any(method in names and issubclass(kind, kinds) for kinds, names in _ONLY_WRITES.items())
+    return is_standard and not is_users(getattr(kind, str(method), None))
+
+
+def methods_run(place: Place, name: str, path: Path) -> list[object]:
+    """Return the code that a use of an object runs, if reading that shows which of its attributes matter."""
+    holder, kind = place.value, class_of(place.value)
+    found = (
+        definitions_of(kind, str(path[1])) if name == SUPER and path[1:] else definitions_of(kind, name)[:1]
+    )
+    functions = [[each, *layers_of(each)][-1] for each in found]
+    if not all(is_a(each, types.FunctionType) for each in functions):
+        return []
+    if place.read is None or is_dataset(holder) or all(map(is_users, functions)):
+        return found
+    is_handle = not is_users(kind) and file_behind(holder)
+    return [] if is_handle or counts_whole(kind) or any(map(is_well_known, functions)) else found
+
+
+def receiver_of(
+    use: Use, function: types.FunctionType, bound: Bound, argument: Place
+) -> tuple[types.FunctionType, str] | None:
+    """Return the function that an object is passed to, and its parameter, if that code is followed."""
+    found = use.receiver and place_used(use.receiver[0], function, bound)
+    if not use.receiver or not found or type(argument.value) in ATOMS or is_code(argument.value):
+        return None
+    (place, rest), position, skipped = found, use.receiver[1], 0
+    callee = place.value
+    if rest:
+        methods = methods_run(place, str(rest[0]), rest) if len(rest) == 1 else []
+        callee = methods[0] if methods else None
+        skipped = is_a(callee, classmethod) or not (is_a(callee, staticmethod) or is_a(place.value, type))
+        callee = getattr(callee, "__func__", callee) if is_a(callee, (classmethod, staticmethod)) else callee
+    if type(callee) is not types.FunctionType or not is_users(callee) or len(list(layers_of(callee))) > 1:
+        return None
+    parameters = inspect.getargs(callee.__code__).args
+    if isinstance(position, str):
+        return (callee, position) if position in parameters else None
+    return (
+        (callee, parameters[position + skipped]) if position + skipped < callee.__code__.co_argcount else None
+    )
+
+
+def is_list_of_datasets(value: Any) -> bool:
+    return type(value) in (list, tuple) and 0 < len(value) <= _MOST_DATASETS and all(map(is_dataset, value))
