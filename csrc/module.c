@@ -1,4 +1,4 @@
-/* The Python module onecopy.transforms.imaging._kernels. Only this file knows Python. _kernels.pyi documents it. */
+/* The Python module, which _kernels.pyi documents. Only this file knows Python. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <math.h>

@@ -86,7 +86,7 @@ class Dependencies:
         self._earlier = {(each.slot, id(each.value), each.by_key): each for each in earlier if each.is_data}
         self._seen: dict[object, tuple[int, object]] = {}  # It holds the objects, so that no id recurs.
         self._pending: deque[Callable[[], None]] = deque()  # Not by recursion, which deep code would exhaust.
-        self._data: deque[tuple[Place, bool, bool]] = deque()  # each with whether it is a library's variable
+        self._data: deque[tuple[Place, bool, bool]] = deque()  # each with `is_librarys` and `by_key`
         self._assigned: set[object] = set()
         self._searched: list[dict[str, object]] = []  # the globals in which code finds things by their names
         if isinstance(function, str):
@@ -168,10 +168,8 @@ class Dependencies:
             first = outer.__code__.co_varnames[: min(outer.__code__.co_argcount, 1)]
             bound = (first[0], owner) if owner and first else None
             self._pending.append(partial(self._add_function, outer, bound, is_decorator=len(layers) > 1))
-            if (
-                owner and not first and (len(layers) == 1 or looks_into_varargs(outer))
-            ):  # It comes in `*args`.
-                self._add_whole(owner)
+            if owner and not first and (len(layers) == 1 or looks_into_varargs(outer)):
+                self._add_whole(owner)  # It comes in `*args`.
         elif is_a(outer, (partial, partialmethod)):
             self._add_whole(Place.fixed("its arguments", (outer.args, outer.keywords)))
         elif hasattr(type(outer), "_options_"):  # such as `version`, in what `memoize` and `once` return
@@ -187,9 +185,8 @@ class Dependencies:
         if is_users(type(kind)):
             self._add_code(type(kind))
         if is_users(kind) and (fields := vars(kind).get("__pydantic_fields__")):  # It has their defaults.
-            self._add_whole(
-                Place.fixed("its fields", [(f.default, f.default_factory) for f in fields.values()])
-            )
+            defaults = [(field.default, field.default_factory) for field in fields.values()]
+            self._add_whole(Place.fixed("its fields", defaults))
         for base, name in users_members(kind):
             if name not in without:
                 self._code.append(name)
@@ -228,7 +225,7 @@ class Dependencies:
                     self._add_use(use, function, bound)
             elif is_first and may_bear_on(use, function):
                 self._add_use(use, function, bound)
-                if finds_by_name(use) and is_users(function):
+                if finds_by_name(use, function, bound) and is_users(function):
                     self._searched.append(function.__globals__)
 
     def _add_use(self, use: Use, function: types.FunctionType, bound: Bound) -> None:

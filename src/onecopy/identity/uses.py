@@ -13,7 +13,7 @@ from collections import deque
 from typing import Any
 
 from onecopy.attributes import ATOMS, is_a, package_of
-from onecopy.identity.bytecode import SUPER, Use, variable_uses
+from onecopy.identity.bytecode import SUPER, Call, Use, variable_uses
 from onecopy.identity.definitions import (
     class_of,
     counts_whole,
@@ -56,13 +56,16 @@ def text_of(function: types.FunctionType, bound: Bound, use: Use) -> object:
 
 def module_imported(place: Place, rest: Path, function: types.FunctionType, bound: Bound) -> Place | None:
     """Return the module of the user's that a call of `importlib.import_module` names."""
-    if place.value is not importlib.import_module and (
-        place.value is not importlib or "import_module" not in rest
-    ):
-        return None
-    call = next((step for step in rest if type(step) is Call), None)
-    name = call and call.first and text_of(function, bound, call.first)
-    return imported(function, name, ("__name__",), 0) if type(name) is str else None
+    callee = getattr(importlib, str(rest[0]), None) if rest and place.value is importlib else place.value
+    is_import = callee is importlib.import_module
+    name = _text_passed(rest, function, bound) if is_import else None
+    return imported(function, name, ("__name__",), 0) if name else None
+
+
+def _text_passed(path: Path, function: types.FunctionType, bound: Bound) -> str | None:
+    call = next((step for step in path if type(step) is Call), None)
+    text = text_of(function, bound, call.first) if call and call.first else None
+    return text if type(text) is str else None
 
 
 def goes_inside(use: Use, decorator: types.FunctionType) -> bool:
@@ -77,8 +80,11 @@ def looks_into_varargs(decorator: types.FunctionType) -> bool:
     return is_users(decorator) and any(use[:2] == own and (use.path or use.receiver) for use in uses)
 
 
-def finds_by_name(use: Use) -> bool:
-    return use.scope == "global" and (use.name in ("globals", "eval") or use.path[:1] == ("modules",))
+def finds_by_name(use: Use, function: types.FunctionType, bound: Bound) -> bool:
+    """Tell a look-up of globals by text. `eval` is one if it gets a setting, and not a table's cell."""
+    if use[:2] == ("global", "eval"):
+        return _text_passed(use.path, function, bound) is not None
+    return use.scope == "global" and (use.name == "globals" or use.path[:1] == ("modules",))
 
 
 def is_always_true(value: Any) -> bool:
