@@ -97,7 +97,10 @@ class _ContentHasher(Hasher):
             self.found.files.append(str(value.filename))
         if not is_users(kind) or hasattr(kind, "_fingerprint_"):
             return super().canonical(value), metadata_of(value)
-        rest = None if holds_only_attributes(value) else super().canonical(value)
+        if kind.__base__ is dict:  # Pickling one would ask its `__getattr__`, which often raises `KeyError`.
+            rest: object = dict(dict.items(value))
+        else:
+            rest = None if holds_only_attributes(value) else super().canonical(value)
         return qualified_name(kind), rest, sorted(attributes(value).items())  # Its pickle may leave some out.
 
     def _number_of(self, definition: object, code: object) -> int:
