@@ -79,6 +79,13 @@ def layers_of(definition: object) -> Iterator[Any]:
         definition = wrapped_by(definition)
 
 
+def innermost(definition: object) -> Any:
+    """Return what lies inside all decorators."""
+    while (inner := wrapped_by(definition)) is not None:
+        definition = inner
+    return definition
+
+
 def class_of(holder: object) -> type:
     return holder if is_a(holder, type) else type(holder)  # type: ignore[return-value]
 

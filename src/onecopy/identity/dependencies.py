@@ -48,7 +48,7 @@ from onecopy.identity.uses import (
     only_writes,
     place_used,
     receiver_of,
-    text_of,
+    text_passed,
 )
 from onecopy.identity.values import Inspect, WatchedValue
 from onecopy.samples import leaves_of
@@ -70,7 +70,7 @@ class Dependencies:
         earlier: Iterable[WatchedValue] = (),
         inspect_value: Inspect = contents_of,
     ) -> None:
-        """`function` is a callable, the name of a method of `instance`, or None.
+        """`function` is a callable, or the name of a method of `instance`.
 
         Args:
             values: Count too, each as a whole, by their labels.
@@ -91,7 +91,7 @@ class Dependencies:
         self._searched: list[dict[str, object]] = []  # the globals in which code finds things by their names
         if isinstance(function, str):
             self._use(self._self, (function,))
-        elif function is not None:
+        else:
             self._add_code(function, None if instance is UNBOUND else self._self)
         for label, value in (values or {}).items():
             self._use(self._self if value is instance else Place.fixed(label, value), ())
@@ -236,7 +236,7 @@ class Dependencies:
             if not rest or rest[0] == "__getitem__":
                 self._assigned.add(place.slot)
         elif any(place.value is each for each in ENTRANCES):
-            for variable in variables_read(place.value, rest, partial(text_of, function, bound)):
+            for variable in variables_read(place.value, rest, text_passed(rest, function, bound)):
                 self._add_whole(variable)
         elif module := module_imported(place, rest, function, bound):
             self._use(module, ())

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from onecopy.attributes import is_a
 from onecopy.errors import warn
 from onecopy.identity.contents import Contents
-from onecopy.identity.definitions import is_code, layers_of
+from onecopy.identity.definitions import innermost, is_code
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.files import could_be_path
 from onecopy.identity.hashing import fingerprint, qualified_name
@@ -35,8 +35,8 @@ class Evidence(NamedTuple):
     @classmethod
     def of(cls, found: Dependencies) -> Evidence:
         data = [value for value in found.values if value.is_data]
-        given = _real_paths([each for each in data if not each.is_assigned], found.constants)
-        own = [value for value in data if _is_own_state(value, given.values())]
+        given = [each for each in data if not each.is_assigned]
+        own = [value for value in data if _is_own_state(value, given, found.constants)]
         data = [value for value in data if value not in own]
         real_paths = _real_paths(data, found.constants)
         facts: list[tuple[str, object]] = [
@@ -47,7 +47,7 @@ class Evidence(NamedTuple):
         ]
         # A function that it was given is a setting too.
         chosen = (each for each in found.values if each.label.startswith("self.") and is_code(each.value))
-        facts += [(each.label, qualified_name([*layers_of(each.value)][-1])) for each in chosen]
+        facts += [(each.label, qualified_name(innermost(each.value))) for each in chosen]
         return cls(found.code_digest, facts, real_paths, opaque_among(data), [each.label for each in own])
 
     @property
@@ -80,7 +80,7 @@ def warn_of_no_sharing(what: str, opaque: str) -> None:
     )
 
 
-def _is_own_state(value: WatchedValue, real_paths: Collection[str]) -> bool:
+def _is_own_state(value: WatchedValue, given: list[WatchedValue], constants: list[str]) -> bool:
     """Tell a place that loads have yet to fill, or a file that they open from a path that counts anyway."""
     if not value.is_assigned:
         return False
@@ -88,7 +88,8 @@ def _is_own_state(value: WatchedValue, real_paths: Collection[str]) -> bool:
         return True
     files = [os.path.realpath(file) + "/" for file in value.contents.files]
     if files:
-        return all(file.startswith(tuple(f"{real}/" for real in real_paths)) for file in files)
+        roots = tuple(f"{real}/" for real in _real_paths(given, constants).values())
+        return all(file.startswith(roots) for file in files)
     return type(value.value) is dict and not value.value
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from onecopy.identity.draws.watching import Watched
 from onecopy.identity.files import path_digest
 from onecopy.identity.values import WatchedValue
-from onecopy.memory.segments.header import State
+from onecopy.memory.segments.header import State, is_first
 
 Run = Callable[..., Watched[Any]]  # It takes a function and its arguments, as `DrawWatch.call` does.
 
@@ -77,6 +77,6 @@ class FirstWarning:
 
     def is_due(self, state: memoryview) -> bool:
         """`state` is that of the cache's segment."""
-        is_given = self._is_given or (os.getpid() != self._owner and state[State.UNSTORED])
-        self._is_given, state[State.UNSTORED] = True, 1
-        return not is_given
+        is_machines_first = is_first(state, State.UNSTORED)
+        was_given, self._is_given = self._is_given, True
+        return not was_given and (is_machines_first or os.getpid() == self._owner)

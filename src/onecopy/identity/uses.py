@@ -18,10 +18,10 @@ from onecopy.identity.definitions import (
     class_of,
     counts_whole,
     definitions_of,
+    innermost,
     is_code,
     is_users,
     is_well_known,
-    layers_of,
     wrapped_by,
 )
 from onecopy.identity.places import Path, Place, imported, is_dataset, is_namespace, place_of
@@ -49,23 +49,21 @@ def place_used(use: Use, function: types.FunctionType, bound: Bound) -> tuple[Pl
     return start and start.descend(use.path)
 
 
-def text_of(function: types.FunctionType, bound: Bound, use: Use) -> object:
-    found = place_used(use, function, bound)
-    return use.text or (found[0].value if found and not found[1] else None)
+def text_passed(path: Path, function: types.FunctionType, bound: Bound) -> str | None:
+    """Return the first argument of the first call on a path, if that is a text that can be looked up."""
+    argument = next((step.first for step in path if type(step) is Call), None)
+    if argument is None:
+        return None
+    found = place_used(argument, function, bound)
+    text = argument.text or (found[0].value if found and not found[1] else None)
+    return text if type(text) is str else None
 
 
 def module_imported(place: Place, rest: Path, function: types.FunctionType, bound: Bound) -> Place | None:
     """Return the module of the user's that a call of `importlib.import_module` names."""
     callee = getattr(importlib, str(rest[0]), None) if rest and place.value is importlib else place.value
-    is_import = callee is importlib.import_module
-    name = _text_passed(rest, function, bound) if is_import else None
+    name = text_passed(rest, function, bound) if callee is importlib.import_module else None
     return imported(function, name, ("__name__",), 0) if name else None
-
-
-def _text_passed(path: Path, function: types.FunctionType, bound: Bound) -> str | None:
-    call = next((step for step in path if type(step) is Call), None)
-    text = text_of(function, bound, call.first) if call and call.first else None
-    return text if type(text) is str else None
 
 
 def goes_inside(use: Use, decorator: types.FunctionType) -> bool:
@@ -83,7 +81,7 @@ def looks_into_varargs(decorator: types.FunctionType) -> bool:
 def finds_by_name(use: Use, function: types.FunctionType, bound: Bound) -> bool:
     """Tell a look-up of globals by text. `eval` is one if it gets a setting, and not a table's cell."""
     if use[:2] == ("global", "eval"):
-        return _text_passed(use.path, function, bound) is not None
+        return text_passed(use.path, function, bound) is not None
     return use.scope == "global" and (use.name == "globals" or use.path[:1] == ("modules",))
 
 
@@ -119,7 +117,7 @@ def methods_run(place: Place, name: str, path: Path) -> list[object]:
     found = (
         definitions_of(kind, str(path[1])) if name == SUPER and path[1:] else definitions_of(kind, name)[:1]
     )
-    functions = [[each, *layers_of(each)][-1] for each in found]
+    functions = list(map(innermost, found))
     if not all(is_a(each, types.FunctionType) for each in functions):
         return []
     if place.read is None or is_dataset(holder) or all(map(is_users, functions)):
@@ -142,7 +140,7 @@ def receiver_of(
         callee = methods[0] if methods else None
         skipped = is_a(callee, classmethod) or not (is_a(callee, staticmethod) or is_a(place.value, type))
         callee = getattr(callee, "__func__", callee) if is_a(callee, (classmethod, staticmethod)) else callee
-    if type(callee) is not types.FunctionType or not is_users(callee) or len(list(layers_of(callee))) > 1:
+    if type(callee) is not types.FunctionType or not is_users(callee) or wrapped_by(callee) is not None:
         return None
     parameters = inspect.getargs(callee.__code__).args
     if isinstance(position, str):

@@ -138,14 +138,8 @@ class Opener:
                 f"its {findings.split.name} that has to run after the cache. Move that step to the front, "
                 f"or cache the read itself: {memoize_line(self.source)}"
             )
-        own_state = inputs.evidence.own_state
-        rest = self.beside_tables(inputs.evidence, own_state)
-        digests = Digests(fingerprint(recipe), self.tables_digest, rest, own_state)
-        return SourceCache(RecordStore(segment), self.source, options, findings, inputs, digests)
-
-    def beside_tables(self, evidence: Evidence, own_state: list[str]) -> str:
-        labels = {*own_state, *(f"self.{name}" for name in tables(self.source))}
-        return fingerprint([evidence.code, evidence.settings(without=labels)])
+        store, digests = RecordStore(segment), Digests(fingerprint(recipe), self.tables_digest)
+        return SourceCache(store, self.source, options, findings, inputs, digests)
 
     def inputs(self, trial: Trial) -> SourceInputs:
         transforms = cached_transforms(self.rows, trial.findings.split)

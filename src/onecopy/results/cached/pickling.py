@@ -14,13 +14,14 @@ from typing import Any
 from onecopy.attributes import walk
 from onecopy.datasets import tree
 from onecopy.identity.evidence import Evidence
+from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
 from onecopy.results.cached.leaf import CachedSource
 from onecopy.results.cached.opening import Inspected, Opener, Trial, open_all
 from onecopy.results.cached.source import SourceOptions
 from onecopy.results.cached.split.splitting import SplitPoint
-from onecopy.results.cached.tables import tables_digest
+from onecopy.results.cached.tables import tables, tables_digest
 
 Description = dict[str, Any]  # of one cached source
 
@@ -50,17 +51,24 @@ def _describe(part: object) -> object:
         return part
     cache = part._machine_cache
     point, has_its_tables = cache.findings.split, tables_digest(cache.source) == cache.digests.tables
+    own_state = cache.evidence.own_state
     description = {
         "source": cache.source_as_probed(),
         "arguments": cache.options.arguments(),
         "identity": asdict(cache.store.segment.identity),
-        "beside_tables": cache.digests.beside_tables if has_its_tables else None,
-        "own_state": cache.digests.own_state,
+        "beside_tables": _beside_tables(cache.source, cache.evidence, own_state) if has_its_tables else None,
+        "own_state": own_state,
         "split": point and (point.name, point.cut, point.layout, point.is_random),
     }
     if part.split is not cache.split:  # `with_transform` has replaced the steps after the cache.
         description["after"] = part.split and part.split.after
     return description
+
+
+def _beside_tables(source: object, evidence: Evidence, own_state: list[str]) -> str:
+    """Return a digest of the evidence, but for the source's tables and what its loads fill in."""
+    labels = {*own_state, *(f"self.{name}" for name in tables(source))}
+    return fingerprint([evidence.code, evidence.settings(without=labels)])
 
 
 class SavedOpener(Opener):
@@ -73,7 +81,7 @@ class SavedOpener(Opener):
 
     def _is_unchanged(self, evidence: Evidence) -> bool:
         """A pickle makes plain lists of shared ones, so today's key may not be the saved one even so."""
-        digest = self.beside_tables(evidence, self.saved["own_state"])
+        digest = _beside_tables(self.source, evidence, self.saved["own_state"])
         return not evidence.opaque and digest == self.saved["beside_tables"]
 
     def _find_or_create(self, identity: Identity, trial: Trial, evidence: Evidence) -> tuple[Segment, Trial]:

@@ -74,8 +74,6 @@ class Digests(NamedTuple):
 
     recipe: str  # the part of its key that is the same on any machine
     tables: str
-    beside_tables: str  # the rest of its evidence
-    own_state: list[str]  # the labels of what loads fill in later, which that leaves out
 
 
 class SourceCache(SampleCache):
@@ -106,7 +104,7 @@ class SourceCache(SampleCache):
             name: value for name, value in getattr(rows, "__dict__", {}).items() if name in TRANSFORMS
         }
         self._probed_steps = self._steps()
-        self._inputs = inputs
+        self._inputs, self.evidence = inputs, inputs.evidence
         self._directory = working_directory()
         self._places = {text: path_digest(real) for text, real in inputs.evidence.real_paths.items()}
         linked = (text for text, real in inputs.evidence.real_paths.items() if os.path.abspath(text) != real)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from onecopy.errors import UnsupportedError
-from onecopy.identity.definitions import layers_of
+from onecopy.identity.definitions import innermost
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.memory.segments.header import Identity
@@ -74,7 +74,7 @@ def _definition_of(function: object) -> object:
             f"memoize takes a function, not a {type(function).__name__}.",
             remedy="Pass the function that reads, and options by keyword. For a dataset, use cache().",
         )
-    *_, function = layers_of(function)
+    function = innermost(function)
     if any(is_kind(each) for is_kind in _LAZY_KINDS for each in (function, type(function).__call__)):
         raise UnsupportedError(
             f"{qualified_name(function)} is a generator or coroutine function, so nothing can be stored.",
