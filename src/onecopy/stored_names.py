@@ -45,6 +45,7 @@ STORED = {
     "memoization.memoize.Memoized": "Memoized",
     "memoization.memoize.memoize": "memoize",
     "sharing.codec._array": "memory.codec._array",
+    "sharing.codec._frames": "memory.codec._frames",
     "sharing.codec._image": "memory.codec._image",
     "sharing.codec._tensor": "memory.codec._tensor",
     "sharing.file_lists.read_file_list": "read_file_list",

@@ -40,9 +40,10 @@ def ls(
         return
     rows = list(map(_cells, entries))
     if console.width < _TABLE_COLUMNS:
-        for name, samples, form, each, size, users, kept, place in rows:
+        for name, samples, form, each, size, users, kept, place, owner in rows:
             console.print(name, style="bold", soft_wrap=True)
             console.print(f"  {samples}, {size} ({place}), users: {users}, kept: {kept}")
+            console.print(Text(f"  belongs to: {owner}"))
             if form or each:
                 console.print("  " + ", ".join(filter(None, [form, each and f"{each} each"])))
         return
@@ -52,6 +53,7 @@ def ls(
     table.add_column("Stored as", overflow="fold")
     for title in ("Each", "Size", "Users", "Kept", "In"):
         table.add_column(title, justify="left" if title in ("Kept", "In") else "right", no_wrap=True)
+    table.add_column("Belongs to", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
     console.print(table)
@@ -68,6 +70,7 @@ def _cells(entry: "CacheEntry") -> tuple[str, ...]:
         "hidden" if entry.in_use and not entry.pids else str(len(entry.pids)),
         "yes" if entry.kept else "no",
         "RAM" if entry.in_ram else "disk",
+        printable(entry.job) or "machine",
     )
 
 

@@ -6,12 +6,14 @@ import inspect
 import io
 import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
 
+from onecopy.identity.places import is_namespace
+from onecopy.memory.codec import is_image, is_plain_tensor
 from onecopy.attributes import ATOMS, is_a, package_of
 from onecopy.identity.contents import InstancesOf, contents_of
 from onecopy.identity.definitions import definitions_of, is_users
@@ -127,3 +129,16 @@ class _ArgumentHasher(Hasher):
         if isinstance(value, np.ndarray) and value.dtype.kind in "SUT":  # Its text may name files.
             return str(value.dtype), value.shape, value.tolist()
         return super().canonical(value)
+
+
+def changeable(arguments: Iterable[object]) -> list[object]:
+    """Return the arguments that a call could edit in a way that its caller counts on."""
+    return [
+        value
+        for value in arguments
+        if is_a(value, (list, dict, set, bytearray, np.ndarray))
+        or is_plain_tensor(value)
+        or is_image(value)
+        or is_namespace(value)
+        or is_users(type(value))
+    ]

@@ -29,7 +29,7 @@ from onecopy.identity.definitions import (
     users_members,
 )
 from onecopy.identity.draws.generators import is_users_module
-from onecopy.identity.environment import ENTRANCES, variables_read
+from onecopy.identity.environment import ENTRANCES, seed_read, variables_read
 from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.identity.library_objects import is_output
 from onecopy.identity.places import ABSENT, LOOK_UPS, Path, Place
@@ -81,13 +81,14 @@ class Dependencies:
         self.values: list[WatchedValue] = []
         self.constants: list[str] = []  # the text in the user's code
         self.functions: list[types.FunctionType] = []
+        self.assigned: list[Place] = []  # what the code may assign, or assign an item of
+        self.appended: list[Place] = []  # what it adds to without reading
         self._code: list[object] = []
         self._self, self._skipping = Place.of_instance(instance), skipping
         self._earlier = {(each.slot, id(each.value), each.by_key): each for each in earlier if each.is_data}
         self._seen: dict[object, tuple[int, object]] = {}  # It holds the objects, so that no id recurs.
         self._pending: deque[Callable[[], None]] = deque()  # Not by recursion, which deep code would exhaust.
         self._data: deque[tuple[Place, bool, bool]] = deque()  # each with `is_librarys` and `by_key`
-        self._assigned: set[object] = set()
         self._searched: list[dict[str, object]] = []  # the globals in which code finds things by their names
         if isinstance(function, str):
             self._use(self._self, (function,))
@@ -121,8 +122,9 @@ class Dependencies:
             self.values.append(watched)
             for code in watched.contents.code:
                 self._add_code(code)
+        assigned = {place.slot for place in self.assigned}
         for watched in self.values:
-            watched.is_assigned = watched.slot in self._assigned
+            watched.is_assigned = watched.slot in assigned
 
     def _add_named_globals(self) -> bool:
         """Add each global that a known text names, as in `globals()[self.kind]`. Tell whether any is new."""
@@ -234,10 +236,12 @@ class Dependencies:
         place, rest = found
         if use.is_write:
             if not rest or rest[0] == "__getitem__":
-                self._assigned.add(place.slot)
+                self.assigned.append(place)
         elif any(place.value is each for each in ENTRANCES):
             for variable in variables_read(place.value, rest, text_passed(rest, function, bound)):
                 self._add_whole(variable)
+        elif seed := seed_read(place.value, rest):
+            self._add_whole(seed)
         elif module := module_imported(place, rest, function, bound):
             self._use(module, ())
         elif use.scope == "global" and is_library_definition(place.value) and is_foreign(place, function):
@@ -254,9 +258,11 @@ class Dependencies:
         value, step = place.value, path[0] if path else None
         name = "__call__" if type(step) is Call else step
         is_skipped = place.attribute in self._skipping and name in (None, TESTED, "__call__")
-        if is_skipped or is_output(value) or only_writes(value, name):
+        if is_skipped or is_output(value):
             return
-        if name == TESTED and is_always_true(value):
+        if only_writes(value, name):
+            self.appended += [place] if is_a(value, (list, deque, set, dict)) else []
+        elif name == TESTED and is_always_true(value):
             self._watch(place)
         elif is_a(value, types.ModuleType):
             self._add_module(place)
@@ -311,7 +317,7 @@ class Dependencies:
             own = place.derived(name, lambda now: now.__dict__.get(name, ABSENT))
             self._watch(own)
             if is_a(method, cached_property):
-                self._assigned.add(own.slot)
+                self.assigned.append(own)
         if getattr(kind, name) is method:
             self._watch(Place.fixed(kind.__name__, kind).attribute_at(name))
 

@@ -1,9 +1,10 @@
-"""Which environment variables some code reads."""
+"""What some code reads of its process: environment variables, and torch's seed."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 
 from onecopy.identity.places import LOOK_UPS, Path, Place
 
@@ -17,3 +18,12 @@ def variables_read(entrance: object, path: Path, text: str | None) -> list[Place
         return [Place.fixed("os", os.environ).derived("environ", lambda held: repr(sorted(held.items())))]
     names = re.findall(r"\$\{?(\w+)", text) if entrance is os.path.expandvars else [text]
     return [Place.of_item(f"os.environ[{name!r}]", os.environ, name) for name in names]
+
+
+def seed_read(value: object, path: Path) -> Place | None:
+    """Return the place of torch's seed, if a use asks for it. Each worker and epoch has another."""
+    if torch := sys.modules.get("torch"):
+        names = (*path[:2], None)
+        if value is torch.initial_seed or (value is torch and "initial_seed" in names):
+            return Place.fixed("torch", torch).derived("initial_seed()", lambda held: held.initial_seed())
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,11 +13,15 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from onecopy.identity.hashing import PATH_MAX
 
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE
+_LONGEST_TICK_NS = 20_000_000
+
 
 class NamedFile(NamedTuple):
     place: bytes  # a digest of the real path of a file or folder, or zeros
     stamp: int  # a digest of a regular file's size and time, or 0
     size: int
+    changed: int = 0  # a regular file's ctime, which also moves if its size and time are kept
 
 
 NOTHING = NamedFile(bytes(16), 0, 0)
@@ -49,7 +54,19 @@ def look_at(path: str) -> NamedFile:
     if not stat.S_ISREG(status.st_mode):
         return NamedFile(path_digest(real), 0, 0)
     stamp = xxh3_64_intdigest(b"%d %d" % (status.st_size, status.st_mtime_ns)) or 1
-    return NamedFile(path_digest(real), stamp, status.st_size)
+    return NamedFile(path_digest(real), stamp, status.st_size, change_time(status))
+
+
+def change_time(status: os.stat_result) -> int:
+    """Return a file's ctime, once the kernel's clock has moved on so that the next write must get another."""
+    while 0 <= status.st_ctime_ns - time.clock_gettime_ns(_FILE_CLOCK) < _LONGEST_TICK_NS:
+        time.sleep(0.001)
+    return status.st_ctime_ns
+
+
+def exact_stamp(stamp: int, changed: int) -> int:
+    """Add ctimes to a stamp of sizes and times, which is all that earlier releases stored."""
+    return (xxh3_64_intdigest(b"%d" % changed, stamp) >> 1 or 1) if changed else stamp
 
 
 def named_by(text: str, path: str, look: Look) -> list[tuple[str, NamedFile]]:

@@ -1,69 +1,62 @@
-"""Whether the result of a miss may be stored: one answer for `cache`, `memoize`, `once` and `loader=`.
+"""Whether the result of a miss may be stored: one answer for `cache`, `memoize` and `loader=`.
 
-A result that is stored wrongly outlives its cause. So one is stored only if the call drew no random number,
-left what it reads as its key describes it, and read the files that the key stands for.
+A result that is stored wrongly outlives its cause. So one is stored only if the call drew no random number, hid
+no failed read, and read the files that its key stands for.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any
 
-from onecopy.identity.draws.watching import Watched
+from onecopy.errors import SampleError
+from onecopy.identity.draws.watching import DrawWatch, Watched, may_draw
+from onecopy.identity.failed_reads import FailedReads, FailureWatch
 from onecopy.identity.files import path_digest
-from onecopy.identity.values import WatchedValue
 from onecopy.memory.segments.header import State, is_first
 
-Run = Callable[..., Watched[Any]]  # It takes a function and its arguments, as `DrawWatch.call` does.
-
-
-class Objection(NamedTuple):
-    kind: Literal["drew", "may have drawn", "changed", "moved"]
-    subject: str = ""  # the generator, the label of the value, or the path
+_MOST_DRAWS_IN_A_ROW = 16  # After so many, only one call in as many is still watched.
 
 
 class Guard:
-    """Make the call through `run`, and then ask for an `objection`. A recursive call so takes few frames."""
+    def __init__(self, functions: Sequence[FunctionType], holders: Sequence[object], *, allow_random: bool) -> None:
+        """`functions` are the code that calls run, and `holders` the objects in which it may find generators."""
+        self._draws = None if allow_random else DrawWatch(*holders, may_draw=may_draw(functions))
+        self._reads = FailedReads(functions)
+        self._draws_in_a_row = 0
 
-    def __init__(
-        self, run: Run | None, values: Iterable[WatchedValue] = (), *, is_strict: bool = True
-    ) -> None:
-        """Draws are allowed where `run` is None. Unless `is_strict`, so are a call's changes of `values`."""
-        self.run: Run = run or _run_unwatched
-        self.values = list(values)
-        self._is_strict = is_strict
+    def is_worth_watching(self) -> bool:
+        """Ask before each miss. It is False for most calls of code that always draws, which so cost nothing."""
+        if self._draws_in_a_row < _MOST_DRAWS_IN_A_ROW:
+            return True
+        self._draws_in_a_row += 1
+        return not self._draws_in_a_row % _MOST_DRAWS_IN_A_ROW
 
-    def objection(
-        self, watched: Watched[Any], instance: object = None, places: Mapping[str, bytes] | None = None
-    ) -> Objection | None:
-        """`places` are the digests of where some paths led when the key was made."""
-        changed = self.changed_by_call(instance)
-        if watched.drew:
-            return Objection("drew", watched.drew)
-        if changed:
-            return Objection("changed", changed)
-        if not watched.repeats:  # Another thread has drawn meanwhile, or hidden a draw.
-            return Objection("may have drawn")
-        for path, place in (places or {}).items():
-            if path_digest(os.path.realpath(path)) != place:
-                return Objection("moved", path)
-        return None
+    def run(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Watched[Any]:
+        with FailureWatch(self._reads) as reads:
+            if self._draws is None:
+                watched = Watched(function(*args, **kwargs), repeats=True)
+            else:
+                watched = self._draws.call(function, *args, **kwargs)
+        self._draws_in_a_row = self._draws_in_a_row + 1 if watched.drew else 0
+        if reads.failure:
+            watched.failure, watched.repeats = reads.failure, False
+        return watched
 
-    def changed_by_call(self, instance: object) -> str | None:
-        """After a call, name a value that has changed in a way that could bear on results."""
-        for value in self.values:
-            if value.is_intact(instance):
-                continue
-            if not self._is_strict:  # Datasets keep counters, and caches of their own.
-                self.values = [each for each in self.values if each is not value]
-            elif not value.accept_own_change(instance):
-                return value.label
-        return None
+    def check(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+        """Make a call for the check of a hit. Raises if it hides a failed read."""
+        with FailureWatch(self._reads) as reads:
+            result = function(*args, **kwargs)
+        if reads.failure:
+            raise SampleError(reads.failure)
+        return result
 
 
-def _run_unwatched(function: Callable[..., object], /, *args: object, **kwargs: object) -> Watched[object]:
-    return Watched(function(*args, **kwargs), repeats=True)
+def moved_among(places: Mapping[str, bytes]) -> str | None:
+    """Name a path that no longer leads to the place whose digest is given."""
+    return next((path for path, place in places.items() if path_digest(os.path.realpath(path)) != place), None)
 
 
 class FirstWarning:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
@@ -68,7 +68,7 @@ class Snapshot:
             return False
 
     def has_only_grown(self) -> bool:
-        """Tell whether all edits are new items, or values in the place of None, as a cache makes them."""
+        """Tell whether all edits are new keys, or values in the place of None, as a cache makes them."""
         try:
             grown = all(map(_has_only_grown, self._copies, self._containers))
             return grown and all(
@@ -106,7 +106,7 @@ class Snapshot:
         slots = attributes(value).keys() - fields.keys()
         self._readers += [partial(_identity_of, value, name) for name in slots]
         if is_a(value, (deque, bytearray, array.array)):
-            self._readers.append(lambda: _Length(len(value)))
+            self._readers.append(lambda: len(value))
             self.is_complete = False
 
     def _visit_container(self, value: Any, base: Any) -> bool:
@@ -123,7 +123,7 @@ class Snapshot:
             return bool(objects) or length <= _MOST_SETTINGS[base] or type(value) is not base
         self.is_complete = False
         self.holds_objects |= any(map(_is_object, islice(items, 1)))
-        self._readers.append(lambda: _Length(base.__len__(value)))
+        self._readers.append(lambda: (int if base is list else _Length)(base.__len__(value)))
         if base is list:
             spots = operator.itemgetter(*_spot_rows(length))
             held = spots(value)  # So that no id is used again.
@@ -203,7 +203,7 @@ class _Same:
 
 
 class _Length(int):
-    pass
+    """That of a dict or set."""
 
 
 def _is_constant(value: object) -> bool:
@@ -231,7 +231,7 @@ def _has_only_grown(copy: Any, container: Any) -> bool:
     if type(copy) is dict:
         pairs = ((before, dict.get(container, key)) for key, before in copy.items())
     else:
-        pairs = zip(copy, chain(container, [...]))
+        pairs = zip(copy, container, strict=True)
     return all(before is None or [before] == [now] for before, now in pairs)
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from onecopy.attributes import ATOMS, attributes, package_of
+from onecopy.attributes import ATOMS, package_of
 from onecopy.identity.contents import Contents, contents_of
 from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.places import ABSENT, Place
@@ -41,8 +41,7 @@ class WatchedValue:
         self.holds_objects = False
         self.expires: float | None = None  # when to hash it again, on the monotonic clock
         self.is_data = inspect is not None
-        self._snapshot: Snapshot | None = None
-        self._attributes: dict[str, object] = {}
+        self.snapshot: Snapshot | None = None
         if inspect is not None:
             self._take_digest(inspect)
 
@@ -60,33 +59,34 @@ class WatchedValue:
         except Exception:  # What held it is gone.
             now = ABSENT
         if now is self.value:
-            return self._snapshot is None or self._snapshot.is_intact()
+            return self.snapshot is None or self.snapshot.is_intact()
         return type(now) is type(self.value) and type(now) in ATOMS and now == self.value
 
-    def again(self, instance: object) -> WatchedValue:
+    @property
+    def is_handle(self) -> bool:
+        """Whether it holds an open file, or another object that hides its state."""
+        return bool(self.contents.files or self.contents.opaque)
+
+    def again(self, instance: object, inspect: Inspect = contents_of) -> WatchedValue:
         """Return what is in its place now."""
-        place = Place(self.label, self._now(instance), self.read, self.slot)
-        return WatchedValue(place, contents_of if self.is_data else None, self.by_key)
+        place = Place(self.label, self.now(instance), self.read, self.slot)
+        later = WatchedValue(place, inspect if self.is_data else None, self.by_key)
+        later.is_assigned = self.is_assigned
+        return later
 
     def equals(self, other: WatchedValue) -> bool:
         ours, theirs = self.contents, other.contents
         return bool(self.digest) and (ours.digest, ours.code) == (theirs.digest, theirs.code)
 
-    def changed_part(self) -> str:
-        """Return the label, with the attribute that has been assigned since, if any has."""
-        now = attributes(self.value)
-        names = (name for name, before in self._attributes.items() if now.get(name) is not before)
-        return next((f"{self.label}.{name}" for name in names), self.label)
-
     def accept_own_change(self, instance: object) -> bool:
         """After a call, keep the digest if it only opened a file lazily, or added to a cache of its own."""
-        now = self._now(instance)
+        now = self.now(instance)
         if self.is_assigned and self.is_unset:
-            self.value, self._snapshot, self.holds_objects = now, None, True
-        elif now is self.value and (self._snapshot is None or self._snapshot.has_only_grown()):
-            self._snapshot = Snapshot(now, _is_watchable) or None
+            self.value, self.snapshot, self.holds_objects = now, None, True
+        elif now is self.value and (self.snapshot is None or self.snapshot.has_only_grown()):
+            self.snapshot = Snapshot(now, _is_watchable) or None
         elif self.equals(later := self.again(instance)):  # It has moved parts that hold no data.
-            self.value, self._snapshot = now, later._snapshot
+            self.value, self.snapshot = now, later.snapshot
             return True
         else:
             return False
@@ -94,7 +94,7 @@ class WatchedValue:
         self.rows, self.expires = [], None
         return True
 
-    def _now(self, instance: object) -> Any:
+    def now(self, instance: object) -> Any:
         try:
             return instance if self.read is None else self.read(instance)
         except Exception:
@@ -103,9 +103,9 @@ class WatchedValue:
     def _take_digest(self, inspect: Inspect) -> None:
         started = time.monotonic()
         snapshot = Snapshot(self.value, _is_watchable)  # First, so that an edit during the hashing shows.
-        self.contents, self._attributes = inspect(self.value, self.by_key), attributes(self.value)
+        self.contents = inspect(self.value, self.by_key)
         self.texts = list(dict.fromkeys(snapshot.texts + self.contents.files))
-        self._snapshot, self.rows, self.holds_objects = (
+        self.snapshot, self.rows, self.holds_objects = (
             snapshot or None,
             snapshot.rows,
             snapshot.holds_objects,

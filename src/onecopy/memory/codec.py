@@ -2,8 +2,8 @@
 
     8 bytes: where the pickle starts | padding | raw data, each on a 32-byte boundary | pickle
 
-The pickle calls `_array`, `_tensor` and `_image` by name, so their names and arguments are part of the
-stored format. Torch and Pillow are imported only to rebuild a tensor or an image.
+The pickle calls `_array`, `_tensor`, `_image` and `_frames` by name, so their names and arguments are part of
+the stored format. Torch and Pillow are imported only to rebuild a tensor or an image.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import pickle
 import struct
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
@@ -156,6 +157,8 @@ class _Pickler(pickle.Pickler):
                 return _tensor, (*arguments, (type(value), value.requires_grad, vars(value)))
             return _tensor, arguments
         if is_image(value):
+            if (file := _file_of_frames(value)) is not None:
+                return _frames, (np.frombuffer(file, np.uint8), value.tell())
             data = value.tobytes()
             palette = value.palette and (value.getpalette(value.palette.mode), value.palette.mode)
             return _image, (_PAYLOAD, self._place(data), value.mode, value.size, palette, value.info)
@@ -166,6 +169,29 @@ class _Pickler(pickle.Pickler):
         self.parts += [data, bytes(padding)]
         self.offset += len(data) + padding
         return offset
+
+
+def _file_of_frames(image: Any) -> bytes | None:
+    """Return the file behind an image with several frames, unless that is closed or the image has been edited."""
+    with suppress(AttributeError, OSError, ValueError):
+        if image.format and image.is_animated:
+            stream = image.fp or image._fp  # Pillow keeps it there between frames.
+            position = stream.tell()
+            stream.seek(0)
+            file: bytes = stream.read()
+            stream.seek(position)
+            if image.tile or _frames(file, image.tell()).tobytes() == image.tobytes():
+                return file
+    return None
+
+
+@pickled_by_stored_name
+def _frames(file: Buffer, frame: int) -> Image.Image:
+    from PIL import Image
+
+    image = Image.open(io.BytesIO(file))  # type: ignore[arg-type]
+    image.seek(frame)
+    return image
 
 
 @pickled_by_stored_name

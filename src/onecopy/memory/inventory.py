@@ -45,6 +45,7 @@ class CacheEntry:
     kept: bool
     in_ram: bool
     in_use: bool  # true also where the users are hidden in another container
+    job: str = ""  # whose it is; empty if it is the machine's
     pids: set[int] = field(default_factory=set)
     parts: set[Inode] = field(
         default_factory=set
@@ -53,7 +54,7 @@ class CacheEntry:
 
     def to_json(self) -> dict[str, object]:
         fields = ("name", "kind", "total", "cached", "nbytes", "path", "kept", "in_ram", "in_use")
-        return {name: getattr(self, name) for name in (*fields, "form", "sample_bytes")} | {
+        return {name: getattr(self, name) for name in (*fields, "form", "sample_bytes", "job")} | {
             "pids": sorted(self.pids)
         }
 
@@ -121,10 +122,10 @@ def names_a_segment(target: str) -> bool:
 def _describe(fd: int, target: str) -> CacheEntry:
     status = os.fstat(fd)
     total = cached = sample_bytes = None
-    form = part_of = ""
+    form = part_of = job = ""
     try:
         identity = header.read_identity(fd, target)
-        name, kind, form = identity.name, identity.kind, identity.form
+        name, kind, form, job = identity.name, identity.kind, identity.form, identity.job
         body_bytes = status.st_size - identity.body_offset
         if identity.keyed:
             slots = np.frombuffer(os.pread(fd, 8 * len(Slot), header.HEADER_BYTES), np.uint64).tolist()
@@ -135,7 +136,7 @@ def _describe(fd: int, target: str) -> CacheEntry:
             total, cached = identity.slots, _count_cached(fd, identity.slots)
         elif kind == header.SLOTS_KIND:
             part_of = identity.evidence
-        sample_bytes = max(body_bytes, 0) // cached if cached else None
+        sample_bytes = min(max(body_bytes, 0), status.st_blocks * 512) // cached if cached else None
     except StorageError:
         name, kind = os.path.basename(target), "unreadable"
     return CacheEntry(
@@ -145,6 +146,7 @@ def _describe(fd: int, target: str) -> CacheEntry:
         cached=cached,
         sample_bytes=sample_bytes,
         form=form,
+        job=job,
         part_of=part_of,
         nbytes=status.st_blocks * 512,
         inode=(status.st_dev, status.st_ino),

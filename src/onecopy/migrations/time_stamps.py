@@ -47,19 +47,10 @@ def upgrade(store: KeyedStore, *, for_list: bool) -> None:
 def replace_all(store: KeyedStore) -> None:
     """Give each record its file's stamp, or remove it if the file is newer. One that is away must wait."""
     for key, stored, real in _real_stamps(store):
-        if real != _UNSEEN:
-            store.log.lock.call(_replace, store, key, stored, real)
-
-
-def _replace(store: KeyedStore, key: bytes, stored: int, real: int) -> None:
-    low, high = KEY.unpack(key)
-    place, stamp, word = store.index.find(low, high)
-    if word <= REMOVED or stamp != stored:  # The file has been read again meanwhile.
-        return
-    if real == _CHANGED:
-        store._remove(key, word)
-    else:
-        store.index.write(place, low, high, real, word)
+        if real == _CHANGED and store.stamp(key) == stored:  # Unless it has been read again meanwhile.
+            store.remove(key)
+        elif real > _UNSEEN:
+            store.restamp(key, stored, real)
 
 
 def _real_stamps(store: KeyedStore) -> Iterator[tuple[bytes, int, int]]:

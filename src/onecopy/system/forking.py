@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import math
 import os
 import signal
 import stat
@@ -13,6 +14,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing import util
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
@@ -29,6 +31,8 @@ _POLL_SECONDS = 0.25
 _MOST_LOSSES = 3
 _PR_SET_PDEATHSIG = 1
 
+is_child = False  # whether this process is such a child
+
 
 @dataclass(frozen=True)
 class Lost:
@@ -41,7 +45,9 @@ class NeedsParent:
     """Stands for the result of a call that may only have failed because it ran in a fork."""
 
 
-def map_in_child(function: Callable[[T], R], items: Sequence[T]) -> list[R | Lost | NeedsParent]:
+def map_in_child(
+    function: Callable[[T], R], items: Sequence[T], *, most_seconds: float = math.inf
+) -> list[R | Lost | NeedsParent]:
     """Call a function for each item, in one forked child. After a crash or a hang, another takes over."""
     results: list[R | Lost | NeedsParent] = []
     for _ in range(_MOST_LOSSES):
@@ -53,7 +59,7 @@ def map_in_child(function: Callable[[T], R], items: Sequence[T]) -> list[R | Los
             return results + [NeedsParent()] * (len(items) - len(results))
         try:
             while len(results) < len(items) and child.is_usable:
-                results.append(child.receive())
+                results.append(child.receive(most_seconds))
         finally:
             child.end()
     return results + results[-1:] * (len(items) - len(results))
@@ -74,8 +80,9 @@ class _Child(Generic[T, R]):
             if not self._pid:
                 _serve(function, items, sender)
 
-    def receive(self) -> R | Lost | NeedsParent:
-        ticks, busy_at, unlocked_at = None, time.monotonic(), time.monotonic()
+    def receive(self, most_seconds: float) -> R | Lost | NeedsParent:
+        ticks = None
+        started = busy_at = unlocked_at = time.monotonic()
         while not self._answers.poll(_POLL_SECONDS):
             now, (state, used) = time.monotonic(), self._status()
             if state == "Z":  # Another process holds the pipe open.
@@ -87,8 +94,8 @@ class _Child(Generic[T, R]):
             if now - unlocked_at > DEADLOCK_SECONDS:  # It waits for a thread that the fork left behind.
                 self.is_usable = False
                 return NeedsParent()
-            if now - busy_at > HANG_SECONDS:
-                return self._lose(f"hung for {HANG_SECONDS:.0f} s")
+            if now - busy_at > HANG_SECONDS or now - started > most_seconds:
+                return self._lose(f"hung for {min(HANG_SECONDS, most_seconds):.0f} s")
         try:
             return self._answers.recv()  # type: ignore[no-any-return]
         except (EOFError, OSError):
@@ -131,6 +138,8 @@ class _Child(Generic[T, R]):
 
 
 def _serve(function: Callable[[T], R], items: Sequence[T], sender: Connection) -> NoReturn:
+    global is_child
+    is_child = True
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         gc.freeze()  # The parent's garbage may own temporary files, or memory on a GPU.
@@ -138,6 +147,7 @@ def _serve(function: Callable[[T], R], items: Sequence[T], sender: Connection) -
             torch.set_num_threads(1)  # OpenMP's threads did not come along.
         unshare_positions()
         _drop_connections()
+        util._run_after_forkers()  # type: ignore[attr-defined]  # A Manager's proxies then connect anew.
         for item in items:
             try:
                 sender.send(function(item))

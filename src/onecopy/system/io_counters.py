@@ -1,8 +1,10 @@
 """How much the calling thread has read and written, through any file and any library."""
 
+import threading
 from typing import NamedTuple
 
-OWN_BYTES = 256  # Reading the counters adds less than this to them.
+_MOST_BYTES = 256
+_own = threading.local()  # what reading the counters has added to them
 
 
 class BytesMoved(NamedTuple):
@@ -11,10 +13,12 @@ class BytesMoved(NamedTuple):
 
 
 def bytes_moved() -> BytesMoved:
-    """Both are 0 under a kernel that does not count."""
+    """Only differences mean anything. Under a kernel that does not count, both are always 0."""
     try:
         with open("/proc/thread-self/io", "rb", buffering=0) as counters:
-            words = counters.read(OWN_BYTES).split()
-        return BytesMoved(int(words[1]), int(words[3]))
+            text = counters.read(_MOST_BYTES)
+        words, own = text.split(), getattr(_own, "read", 0)
+        _own.read = own + len(text)
+        return BytesMoved(int(words[1]) and int(words[1]) - own, int(words[3]))
     except (OSError, IndexError):
         return BytesMoved(0, 0)

@@ -3,12 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from onecopy.system.cgroups import is_frozen
 
 WORKER_NAME = "pt_data_worker"  # of the processes of DataLoader and of ours, in `ps` and `onecopy top`
 _PF_EXITING = 0x4
+
+
+@cache
+def boot_id() -> str:
+    """Return what tells this machine from others, and this boot from earlier ones."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def own_pids() -> Iterator[int]:

@@ -1,31 +1,29 @@
-"""Noticing that code draws random numbers.
+"""Noticing that code draws random numbers, by the state of the generators that it can reach.
 
 `DrawWatch` only looks, and suits every miss on any thread. `GeneratorWatch` also puts the global generators
-back, which suits our own work in the user's thread.
+back, which suits our own work in the user's thread. What neither sees is left to the checks of hits.
 """
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import os
 import random
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
-from types import FrameType
-from typing import Generic, NamedTuple, TypeVar
-
-import numpy as np
+from types import FunctionType
+from typing import Any, Generic, TypeVar
 
 from onecopy.identity.draws.generators import (
     Generator,
     PrivateGenerators,
-    bit_generator_of,
     get_state,
     global_generators,
+    is_generator_type,
+    names_in,
     set_state,
 )
 
@@ -43,105 +41,54 @@ os.register_at_fork(after_in_child=_rewinding.clear)
 class Watched(Generic[T]):
     """A call's result, and whether it may be stored."""
 
-    __slots__ = ("drew", "repeats", "result")
+    __slots__ = ("drew", "failure", "repeats", "result")
 
     def __init__(self, result: T, *, repeats: bool, drew: str | None = None) -> None:
         self.result = result
         self.repeats = repeats  # True only if the call drew nothing
         self.drew = drew  # the generator that it used; None too where another thread may have
+        self.failure: str | None = None  # of a read, which the call has hidden
 
 
 class DrawWatch:
     """Tells whether a call draws from the global generators, or from those that `holders` hold.
 
-    A generator shows that it moved, not which thread moved it. So after another thread may have drawn, calls
-    run under a profiler, which discounts what moves while this thread waits in a function that cannot draw.
+    A generator shows that it moved, not which thread moved it. So while other threads run, a global one is taken
+    to be theirs unless `may_draw`, or unless a call has been seen to draw.
     """
 
-    def __init__(self, *holders: object) -> None:
+    def __init__(self, *holders: object, may_draw: bool = True) -> None:
         self._holders = holders
+        self._may_draw = may_draw
         self._private: PrivateGenerators | None = None
-        self._is_contended = False
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), self._holders
 
     def call(self, function: Callable[..., T], /, *arguments: object, **named: object) -> Watched[T]:
         if self._private is None:
             self._private = PrivateGenerators(*self._holders)
-        had_threads, others_ns = threading.active_count() > 1, _other_threads_ns()
-        generators = self._generators(self._private)
-        tracer = _Tracer(generators)
-        is_traced = self._is_contended and had_threads and sys.getprofile() is None
-        if is_traced:
-            sys.setprofile(tracer.on_event)
-        try:
-            result = function(*arguments, **named)
-        finally:
-            if is_traced:
-                sys.setprofile(None)
-        tracer.note_moves()
+        rewind, others_ns, private = _last_rewind, _other_threads_ns(), self._private.current()
+        marks = [(each, mark(each)) for each in (*global_generators().values(), *private.values())]
+        result = function(*arguments, **named)
+        moved = [each for each, before in marks if mark(each) != before]
         # The call may have made a generator, or replaced one, and then drawn from it.
-        made = [each for key, each in self._private.current().items() if key not in generators]
-        suspects = tracer.drawn + tracer.moved + made
-        if not suspects:
-            is_hidden = tracer.rewound and (had_threads or threading.active_count() > 1)
-            self._is_contended |= is_hidden
-            return Watched(result, repeats=not is_hidden)
+        made = [each for key, each in self._private.current().items() if key not in private]
         is_alone = threading.active_count() == 1 or _other_threads_ns() - others_ns < _IDLE_THREADS_NS
-        if is_alone or tracer.drawn or made or (is_traced and not tracer.waited):
-            return Watched(result, repeats=False, drew=_name(suspects[0]))
-        self._is_contended = True
-        return Watched(result, repeats=False)
-
-    @staticmethod
-    def _generators(private: PrivateGenerators) -> dict[int, Generator]:
-        return {id(generator): generator for generator in global_generators().values()} | private.current()
+        if made or (moved and is_alone):
+            self._may_draw = True
+            return Watched(result, repeats=False, drew=_name((made or moved)[0]))
+        is_unsure = moved or (not is_alone and (_rewinding or rewind != _last_rewind))
+        is_suspect = self._may_draw or any(id(each) in private for each in moved)
+        return Watched(result, repeats=not (is_unsure and is_suspect))
 
 
-class _Tracer:
-    """Notes the generators that move, except during a call of a built-in function that cannot draw."""
-
-    def __init__(self, generators: dict[int, Generator]) -> None:
-        self._generators = list(generators.values())
-        self._rewind = _last_rewind
-        self._marks = list(map(mark, self._generators))
-        self._entered: object = None
-        self.drawn: list[Generator] = []  # by this thread for certain
-        self.moved: list[Generator] = []
-        self.waited = False  # whether another thread was seen to draw
-        self.rewound = False  # whether a rewind fell where it could undo a draw of this thread
-
-    def on_event(self, frame: FrameType, event: str, function: object) -> None:
-        if event == "c_return" and function is self._entered:
-            if _can_draw(function):
-                self.drawn += self._moves(could_draw=True)
-            elif self._moves(could_draw=False):
-                self.waited = True
-        elif event == "c_call":
-            self.note_moves()
-        self._entered = function if event == "c_call" else None
-
-    def note_moves(self) -> None:
-        self.moved += self._moves(could_draw=True)
-
-    def _moves(self, *, could_draw: bool) -> list[Generator]:
-        """Return what moved since the last look. Any rewind between the two sets of marks is noticed."""
-        rewind, self._rewind = self._rewind, _last_rewind
-        before, self._marks = self._marks, list(map(mark, self._generators))
-        if could_draw and (_rewinding or rewind != _last_rewind):
-            self.rewound = True
-        if before == self._marks:
-            return []
-        return [each for each, then, now in zip(self._generators, before, self._marks) if then != now]
-
-
-def _can_draw(function: object) -> bool:
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if isinstance(owner, random.Random | np.random.Generator | np.random.RandomState):
-        return True
-    # The built-ins that consume an iterator may call anything, with no event for it.
-    return name in ("next", "sorted", "sum", "min", "max", "extend", "fromiter") or _is_random_operator(name)
+def may_draw(functions: Iterable[FunctionType]) -> bool:
+    """Tell whether some code names a global generator, or one of torch's operators that draw from it."""
+    for function in functions:
+        for name in names_in(function.__code__):
+            value = function.__globals__.get(name)
+            is_method = callable(value) and is_generator_type(type(getattr(value, "__self__", None)))
+            if name == "random" or value is random or is_method or _is_random_operator(name):
+                return True
+    return False
 
 
 @cache
@@ -153,17 +100,15 @@ def _is_random_operator(name: str) -> bool:
 
 
 def mark(generator: Generator) -> object:
-    """Return what changes with every draw. An object's bytes are read 50 times sooner than its `getstate`."""
-    if isinstance(generator, random.Random):
-        return _own_bytes(generator), vars(generator).get("gauss_next")
-    if isinstance(generator, np.random.Generator | np.random.RandomState):
-        return _own_bytes(generator), _own_bytes(bit_generator_of(generator))
-    return generator.get_state().numpy().tobytes()
+    """Return a generator's state in a form that compares."""
+    return None if isinstance(generator, random.SystemRandom) else _comparable(get_state(generator))
 
 
-def _own_bytes(value: object) -> bytes:
-    header = object.__basicsize__  # It holds the reference count.
-    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
+def _comparable(state: Any) -> object:
+    if type(state) is dict:
+        return list(map(_comparable, state.values()))
+    array = state.numpy() if hasattr(state, "numpy") else state
+    return array.tobytes() if hasattr(array, "tobytes") else state
 
 
 def _name(generator: Generator) -> str:
@@ -172,13 +117,7 @@ def _name(generator: Generator) -> str:
 
 
 def _other_threads_ns() -> int:
-    return time.process_time_ns() - time.thread_time_ns() if threading.active_count() > 1 else 0
-
-
-class _Saved(NamedTuple):
-    generator: Generator
-    state: object
-    mark: object
+    return time.process_time_ns() - time.thread_time_ns()
 
 
 class GeneratorWatch:
@@ -193,10 +132,7 @@ class GeneratorWatch:
         return Watched(result, repeats=not self.moved, drew=" and ".join(self.moved) or None)
 
     def __enter__(self) -> GeneratorWatch:
-        self._saved = {
-            name: _Saved(generator, get_state(generator), mark(generator))
-            for name, generator in global_generators().items()
-        }
+        self._saved = {name: get_state(generator) for name, generator in global_generators().items()}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -207,14 +143,13 @@ class GeneratorWatch:
         try:
             _rewinding.add(threading.get_ident())
             for name in self.moved:
-                set_state(self._saved[name].generator, self._saved[name].state)
+                set_state(global_generators()[name], self._saved[name])
         finally:
             _last_rewind = next(_rewind_numbers)
             _rewinding.discard(threading.get_ident())
 
     def moved_so_far(self) -> list[str]:
-        for name, generator in global_generators().items():
-            if name not in self._saved:  # torch was imported inside the context.
-                fresh = type(generator)().manual_seed(generator.initial_seed())  # type: ignore[union-attr, call-arg]
-                self._saved[name] = _Saved(generator, get_state(fresh), mark(fresh))
-        return [name for name, saved in self._saved.items() if mark(saved.generator) != saved.mark]
+        generators: dict[str, Any] = global_generators()
+        for name in generators.keys() - self._saved.keys():  # torch was imported inside the context.
+            self._saved[name] = get_state(type(generators[name])().manual_seed(generators[name].initial_seed()))
+        return [name for name, each in generators.items() if mark(each) != _comparable(self._saved[name])]

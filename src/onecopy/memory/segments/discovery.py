@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from dataclasses import replace
 from onecopy.errors import StorageError
 from onecopy.memory import libc
 from onecopy.memory.segments import header
@@ -57,7 +58,18 @@ def announce(folder_fd: int, identity: Identity, memfd: int) -> int:
     locks.hold_shared(fd, _first_byte(identity.stem) + os.getpid(), 1 + memfd)
     if identity.lacks_some_probes:  # Those who have them all would look for another name.
         locks.hold_shared(fd, _first_byte(identity.key))
+    if identity.call:
+        locks.hold_shared(fd, _byte_of_equals(identity))
     return fd
+
+
+def has_equal(folder_fd: int, identity: Identity) -> bool:
+    """Tell whether any job holds a memfd with what `identity` describes."""
+    return locks.held_byte(folder_fd, _byte_of_equals(identity)) is not None
+
+
+def _byte_of_equals(identity: Identity) -> int:
+    return _first_byte(replace(identity, call="any").stem)
 
 
 def announced(folder_fd: int, identity: Identity) -> Hint | None:

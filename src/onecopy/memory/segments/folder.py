@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
+from dataclasses import replace
 from onecopy.errors import StorageError, warn
 from onecopy.memory.libc import closing_fd
 from onecopy.memory.segments import header
@@ -132,7 +133,7 @@ class Folder(NamedTuple):
             pause = 50 * (time.monotonic() - started) if len(names) > _MANY_FILES else 0
             _next_sweep[self.path] = started + pause
 
-    def find(self, identity: Identity, *, keep: bool) -> int | None:
+    def find(self, identity: Identity, *, keep: bool, only_kept: bool = False) -> int | None:
         """Join the users of a file that matches. Call it behind the gate."""
         self.sweep()
         key, probes, unsure = identity.key, identity.probes, identity.lacks_some_probes
@@ -143,11 +144,16 @@ class Folder(NamedTuple):
             if seen is None or unsure or seen.probes == probes or None in seen.probes
         )
         for is_live, name in names:
-            if (fd := self._join(name, identity)) is not None:
+            if not (is_live and only_kept) and (fd := self._join(name, identity)) is not None:
                 if keep and is_live:
                     self._keep(name, identity)
                 return fd
         return None
+
+    def has_equal(self, identity: Identity) -> bool:
+        """Tell whether any job's file holds what `identity` describes."""
+        headers = (seen or self._read_header(name) for name, seen in self._headers(identity.key).items())
+        return any(held and identity.matches(replace(held, call=identity.call)) for held in headers)
 
     def create(self, identity: Identity, *, keep: bool) -> int:
         """Make an empty segment file. Call it behind the gate."""
@@ -182,7 +188,9 @@ class Folder(NamedTuple):
         joined = False
         try:
             # The lock comes second: a passer-by's would keep the last user from removing the file.
-            if identity.matches(header.read_identity(fd, repr(os.path.join(self.path, name)))):
+            if identity.matches(held := header.read_identity(fd, repr(os.path.join(self.path, name)))):
+                if identity.files and not held.files:  # An earlier release has kept it.
+                    header.write_files(fd, identity.files)
                 if not in_use(fd):
                     header.reset_state(fd)
                 # It fails only while the file is being removed.

@@ -21,6 +21,8 @@ _MAGIC = b"ONECOPY\0"
 _PREFIX = struct.Struct("<8sIIQ")  # magic, format version, the description's length and checksum
 # The evidence lies outside the description, so that one small write adds it to a file.
 _EVIDENCE_OFFSET, _EVIDENCE_BYTES = 48, 16
+_FILES_OFFSET = 24  # and likewise the stamp of the named files
+_SEATS = 1024  # bytes at the header's end: one for each rank, which it sets when it joins a job's segment
 _NAME_CHARACTERS, _FORM_CHARACTERS = 1024, 160
 # The body starts on a boundary that every page size divides.
 _BODY_ALIGNMENT = 65536
@@ -42,6 +44,16 @@ class State(IntEnum):
     CLIPPED = 10  # someone has warned of an image with more than 8 bits a pixel
     UNSTORED = 11  # someone has warned of a result that is not stored
     STAMPS_CHECKED = 12  # someone has looked whether a store of images needs a migration
+    DROPS = 13  # how often all records have been dropped. From `MOST_DROPS` on, nothing is stored.
+    DEAD_END = 14  # the offset up to which the body holds only dropped records
+    REMOVALS = 15  # how often outdated entries have left a keyed store; in a listing, how many it has seen
+    HIT = 16  # someone has read a record back
+    LOAD_MS = 17  # how long the slowest of the processes' first loads took, rounded up
+    UNTIDY = 18  # a load has left something open, or changed
+    UNCHECKED = 19  # someone has warned of a check that could not load
+
+
+MOST_DROPS = 2
 
 
 def is_first(state: memoryview, flag: State) -> bool:
@@ -73,6 +85,9 @@ class Identity:
     form: str = ""  # how samples are stored, for `onecopy ls`; never compared
     keyed: bool = False  # whether the slots hold a keyed store's index
     note: str = ""  # what its maker leaves for later users; never compared
+    files: int = 0  # a digest of the sizes and times of the files that the settings name. 0 matches any.
+    call: str = ""  # the call in one job that the segment belongs to; empty if it belongs to the machine
+    job: str = ""  # names that job for people; never compared
     format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     def __post_init__(self) -> None:
@@ -83,7 +98,7 @@ class Identity:
     @property
     def stem(self) -> str:
         """The name of a new segment. No other format has it, so other releases do not wait for it."""
-        rest = json.dumps([self.probes, self.evidence, FORMAT_VERSION])
+        rest = json.dumps([self.probes, self.evidence, FORMAT_VERSION, *filter(None, [self.files, self.call])])
         return f"{self.key}-{xxh3_64_hexdigest(rest.encode())}"
 
     @property
@@ -98,6 +113,8 @@ class Identity:
     def matches(self, other: Identity) -> bool:
         if _certain_facts(self) != _certain_facts(other):
             return False
+        if self.files and other.files and self.files != other.files:
+            return False
         verdicts = [ours == theirs for ours, theirs in zip(self.probes, other.probes) if ours and theirs]
         return all(verdicts) if verdicts else self.probes == other.probes
 
@@ -109,7 +126,7 @@ class Identity:
 
 
 def _certain_facts(identity: Identity) -> tuple[object, ...]:
-    return identity.key, identity.evidence, identity.slots, identity.keyed, len(identity.probes)
+    return identity.key, identity.evidence, identity.call, identity.slots, identity.keyed, len(identity.probes)
 
 
 def inode_digest(inode: tuple[int, int]) -> str:
@@ -124,7 +141,10 @@ def initialize(fd: int, identity: Identity) -> None:
         os.ftruncate(fd, identity.body_offset)
     fields = asdict(identity)
     write_evidence(fd, fields.pop("evidence"))
+    write_files(fd, fields.pop("files"))
     version = fields.pop("format_version")
+    if not identity.call:
+        del fields["call"], fields["job"]
     description = json.dumps(fields).encode()
     os.pwrite(fd, description, _DESCRIPTION_OFFSET)
     os.pwrite(fd, _PREFIX.pack(_MAGIC, version, len(description), xxh3_64_intdigest(description)), 0)
@@ -132,6 +152,16 @@ def initialize(fd: int, identity: Identity) -> None:
 
 def write_evidence(fd: int, evidence: str) -> None:
     os.pwrite(fd, int(evidence or "0", 16).to_bytes(_EVIDENCE_BYTES, "big"), _EVIDENCE_OFFSET)
+
+
+def write_files(fd: int, files: int) -> None:
+    os.pwrite(fd, files.to_bytes(8, "little"), _FILES_OFFSET)
+
+
+def take_seat(fd: int, rank: int) -> bool:
+    """Note that a rank has joined a segment, and tell whether none with that number had."""
+    offset = HEADER_BYTES - _SEATS + rank % _SEATS
+    return os.pread(fd, 1, offset) == b"\0" and os.pwrite(fd, b"\1", offset) == 1
 
 
 def read_identity(fd: int, where: str) -> Identity:
@@ -152,12 +182,15 @@ def read_identity(fd: int, where: str) -> Identity:
     try:
         fields = json.loads(description)
         identity = Identity(
-            **fields, evidence=evidence.hex() if any(evidence) else "", format_version=version
+            **fields,
+            evidence=evidence.hex() if any(evidence) else "",
+            files=int.from_bytes(data[_FILES_OFFSET : _FILES_OFFSET + 8], "little"),
+            format_version=version,
         )
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise DamagedError(f"{where} has a damaged header") from error
     texts = identity.kind, identity.name, identity.key, identity.version, identity.lineage, identity.form
-    sound = {*map(type, texts)} == {str} and identity.key.isascii() and type(identity.slots) is int
+    sound = {*map(type, [*texts, identity.call, identity.job])} == {str} and identity.key.isascii() and type(identity.slots) is int
     if not sound or identity.slots < 0:
         raise DamagedError(f"{where} has a damaged header")
     if os.fstat(fd).st_size < identity.body_offset:

@@ -106,7 +106,12 @@ class Blob:
     @classmethod
     def obtain(cls, identity: Identity, placement: Placement, build: Build) -> Blob:
         """Return the machine's blob for `identity`. One process builds it, while the others wait."""
-        return cls._complete(Segment.open(replace(identity, slots=_SLOTS), placement, or_in_ram=True), build)
+        return cls.in_segment(Segment.open(cls.identity(identity), placement, or_in_ram=True), build)
+
+    @staticmethod
+    def identity(identity: Identity) -> Identity:
+        """Return what the segment of such a blob has."""
+        return replace(identity, slots=_SLOTS)
 
     @staticmethod
     def exists(identity: Identity, placement: Placement) -> bool:
@@ -123,7 +128,7 @@ class Blob:
             key = xxh3_128(f"{identity.key} {attempt}".encode()).hexdigest()
             segment = Segment.open(replace(identity, key=key, slots=_SLOTS), placement, or_in_ram=True)
             if not segment.map_front()[1][_END]:
-                return cls._complete(segment, build)
+                return cls.in_segment(segment, build)
             segment.close()
             attempt += 1
 
@@ -135,7 +140,7 @@ class Blob:
             segment = Segment(discovery.create(identity), replace(placement, keep=False))
         else:
             segment = Segment.open(identity, replace(placement, keep=False), or_in_ram=True)
-        draft = cls._complete(segment, build)
+        draft = cls.in_segment(segment, build)
         with closing(draft.segment):
             return draft.publish(kind, name, placement)
 
@@ -155,7 +160,8 @@ class Blob:
         return Blob.obtain(Identity(kind, name, key), placement, copy)
 
     @classmethod
-    def _complete(cls, segment: Segment, build: Build) -> Blob:
+    def in_segment(cls, segment: Segment, build: Build) -> Blob:
+        """Take over a segment, and build its blob unless another process has."""
         slots, locked = None, False
         try:
             state, slots = segment.map_front()

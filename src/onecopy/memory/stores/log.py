@@ -7,13 +7,16 @@
 3. Readers take no lock. They reach a record's bytes through the offset in its word, and that dependency
    orders the two reads on every processor.
 4. What an earlier run left in a file is unproven until a reader has matched it to its checksum.
+5. The room of dropped records is given back only while nobody is `viewing`. Who copies a record instead makes
+   sure afterwards that it has not been dropped meanwhile.
 """
 
 from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +25,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from onecopy.errors import SampleError, warn
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.segments.header import State, is_first
-from onecopy.memory.segments.segment import WRITE_BYTE, Segment
+from onecopy.memory.segments.header import MOST_DROPS, State, is_first
+from onecopy.memory.segments.segment import VIEWERS_BYTE, WRITE_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.quota import Quota
 
@@ -143,8 +146,39 @@ class RecordLog:
             self.quota.give_up(-(-self.segment.size() // UNIT) * UNIT + size)
         return offset
 
+    def drop(self, forget: Callable[[], None], drops: int) -> bool:
+        """Drop all records, unless there have been so many `drops` already. `forget` empties the index."""
+
+        def under_lock() -> bool:
+            if self._state[State.DROPS] >= drops:
+                return False
+            self._state[State.DROPS] = drops
+            forget()
+            self._state[State.DEAD_END], self._state[State.FULL] = self.segment.size(), 0
+            return True
+
+        return self.lock.call(under_lock)
+
+    def reclaim(self) -> None:
+        """Give back the room of the dropped records, unless someone may be looking at them."""
+        if end := self._state[State.DEAD_END]:
+            with closing(self.segment.lock(VIEWERS_BYTE)) as lock:
+                if lock.acquire(wait=False):
+                    self.segment.punch(self.segment.identity.body_offset, end - self.segment.identity.body_offset)
+
+    @contextmanager
+    def viewing(self) -> Iterator[None]:
+        """Keep all that `view` and `locate` return meanwhile as it is, even if it is dropped."""
+        with closing(self.segment.lock(VIEWERS_BYTE, shared=True)) as lock:
+            lock.acquire()
+            yield
+        if self.segment.fd >= 0:
+            self.reclaim()
+
     def warn_full(self, contents: Callable[[], str]) -> None:
         """Say that the store is full, once for all the processes that use it."""
+        if self._state[State.DROPS] >= MOST_DROPS:
+            return
         if not self._state[State.WARNED] and self.lock.call(is_first, self._state, State.WARNED):
             cause, remedy = self.quota.cause_and_remedy()
             warn(

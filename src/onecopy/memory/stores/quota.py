@@ -8,7 +8,7 @@
 import math
 from collections.abc import Callable
 
-from onecopy.memory.segments.header import State
+from onecopy.memory.segments.header import MOST_DROPS, State
 from onecopy.memory.segments.segment import Segment
 
 _LEAST_GRANT_BYTES, _MOST_GRANT_BYTES = 128 << 10, 4 << 20
@@ -28,11 +28,11 @@ class Quota:
 
     @property
     def spent(self) -> bool:
-        return self._at_max_bytes or bool(self._state[State.FULL])
+        return self._at_max_bytes or bool(self._state[State.FULL]) or self._state[State.DROPS] >= MOST_DROPS
 
     def covers(self, start: int, end: int) -> bool:
         """Tell whether the body may grow from one offset to another."""
-        if end - self._freed() > self._own_end:
+        if end > self._own_end and end - self._freed() > self._own_end:
             return False
         if end > self._state[State.GRANTED]:
             # A user who names a size has thought about the rest of the job, so less is held back.

@@ -7,7 +7,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +50,7 @@ class RecordStore:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.state, self._slots = segment.map_front()
-        self._log = RecordLog(segment, self.state)
+        self._log = RecordLog(segment, self.state, partial(_dropped_bytes, segment, self.state))
         self._salt = xxh3_64_intdigest(segment.identity.key.encode())
         if not self.state[State.CHECKED] and (lost := self._log.lock.call(self._distrust_earlier_run)):
             self._log.report_damage(f"is cut short or has a damaged index, and has lost {lost:,} samples")
@@ -103,7 +106,12 @@ class RecordStore:
 
     @property
     def nbytes(self) -> int:
-        return self.segment.size() - self.segment.identity.body_offset
+        return self.segment.size() - self.segment.identity.body_offset - _dropped_bytes(self.segment, self.state)
+
+    @property
+    def verdicts(self) -> memoryview:
+        """The state words in which checks count their drops."""
+        return self.state
 
     @property
     def full(self) -> bool:
@@ -114,7 +122,8 @@ class RecordStore:
         word = self._slots[index]
         if word <= FAILED and (word := self._look_up(index)) <= FAILED:
             return None
-        return self._payload(self._log.read(word), index, word)
+        record = self._log.read(word)
+        return self._payload(record, index, word) if self._slots[index] == word else self.read(index)
 
     def view(self, index: int) -> Bytes | None:
         """Return a payload in place. Writing to it is a segfault, so it must never reach a user."""
@@ -140,6 +149,16 @@ class RecordStore:
         ):
             return True
         return self._refuse(index)
+
+    def drop(self, drops: int) -> bool:
+        """Forget every payload, and count that as drop number `drops`. Returns False if another process has."""
+        is_first = self._log.drop(lambda: self._words().fill(EMPTY), drops)
+        self._log.reclaim()
+        return is_first
+
+    def viewing(self) -> AbstractContextManager[None]:
+        """Enter this to use `view` or `locate` on a store that may be dropped."""
+        return self._log.viewing()
 
     def mark_failed(self, index: int, *, discard: bool = False) -> None:
         """Count a sample as failed. With `discard`, forget a record that turned out to be useless."""
@@ -257,6 +276,16 @@ class RecordStore:
                     block[:] = np.where(inside, words | UNPROVEN, EMPTY)
         self.state[State.CHECKED] = 1
         return lost
+
+
+def _dropped_bytes(segment: Segment, state: memoryview) -> int:
+    """Those of an earlier run show as a hole at the start of the body."""
+    body = segment.identity.body_offset
+    try:
+        first_data = os.lseek(segment.descriptor(), body, os.SEEK_DATA)
+    except OSError:  # No data follows.
+        first_data = segment.size()
+    return max(first_data, state[State.DEAD_END]) - body
 
 
 def _are_unproven(words: Words) -> NDArray[np.bool_]:

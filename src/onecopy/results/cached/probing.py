@@ -43,7 +43,9 @@ from onecopy.results.cached.split.step_lists import Arguments
 from onecopy.results.cached.summaries import Summary, digests_by_path, geometry_beside_first
 from onecopy.results.images import ResultImages
 from onecopy.samples import Path, Source
-from onecopy.system.io_counters import OWN_BYTES, bytes_moved
+from onecopy.system.io_counters import bytes_moved
+
+_LEAST_FILE_BYTES = 128
 
 
 @dataclass
@@ -160,7 +162,7 @@ class Prober:
         with GeneratorWatch():
             record, before = as_stored(record), bytes_moved().read
             sample = split.finish(record)
-        reads_files = bytes_moved().read - before > OWN_BYTES
+        reads_files = bytes_moved().read - before > _LEAST_FILE_BYTES
         if not split.point.is_random and (
             type(sample) is Replay or fingerprint(as_stored(sample)) != self._samples[index].digest
         ):

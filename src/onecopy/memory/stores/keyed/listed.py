@@ -9,10 +9,12 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from onecopy.memory.libc import Buffer, Bytes
@@ -27,6 +29,7 @@ from onecopy.memory.stores.records import RecordStore
 
 _BLOCK_SLOTS = 1 << 18
 _SLOW_SEARCH_SECONDS = 0.2
+_REMOVALS = int(State.REMOVALS)
 
 
 class Entries(Protocol):
@@ -37,6 +40,9 @@ class Entries(Protocol):
 
     def stamps(self, slots: Integers) -> Words:
         """Return the stamps that the rows' entries should have. 0 accepts any."""
+
+    def stamps_now(self, slots: Integers) -> tuple[Words, Words]:
+        """Look at the files again. Return their stamps, and those that earlier releases would give them."""
 
     def note(self, slot: int) -> bytes:
         """Return what is stored beside a row's payload, for `KeyedStore.notes`."""
@@ -96,6 +102,40 @@ class ListedStore(RecordStore):
             self.keyed.remove(self._key(index), word)
         super().mark_failed(index, discard=discard)
 
+    @property
+    def verdicts(self) -> memoryview:
+        return self.keyed.state
+
+    def drop(self, drops: int) -> bool:
+        is_first = self.keyed.drop(drops)
+        self.follow_removals()
+        if self._is_only_listing:
+            self._log.reclaim()
+        return is_first
+
+    def viewing(self) -> AbstractContextManager[None]:
+        return self._log.viewing() if self._is_only_listing else nullcontext()
+
+    @property
+    def _is_only_listing(self) -> bool:
+        """Otherwise the slots of another may lead to dropped records, whose room must therefore stay."""
+        return bool(self.keyed.segment.identity.call)
+
+    def remove(self, keys: list[bytes]) -> None:
+        """Remove outdated entries. Each listing sees that in its next `follow_removals`."""
+        for key in keys:
+            self.keyed.remove(key)
+        if keys:
+            self._log.lock.call(self._count_removal)
+
+    def follow_removals(self) -> None:
+        if (removals := self.keyed.state[_REMOVALS]) != self.state[_REMOVALS]:
+            self.recheck()
+            self.state[_REMOVALS] = removals
+
+    def _count_removal(self) -> None:
+        self.keyed.state[_REMOVALS] += 1
+
     def recheck(self) -> None:
         """Empty the slots, so that each row's stamp is compared with its entry's again."""
         for start in range(0, len(self), _BLOCK_SLOTS):
@@ -126,8 +166,7 @@ class ListedStore(RecordStore):
         _, stored, word = self.keyed.index.find(*KEY.unpack(key))
         if word <= REMOVED:
             return EMPTY
-        stamp = int(self.entries.stamps(np.array([index]))[0])
-        if stamp not in (0, stored):
+        if not self._are_current(np.array([index]), np.array([stored], np.uint64))[0]:
             return EMPTY
         self._slots[index] = word
         return word
@@ -158,9 +197,19 @@ class ListedStore(RecordStore):
         if not (present := words != EMPTY).any():
             return
         slots, stored, words = slots[present], stored[present], words[present]
-        stamps = self.entries.stamps(slots)
-        current = (stamps == 0) | (stamps == stored)
+        current = self._are_current(slots, stored)
         self._words()[slots[current]] = words[current]
+
+    def _are_current(self, slots: Integers, stored: Words) -> NDArray[np.bool_]:
+        """An entry may be newer than the listing, or have the stamp of an earlier release, which is replaced."""
+        stamps = self.entries.stamps(slots)
+        current: NDArray[np.bool_] = (stamps == 0) | (stamps == stored)
+        if len(others := np.flatnonzero(~current)):
+            now, earlier = self.entries.stamps_now(slots[others])
+            current[others] = (stored[others] == now) | (stored[others] == earlier)
+            for at in np.flatnonzero((stored[others] == earlier) & (earlier != now)).tolist():
+                self.keyed.restamp(self._key(int(slots[others[at]])), int(earlier[at]), int(now[at]))
+        return current
 
     def _prove(self, record: Bytes, index: int, word: int) -> bool:
         return self.keyed.prove(record, self._key(index), word)

@@ -4,16 +4,18 @@
    of what was read, such as a file's size and time. A new stamp replaces the entry.
 2. Readers take no lock. Writers append a record and then set its cell, under the write lock.
 3. A replaced record stays where it is for as long as anyone has the store open, so its word can be kept.
+   Only a store in which nobody keeps words may `purge` records, or give back the room of dropped ones.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import Identity, State
@@ -22,11 +24,12 @@ from onecopy.memory.segments.segment import READERS_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores import log
 from onecopy.memory.stores.keyed import upkeep
-from onecopy.memory.stores.keyed.index import KEY, REMOVED, SLOTS, CellTable, KeyIndex, Slot
-from onecopy.memory.stores.log import EMPTY, HEAD, HEAD_BYTES, UNPROVEN, RecordLog
+from onecopy.memory.stores.keyed.index import KEY, LOW, REMOVED, SLOTS, CellTable, KeyIndex, Slot
+from onecopy.memory.stores.log import EMPTY, HEAD, HEAD_BYTES, UNPROVEN, RecordLog, Words
 from onecopy.system import locks
 
 _ZEROS_BYTES = 1 << 20
+_REMOVALS = int(State.REMOVALS)
 
 
 class KeyedStore:
@@ -44,10 +47,15 @@ class KeyedStore:
         self.index = KeyIndex(segment, slots)
         self.log = RecordLog(segment, state, lambda: slots[Slot.FREED_BYTES])
 
+    @staticmethod
+    def identity(identity: Identity) -> Identity:
+        """Return what the segment of such a store has."""
+        return replace(identity, slots=SLOTS, keyed=True)
+
     @classmethod
     def open(cls, identity: Identity, placement: Placement) -> KeyedStore:
         while True:
-            store = cls(Segment.open(replace(identity, slots=SLOTS, keyed=True), placement))
+            store = cls(Segment.open(cls.identity(identity), placement))
             if not store.state[State.REPLACED] or os.fstat(store.segment.fd).st_nlink:
                 return store
             store.close()  # A compacted copy has taken this file's place.
@@ -55,7 +63,7 @@ class KeyedStore:
     @classmethod
     def find(cls, identity: Identity, placement: Placement) -> KeyedStore | None:
         """Like `open`, but create none."""
-        segment = Segment.find(replace(identity, slots=SLOTS, keyed=True), placement)
+        segment = Segment.find(cls.identity(identity), placement)
         if segment is None:
             return None
         with closing(segment):
@@ -102,10 +110,14 @@ class KeyedStore:
     def get(self, key: bytes, stamp: int = 0) -> Bytes | None:
         """Return a copy of a key's payload."""
         low, high = KEY.unpack(key)
+        removals = self.state[_REMOVALS]
         _, stored, word = self.index.find(low, high)
         if word <= REMOVED or (stamp and stamp != stored):
             return None
-        if (record := self.log.read(word)) is not None:
+        record = self.log.read(word)
+        if self.state[_REMOVALS] != removals:  # Its room may have been given back meanwhile.
+            return self.get(key, stamp)
+        if record is not None:
             tag, length, _, _, second_tag = HEAD.unpack_from(record)  # type: ignore[arg-type]
             if self.prove(record, key, word) if word & UNPROVEN else tag == low and second_tag == high:
                 return record[HEAD_BYTES : HEAD_BYTES + length]
@@ -127,13 +139,56 @@ class KeyedStore:
         """Remove a key's entry: only if it is still the record `word`, where that is given."""
         self.log.lock.call(self._remove, key, word)
 
-    def notes(self) -> Iterator[tuple[bytes, int, bytes]]:
+    def restamp(self, key: bytes, old: int, new: int) -> bool:
+        """Give an entry another stamp, if it has the old one."""
+
+        def under_lock() -> bool:
+            low, high = KEY.unpack(key)
+            place, stamp, word = self.index.find(low, high)
+            return word > REMOVED and stamp in (old, new) and self.index.write(place, low, high, new, word)
+
+        return self.stamp(key) in (old, new) and self.log.lock.call(under_lock)
+
+    def drop(self, drops: int) -> bool:
+        """Remove every entry, and count that as drop number `drops`. Returns False if another process has."""
+
+        def forget() -> None:
+            slots = self.index.slots
+            self.index.clear()
+            slots[Slot.ENTRIES] = slots[Slot.USED_CELLS] = 0
+            slots[Slot.FREED_BYTES] = self.segment.size() - self.segment.identity.body_offset
+            self.state[State.REMOVALS] += 1
+
+        return self.log.drop(forget, drops)
+
+    def purge(self, note: bytes) -> int:
+        """Remove the entries with a note, give back their room, and return their number."""
+        keys = [key for key, _, held in self.notes() if held == note]
+        words = np.array([self.log.lock.call(self._remove, key, None) for key in keys], np.uint64)
+        offsets, sizes = log.extents(np.sort(words[words != EMPTY]))
+
+        def give_back() -> None:
+            self.state[State.REMOVALS] += 1
+            self.index.slots[Slot.FREED_BYTES] += int(sizes.sum())
+            self.state[State.FULL] = 0
+
+        if len(offsets):
+            self.log.lock.call(give_back)
+            firsts = np.flatnonzero(offsets != np.append(-1, offsets + sizes)[:-1])  # of runs of neighbours
+            for offset, size in zip(offsets[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()):
+                self.segment.punch(offset, size)
+        return len(keys)
+
+    def notes(
+        self, among: Callable[[Words], NDArray[np.bool_]] | None = None
+    ) -> Iterator[tuple[bytes, int, bytes]]:
         """Yield each entry's key, stamp and note. The order is that of the keys, and so as good as random.
 
-        A note is not matched to its record's checksum.
+        `among` chooses entries by the low halves of their keys. A note is not matched to its checksum.
         """
         for cells in self.index.entries():
-            for low, check, stamp, word in map(np.ndarray.tolist, cells):
+            chosen = cells if among is None else cells[among(cells[:, LOW])]
+            for low, check, stamp, word in map(np.ndarray.tolist, chosen):
                 yield KEY.pack(low, check ^ stamp ^ word >> 1), stamp, self.log.read_note(word)
 
     def prove(self, record: Bytes, key: bytes, word: int) -> bool:
@@ -170,12 +225,15 @@ class KeyedStore:
         self.state[State.STORED] += 1
         return word
 
-    def _remove(self, key: bytes, word: int | None) -> None:
+    def _remove(self, key: bytes, word: int | None) -> int:
+        """Return the word of what was removed, or EMPTY."""
         low, high = KEY.unpack(key)
         place, _, found = self.index.find(low, high)
-        if found > REMOVED and (word is None or word | UNPROVEN == found | UNPROVEN):
-            self.index.write(place, low, high, 0, REMOVED)
-            self.index.slots[Slot.ENTRIES] = max(0, self.index.slots[Slot.ENTRIES] - 1)
+        if found <= REMOVED or (word is not None and word | UNPROVEN != found | UNPROVEN):
+            return EMPTY
+        self.index.write(place, low, high, 0, REMOVED)
+        self.index.slots[Slot.ENTRIES] = max(0, self.index.slots[Slot.ENTRIES] - 1)
+        return found
 
     def _grow(self) -> bool:
         """Move the entries to a new table. Returns False if there is no room for one."""

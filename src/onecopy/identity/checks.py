@@ -1,0 +1,195 @@
+"""Loading a hit again, since no analysis sees a clock, a Manager, OpenCV's generator or a database.
+
+1. The first hit of each process and pass is checked. After that at most 1 in 1,000 is, within 1% of the time.
+2. A difference drops all that is stored. After a second one, nothing is stored any more.
+3. A check runs in a forked child, so that nothing which it opens reaches a later worker. Where loads have been
+   seen to leave nothing behind, a thread is quicker. Either can be given up if it hangs.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as WaitedInVain
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
+
+from onecopy.errors import warn
+from onecopy.identity import passes
+from onecopy.identity.hashing import fingerprint
+from onecopy.memory.segments.header import MOST_DROPS, State, is_first
+from onecopy.system import forking
+
+HITS_PER_CHECK = 1000
+PATIENCE_SECONDS = 10.0  # or so many times a first load, if that is longer
+_TIME_SHARE = 0.01
+_MOST_FIRST_HITS = 16  # in a pass, where one call has made many caches
+
+Load = Callable[[], object]  # It returns what a hit would give, and raises if it cannot tell.
+
+
+class _Answer(NamedTuple):
+    digest: str = ""
+    fault: str = ""  # why there is none
+    is_untidy: bool = False
+
+
+class Checks:
+    """Decides which hits of one call's caches this process checks, and checks them."""
+
+    def __init__(self, *, are_on: bool = True) -> None:
+        self._are_on = are_on
+        self._turn = object()
+        self._checked: set[Hashable] = set()  # the caches that have had a first hit in this turn
+        self._hits = 0
+        self._not_before = 0.0
+        self._has_differed = False
+        self._loader_pid = 0  # this process's, once it has had a miss
+        passes.notice_data_loaders()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _checks, (self._are_on,)
+
+    def is_due(self, cache: Hashable, hits: int = 1) -> bool:
+        """Count hits of a cache, and tell whether to `confirm` one."""
+        self._hits += hits
+        if self._turn is not passes.turn:
+            self._turn, self._checked, self._hits = passes.turn, set(), 0
+        if cache not in self._checked:
+            self._checked.add(cache)
+            if len(self._checked) <= _MOST_FIRST_HITS or self._has_differed:
+                return True
+        return self._hits >= HITS_PER_CHECK and time.monotonic() >= self._not_before
+
+    def repeat(self, cache: Hashable, state: memoryview) -> None:
+        """Take a cache's next hit for the first of a pass, unless that needs a child too soon after the last."""
+        if not state[State.UNTIDY] or time.monotonic() >= self._not_before:
+            self._checked.discard(cache)
+
+    def loading(self, state: memoryview) -> AbstractContextManager[None]:
+        """Enter this for each miss. The first of a process shows whether loads leave anything behind."""
+        if self._loader_pid == os.getpid() or not self._are_on:
+            return nullcontext()
+        self._loader_pid = os.getpid()
+        return _noting_traces(state)
+
+    def confirm(
+        self, what: str, read: Load, load: Load, state: memoryview, drop: Callable[[int], bool]
+    ) -> bool:
+        """Tell whether a hit may be served. `read` gives it, and raises `LookupError` if it is gone."""
+        state[State.HIT], self._hits = 1, 0
+        if not self._are_on or forking.is_child:
+            return True
+        started, drops = time.monotonic(), state[State.DROPS]  # First, or one difference could count twice.
+        passes.notice_data_loaders()
+        try:
+            stored = fingerprint(read())
+        except LookupError:
+            return False
+        answers = []
+        for answer in self._answers(load, state):
+            answers.append(answer)
+            if answer.digest == stored:
+                break
+        self._not_before = time.monotonic() + (time.monotonic() - started) / _TIME_SHARE
+        if answers[-1].digest == stored:
+            return True
+        if not any(answer.digest for answer in answers):
+            if is_first(state, State.UNCHECKED):
+                warn(f"{what} is served unchecked, since loading it again {answers[0].fault}.")
+            return True
+        self._checked, self._has_differed = set(), True
+        if drop(drops + 1):
+            _warn_of_difference(what, is_last=drops + 1 >= MOST_DROPS)
+        return False
+
+    def _answers(self, load: Load, state: memoryview) -> Iterator[_Answer]:
+        """Load in one way and then, if asked, in the other.
+
+        A thread lacks its caller's modes, such as autocast. A child lacks the GPU and the connections, and
+        adds floats on one thread.
+        """
+        seconds = PATIENCE_SECONDS * max(1.0, state[State.LOAD_MS] / 1000)
+        is_tidy = state[State.LOAD_MS] and not state[State.UNTIDY]
+        may_load_here = self._loader_pid == os.getpid() or passes.is_worker()
+        for way in [_on_thread, _in_child] if is_tidy else [_in_child, _on_thread][: 1 + may_load_here]:
+            answer = way(load, seconds)
+            if answer.is_untidy:
+                state[State.UNTIDY] = 1
+            elif answer.digest and not state[State.LOAD_MS]:
+                state[State.LOAD_MS] = 1
+            yield answer
+            if answer.fault.startswith("hung"):
+                return
+
+
+def _checks(are_on: bool) -> Checks:
+    return Checks(are_on=are_on)
+
+
+def _traces() -> tuple[int, int]:
+    """Count this process's open files and threads."""
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+
+@contextmanager
+def _noting_traces(state: memoryview) -> Iterator[None]:
+    before, started = _traces(), time.monotonic()
+    try:
+        yield
+    finally:
+        if any(now > then for now, then in zip(_traces(), before)):
+            state[State.UNTIDY] = 1
+    state[State.LOAD_MS] = max(state[State.LOAD_MS], math.ceil(1000 * (time.monotonic() - started)))
+
+
+def _answer(load: Load) -> _Answer:
+    try:
+        return _Answer(fingerprint(load()))
+    except Exception as error:
+        return _Answer(fault=f"failed ({type(error).__name__}: {error!s:.200})")
+
+
+def _on_thread(load: Load, seconds: float) -> _Answer:
+    answer: Future[_Answer] = Future()
+    run = contextvars.copy_context().run
+    thread = threading.Thread(target=lambda: answer.set_result(run(_answer, load)), name="onecopy-check")
+    thread.daemon = True
+    try:
+        thread.start()
+        answer.result(seconds)
+    except WaitedInVain:
+        return _Answer(fault=f"hung for {seconds:.0f} s", is_untidy=True)
+    except RuntimeError as error:  # Python is shutting down, or no thread is left.
+        return _Answer(fault=f"could not start ({error})")
+    thread.join()
+    return answer.result()
+
+
+def _in_child(load: Load, seconds: float) -> _Answer:
+    def run(_: None) -> _Answer:
+        before = _traces()
+        return _answer(load)._replace(is_untidy=any(now > then for now, then in zip(_traces(), before)))
+
+    (answer,) = forking.map_in_child(run, [None], most_seconds=seconds)
+    if isinstance(answer, _Answer):
+        return answer
+    return _Answer(fault=answer.reason if isinstance(answer, forking.Lost) else "does not work in a forked child")
+
+
+def _warn_of_difference(what: str, *, is_last: bool) -> None:
+    if is_last:
+        warn(
+            f"{what} differs from what was stored, for the second time, so that code now runs as written at "
+            "every read. To keep the speed, cache only what reads the files, with onecopy.memoize."
+        )
+    else:
+        warn(
+            f"{what} was loaded again and differs from what was stored, so all stored results are dropped. A "
+            "file has changed, or the code reads a clock, a seed, a database or another hidden state."
+        )

@@ -1,0 +1,240 @@
+"""Which files a process on this machine has rewritten, told by inotify and so with no look at the storage.
+
+1. A process and its workers share one inotify instance, since a user may have only 128. Whoever finds events
+   there notes them in memory that they share too: a time for each of many cells, which paths hash to.
+2. A folder's watch is added once, and entered in a journal behind the cells.
+3. A change to a folder or link on the way to a file outdates everything, the watches included.
+4. A deleted file is no change. What cannot be watched has always changed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import io
+import marshal
+import multiprocessing
+import os
+import struct
+import termios
+import time
+import weakref
+from contextlib import suppress
+from multiprocessing import context, reduction
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onecopy.errors import warn
+from onecopy.identity.files import path_digest
+from onecopy.memory import libc
+from onecopy.system import locks
+
+_CELLS = 1 << 16
+_BUSY, _ALL, _LATEST, _BLIND, _JOURNAL_END = range(5)  # the first words; the cells follow
+_FIRST_CELL = 8
+_FLAGS_OFFSET = 8 * (_FIRST_CELL + _CELLS)  # a byte for each cell: whether it may be on the way to a file
+_JOURNAL_OFFSET = _FLAGS_OFFSET + _CELLS
+
+_EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
+_WRITTEN, _APPEARED, _OVERFLOW, _MASK_ADD = 0x2 | 0x8, 0x80 | 0x100, 0x4000, 0x2000_0000
+_NO_BYTES = bytes(4)
+_MOST_LINKS = 40
+_MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+_CAUSES = {
+    errno.ENOSPC: "no inotify watches are left (sysctl fs.inotify.max_user_watches)",
+    errno.EMFILE: "no inotify instances are left (sysctl fs.inotify.max_user_instances)",
+}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_current: weakref.ref[FileChanges] | None = None
+
+
+class _Folder(NamedTuple):
+    path: str  # as it was spelled
+    real: str
+    watch: int  # -1 if the folder is not there
+    since: int  # on the monotonic clock, as all times here. 0 if it cannot be watched.
+    has_files: bool  # False if it only lies on the way to some
+
+
+class FileChanges:
+    """Use `file_changes`."""
+
+    def __init__(self, events: int, memory: int) -> None:
+        """Take over two descriptors. `events` is minus the error's number if there is no inotify."""
+        self._events, self._memory = events, memory
+        weakref.finalize(self, lambda: [os.close(fd) for fd in (events, memory) if fd >= 0]).atexit = False
+        mapped = libc.map_file(memory, 0, _JOURNAL_OFFSET, "write")
+        self._words, self._flags = mapped[:_FLAGS_OFFSET].data.cast("Q"), mapped[_FLAGS_OFFSET:].data
+        self._lock = locks.FileLock(lambda: locks.reopen(memory), 0, name="the list of changed files")
+        self._folders: dict[str, _Folder] = {}
+        self._by_watch: dict[int, _Folder] = {}
+        self._journal_read = 0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return file_changes, ()
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether some folder cannot be watched."""
+        return bool(self._words[_BLIND])
+
+    @property
+    def all_changed_at(self) -> int:
+        return self._words[_ALL]
+
+    def poll(self) -> int:
+        """Take note of all that has happened so far, and return the time of the latest change."""
+        words = self._words
+        if self._events >= 0 and (fcntl.ioctl(self._events, termios.FIONREAD, _NO_BYTES) != _NO_BYTES or words[_BUSY]):
+            self._lock.call(self._drain)
+        return words[_LATEST]
+
+    def watch(self, path: str, *, is_link: bool = False) -> None:
+        """Watch the folder of an absolute path and, for a link, its target. Call it before the file is read."""
+        self._watch(path.rpartition("/")[0], has_files=True)
+        for _ in range(_MOST_LINKS if is_link else 0):
+            folder, _, name = path.rpartition("/")
+            self._flags[_cell(f"{self._watch(folder, has_files=True).real}/{name}")] = 1
+            try:
+                path = os.path.join(folder or "/", os.readlink(path))
+            except OSError:
+                break
+
+    def is_unchanged(self, path: str, since: int) -> bool:
+        """Tell whether a file has been watched since some time, and not changed up to the last `poll`."""
+        spelled, _, name = path.rpartition("/")
+        folder, all_changed = self._folders.get(spelled), self._words[_ALL]
+        if folder is None or folder.since <= all_changed or not folder.has_files:
+            self._read_journal()
+            folder = self._folders.get(spelled)
+        if folder is None or not (folder.has_files and all_changed < folder.since <= since):
+            return False
+        return self._words[_LATEST] < since or self._words[_FIRST_CELL + _cell(f"{folder.real}/{name}")] < since
+
+    def may_have_changed(self, digests: NDArray[np.uint64], since: int) -> NDArray[np.bool_]:
+        """Do the opposite for many watched files, given by the low halves of their real paths' digests."""
+        times = np.asarray(self._words[_FIRST_CELL:])[digests % np.uint64(_CELLS)]
+        return np.asarray((times >= since) | (self._words[_ALL] >= since) | self.is_blind)
+
+    def _watch(self, path: str, *, has_files: bool = False, links: int = 0) -> _Folder:
+        """`path` is that of a folder, and "" for the root."""
+        for _ in range(2):
+            known = self._folders.get(path)
+            if known and known.has_files >= has_files and (known.since > self._words[_ALL] or not known.since):
+                return known
+            self._read_journal()
+        real = ""
+        if path:
+            above, _, name = path.rpartition("/")
+            real = f"{self._watch(above, links=links).real}/{name}"
+            self._flags[_cell(real)] = 1
+            with suppress(OSError):
+                target = os.path.join(above or "/", os.readlink(path)).rstrip("/")
+                real = self._watch(target, links=links + 1).real if links < _MOST_LINKS else real
+            real = os.path.normpath(real).rstrip("/")
+        self._lock.call(self._add, path, real, has_files)
+        return self._folders[path]
+
+    def _add(self, path: str, real: str, has_files: bool) -> None:
+        mask = _MASK_ADD | _APPEARED | _WRITTEN * has_files
+        watch = _libc.inotify_add_watch(self._events, path.encode("utf-8", "surrogateescape") or b"/", mask)
+        error = -self._events if self._events < 0 else ctypes.get_errno() if watch < 0 else 0
+        # A folder on the way may be one that the user can enter but not list.
+        is_blind = error and error not in _MISSING and (has_files or error != errno.EACCES)
+        data = marshal.dumps((path, real, watch, 0 if is_blind else time.monotonic_ns(), has_files))
+        end = self._words[_JOURNAL_END]
+        self._words[_JOURNAL_END] = end + os.pwrite(self._memory, data, _JOURNAL_OFFSET + end)
+        self._read_journal()
+        if is_blind and not self._words[_BLIND]:
+            self._words[_BLIND] = 1
+            warn(
+                f"cannot watch {path or '/'!r} for changes: {_CAUSES.get(error, os.strerror(error))}. Files are "
+                "looked at again instead, which is slower."
+            )
+
+    def _read_journal(self) -> None:
+        with self._lock.threads:
+            start, end = self._journal_read, self._words[_JOURNAL_END]
+            entries = io.BytesIO(os.pread(self._memory, end - start, _JOURNAL_OFFSET + start) if end > start else b"")
+            while entries.tell() < end - start:
+                folder = _Folder(*marshal.load(entries))
+                self._folders[folder.path] = folder
+                if folder.has_files or folder.watch not in self._by_watch:
+                    self._by_watch[folder.watch] = folder
+            self._journal_read = end
+
+    def _drain(self) -> None:
+        words = self._words
+        is_lost, words[_BUSY] = words[_BUSY], 1  # Someone was killed between reading events and noting them.
+        self._read_journal()
+        data = b""
+        with suppress(BlockingIOError):
+            data = os.read(self._events, 1 << 22)
+        now, offset = time.monotonic_ns(), 0
+        while offset < len(data):
+            watch, mask, _, length = _EVENT.unpack_from(data, offset)
+            offset += _EVENT.size + length
+            is_lost |= mask & _OVERFLOW
+            if length and (folder := self._by_watch.get(watch)):
+                cell = _cell(f"{folder.real}/" + os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
+                is_lost |= self._flags[cell]
+                if folder.has_files:
+                    words[_FIRST_CELL + cell] = words[_LATEST] = now
+        if is_lost:
+            words[_ALL] = words[_LATEST] = now
+        words[_BUSY] = 0
+
+
+def file_changes() -> FileChanges:
+    """Return this process's watch. Hold on to it, and ask for it before workers are started."""
+    changes = _current and _current()
+    if changes is None:
+        memory = libc.memfd_create("changed files")
+        os.ftruncate(memory, _JOURNAL_OFFSET)
+        events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        changes = _make_current(events if events >= 0 else -ctypes.get_errno(), memory)
+    return changes
+
+
+def _cell(path: str) -> int:
+    return int.from_bytes(path_digest(path)[:8], "little") % _CELLS
+
+
+def _make_current(events: int, memory: int) -> FileChanges:
+    global _current
+    changes = FileChanges(events, memory)
+    _current = weakref.ref(changes)
+    # Each child of multiprocessing gets a copy of this table, even one that gets no cache in its arguments.
+    multiprocessing.current_process()._config["onecopy"] = _ForChildren()  # type: ignore[attr-defined]
+    return changes
+
+
+class _ForChildren:
+    def __init__(self, inherited: FileChanges | None = None) -> None:
+        self._inherited = inherited
+
+    def __reduce__(self) -> tuple[object, ...]:
+        changes = _current and _current()
+        return (_ForChildren, (changes,)) if changes else (tuple, ())
+
+
+def _send(changes: FileChanges) -> tuple[Any, ...]:
+    if context.get_spawning_popen() is None:
+        return changes.__reduce__()
+    events = changes._events
+    return _receive, (events if events < 0 else reduction.DupFd(events), reduction.DupFd(changes._memory))
+
+
+def _receive(*passed: Any) -> FileChanges:
+    events, memory = (each if type(each) is int else each.detach() for each in passed)
+    for fd in events, memory:
+        if fd >= 0:
+            os.set_inheritable(fd, False)
+    return _make_current(events, memory)
+
+
+reduction.ForkingPickler.register(FileChanges, _send)

@@ -1,0 +1,171 @@
+"""Which launch this process is a rank of, told without a collective.
+
+A mistake must cost a copy, never a sample. So in doubt a process is a job of its own, and a launch's name is
+never trusted alone: see the seats in scope.py.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+from onecopy.identity.passes import is_worker
+from onecopy.system.processes import stat_fields
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK")
+_RENDEZVOUS_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+# A launcher's name, the variable with the rank, and those that name the launch.
+_LAUNCHERS = (
+    ("MPI", "PMIX_RANK", ("PMIX_NAMESPACE",)),
+    ("MPI", "OMPI_COMM_WORLD_RANK", ("OMPI_MCA_ess_base_jobid",)),
+    ("Slurm", "SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
+    ("MPI", "PMI_RANK", ()),
+    ("MPI", "OMPI_COMM_WORLD_RANK", ()),
+)
+_MOST_LOCAL_RANKS = 64
+
+_inherited_group: object = None  # Its connection to the store is the parent's.
+
+
+class Job(NamedTuple):
+    token: str  # the same in all of its ranks
+    label: str  # for `onecopy ls`
+    rank: int | None  # None where any number of processes may join
+
+
+def jobs() -> list[Job]:
+    """Return what this process may be a rank of, the surest first. Ranks need not all know the same yet."""
+    if name := os.environ.get("ONECOPY_JOB"):
+        return [Job(f"named {name}", name[:100], None)]
+    if is_worker() or is_importing_parent():
+        return [job_of_process(os.getppid())]
+    found = [job for job in (_of_group(), _of_rendezvous() or _of_launcher(), _of_spawn()) if job]
+    return found or [job_of_process(os.getpid())]
+
+
+def job_of_process(pid: int) -> Job:
+    return Job(f"process {pid} {_start_of(pid)}", f"PID {pid}", None)
+
+
+def is_importing_parent() -> bool:
+    """Tell whether this is a spawned child that runs the top of its parent's modules again."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
+def forerunners() -> list[int]:
+    """Return the processes whose calls this one repeats, and which have therefore made them already."""
+    with suppress(psutil.Error):
+        parent = psutil.Process(os.getppid())
+        if is_worker() or is_importing_parent():
+            is_server = any("multiprocessing.forkserver" in word for word in parent.cmdline())
+            return [parent.pid, parent.ppid()] if is_server else [parent.pid]
+        # Lightning's rank 0 starts the others as copies of itself, and gives them no RANK.
+        is_copy = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in psutil.Process().environ()
+        script = os.path.basename(sys.argv[0]).removesuffix(".py")
+        if is_copy and _of_rendezvous() and any(script in word for word in parent.cmdline()):
+            return [parent.pid]
+    return []
+
+
+def group_store() -> tuple[Any, int] | None:
+    """Return the store of this process's own group, and its rank there, if there are other ranks."""
+    if (group := _default_group()) is None or group is _inherited_group or group.size() < 2 or is_worker():
+        return None
+    from onecopy.system.torch_internals import process_group_store
+
+    return process_group_store(group), group.rank()
+
+
+def _default_group() -> Any:
+    dist = sys.modules.get("torch.distributed")
+    return dist.group.WORLD if dist and hasattr(dist, "group") and dist.is_initialized() else None
+
+
+def _of_group() -> Job | None:
+    with suppress(RuntimeError):  # The rank that serves the store has ended.
+        if found := group_store():
+            token = found[0].compare_set("onecopy/job", "", os.urandom(16).hex()).decode()
+            launch = _of_rendezvous() or _of_launcher()
+            return Job(f"group {token}", launch.label if launch else f"process group {token[:6]}", found[1])
+    return None
+
+
+def _of_rendezvous() -> Job | None:
+    """torchrun, Accelerate, Lightning, Ray Train, and ranks that are started by hand."""
+    address, port, *run = (os.environ.get(name) for name in _RENDEZVOUS_VARIABLES)
+    rank, local, node = (_number(name) for name in _RANK_VARIABLES)
+    if local is not None and rank is None:
+        rank = local + _MOST_LOCAL_RANKS * (node or 0)
+    if not (address and port) or rank is None or _is_child_of_rank(*_RENDEZVOUS_VARIABLES, *_RANK_VARIABLES):
+        return None
+    return Job(f"rendezvous {address} {port} {run}", f"ranks at {address}:{port}", rank)
+
+
+def _of_launcher() -> Job | None:
+    for launcher, variable, names in _LAUNCHERS:
+        launch = [os.environ.get(name, "") for name in names]
+        if (rank := _number(variable)) is not None and all(launch):
+            if _is_child_of_rank(variable, *names):
+                return None
+            if not launch:  # The launcher's own process then stands for it.
+                wrappers = list(_ancestors_with(variable))
+                starter = job_of_process(wrappers[-1].ppid() if wrappers else os.getppid())
+                return Job(f"{launcher} {starter.token}", f"{launcher}, {starter.label}", rank)
+            return Job(f"{launcher} {launch}", f"{launcher} {'.'.join(launch)}", rank)
+    return None
+
+
+def _of_spawn() -> Job | None:
+    """`torch.multiprocessing.spawn` numbers its processes in a row, and gives each its rank."""
+    process: Any = multiprocessing.current_process()
+    target, parent = getattr(process, "_target", None), multiprocessing.parent_process()
+    if getattr(target, "__module__", None) != "torch.multiprocessing.spawn" or not (parent and parent.pid):
+        return None
+    starter, rank = job_of_process(parent.pid), process._args[1]
+    return Job(f"spawn {starter.token} {process._identity[-1] - rank}", f"ranks of {starter.label}", rank)
+
+
+def _is_child_of_rank(*variables: str) -> bool:
+    """Tell whether some variables were meant for a Python program above this one, and not for a shell."""
+    for ancestor in _ancestors_with(*variables):
+        with suppress(psutil.Error):
+            if os.path.basename(ancestor.exe()).startswith("python"):
+                return True
+    return False
+
+
+def _ancestors_with(*variables: str) -> Iterator[psutil.Process]:
+    """Yield the parent, its parent and so on, as long as each was started with our values of some variables."""
+    with suppress(psutil.Error):
+        ancestor = psutil.Process().parent()
+        while ancestor and (theirs := ancestor.environ()):
+            if any(theirs.get(name) != os.environ.get(name) for name in variables):
+                return
+            yield ancestor
+            ancestor = ancestor.parent()
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
+
+
+def _start_of(pid: int) -> str:
+    """Return what tells a process from another with its number, before it or in another container."""
+    with suppress(OSError):
+        return f"{stat_fields(f'/proc/{pid}')[19].decode()} {os.readlink('/proc/self/ns/pid')}"
+    return ""
+
+
+def _after_fork() -> None:
+    global _inherited_group
+    _inherited_group = _default_group()
+
+
+os.register_at_fork(after_in_child=_after_fork)

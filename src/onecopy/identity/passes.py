@@ -1,0 +1,114 @@
+"""When a pass over a dataset begins, which is when caches look for changes that are costly to see.
+
+A `DataLoader` tells its dataset nothing, and forks its workers before it reads a sample. So once a cache exists,
+two of its functions are wrapped: the one that starts a pass, and the one that starts it in a worker.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from onecopy.attributes import instance_dict, package_of
+from onecopy.identity.definitions import is_users
+
+# Each is compared by identity. Workers that are forked as a pass begins keep its `current`, since their parent
+# has just looked for changes.
+current = object()  # another for each pass
+turn = object()  # another for each pass and process
+in_worker = 0  # how many passes have reached this process, if it is a worker
+
+listeners: list[Callable[[list[Any]], None]] = []  # Each gets the datasets of a pass.
+
+_is_starting = _has_wrapped = False
+
+
+def is_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return hasattr(data, "get_worker_info") and data.get_worker_info() is not None  # type: ignore[union-attr]
+
+
+@contextmanager
+def starting(dataset: object) -> Iterator[None]:
+    """Begin a pass. Its workers are to be started inside this context."""
+    global current, turn, _is_starting
+    current, turn = object(), object()
+    _tell(dataset)
+    _is_starting = True
+    try:
+        yield
+    finally:
+        _is_starting = False
+
+
+def reach_worker(dataset: object) -> None:
+    """Call this in a worker as each pass reaches it, after `worker_init_fn`."""
+    global current, turn, in_worker, _is_starting
+    if not _is_starting:
+        current, turn = object(), object()
+    in_worker, _is_starting = in_worker + 1, False
+    _tell(dataset)
+
+
+def notice_data_loaders() -> None:
+    """Have each `DataLoader` announce its passes, if torch has been imported."""
+    global _has_wrapped
+    data: Any = sys.modules.get("torch.utils.data")
+    if _has_wrapped or not hasattr(data, "DataLoader"):
+        return
+    _has_wrapped = True
+    from onecopy.system.torch_internals import dataset_kinds
+
+    start, make_fetcher = data.DataLoader.__iter__, dataset_kinds.create_fetcher
+
+    @wraps(start)
+    def __iter__(loader: Any) -> Any:
+        with starting(loader.dataset):
+            return start(loader)
+
+    @wraps(make_fetcher)
+    def create_fetcher(kind: object, dataset: object, *arguments: object, **named: object) -> Any:
+        if is_worker():
+            reach_worker(dataset)
+        elif not _is_starting:  # A subclass starts its passes in its own way.
+            with starting(dataset):
+                pass
+        return make_fetcher(kind, dataset, *arguments, **named)
+
+    data.DataLoader.__iter__ = __iter__
+    dataset_kinds.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+
+
+def _tell(root: object) -> None:
+    """Call `_begin_pass_` on our datasets within another. One that lies hidden notices at its next read."""
+    pending, seen = [root], {}
+    while pending:
+        if id(dataset := pending.pop()) in seen:
+            continue
+        seen[id(dataset)] = dataset
+        if begin := getattr(type(dataset), "_begin_pass_", None):
+            begin(dataset)
+        for value in list(instance_dict(dataset).values()):
+            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            if _is_dataset(type(next(iter(items), None))):
+                pending += [item for item in items if _is_dataset(type(item))]
+    for listener in listeners:
+        listener(list(seen.values()))
+
+
+def _is_dataset(kind: type) -> bool:
+    if not hasattr(kind, "__getitem__") or issubclass(kind, dict | list | tuple):
+        return False
+    return is_users(kind) or any((package_of(base), base.__name__) == ("torch", "Dataset") for base in kind.__mro__)
+
+
+def _after_fork() -> None:
+    global current, turn, in_worker
+    current, turn, in_worker = current if _is_starting else object(), object(), 0
+
+
+os.register_at_fork(after_in_child=_after_fork)
