@@ -25,7 +25,7 @@ from onecopy.identity.arguments import Parameters, plain
 from onecopy.identity.dependencies import UNBOUND, Dependencies
 from onecopy.identity.draws.watching import Watched
 from onecopy.identity.files import Look, NamedFile, could_be_path, links_among, named_by, working_directory
-from onecopy.identity.guard import FirstWarning
+from onecopy.identity.guard import FirstWarning, moved_among
 from onecopy.identity.hashing import UnstableValueError
 from onecopy.memory import codec
 from onecopy.memory.stores.keyed import KeyedStore
@@ -228,13 +228,12 @@ class CallCache:
         context = miss.context
         if miss.written_bytes is not None:
             self._find_logs(miss)
-        objection = context.guard.objection(watched, miss.instance, links_among(context.files | miss.files))
+        changed = context.changed_by_call(miss.instance)
         context.gather()
         opaque = next((each.opaque for each in (context, *miss.address[2].values()) if each.opaque), None)
-        kind, subject = objection or (None, "")
-        if kind == "drew":
+        if watched.drew:
             self._warn(
-                f"it draws from {subject}. Memoize only the part that reads, or pass allow_random=True to "
+                f"it draws from {watched.drew}. Memoize only the part that reads, or pass allow_random=True to "
                 "freeze one draw."
             )
         elif opaque:
@@ -242,14 +241,16 @@ class CallCache:
                 f"it reads {opaque}, and nothing tells one of those from another. Pass a path instead, and "
                 "open it inside the function."
             )
-        elif kind == "changed":
-            self._warn(f"it changes {subject}, which it also reads. Pass that as an argument instead.")
-        elif kind == "may have drawn":
-            self.doubts += 1
-        elif kind == "moved":
-            self.stamps.ask(subject)
+        elif changed:
+            self._warn(f"it changes {changed}, which it also reads. Pass that as an argument instead.")
+        elif not watched.repeats:
+            self.doubts += not watched.failure
+        elif moved := moved_among(links_among(context.files | miss.files)):
+            self.stamps.ask(moved)
             self._forget(id(miss.instance))
-        return not objection and not opaque
+        else:
+            return True
+        return False
 
     def _find_logs(self, miss: _Miss) -> None:
         """Take a file that this thread has made longer for a log, which has no bearing on results."""

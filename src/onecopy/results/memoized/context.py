@@ -11,7 +11,6 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from onecopy.identity.arguments import plain
 from onecopy.identity.dependencies import Dependencies
-from onecopy.identity.draws.unseeded import watch_for
 from onecopy.identity.evidence import opaque_among
 from onecopy.identity.files import NOTHING, Look, NamedFile, could_be_path, named_by, working_directory
 from onecopy.identity.guard import Guard
@@ -31,8 +30,8 @@ class Context:
         self._is_relative = not all(map(os.path.isabs, self._texts))
         self.gather()
         self.opaque = opaque_among(self._values)
-        draws = watch_for(found.functions, *(value.value for value in self._values), *found.functions)
-        self.guard = Guard(None if allow_random else draws.call, self._values)
+        holders = [*(value.value for value in self._values), *found.functions]
+        self.guard = Guard(found.functions, holders, allow_random=allow_random)
         self.has_run = False  # whether a call has shown which of the files it writes
         self.files: dict[str, NamedFile] = {}
         self.key, self.stamp = b"", 0
@@ -74,6 +73,11 @@ class Context:
                 except (LookupError, TypeError, OverflowError):
                     pass
         return found
+
+    def changed_by_call(self, instance: object) -> str | None:
+        """After a call, name a value that has changed in a way that could bear on results."""
+        changed = (each for each in self._values if not each.is_intact(instance))
+        return next((each.label for each in changed if not each.accept_own_change(instance)), None)
 
     def gather(self) -> None:
         """Take note of the tables anew, since a call may have changed one."""

@@ -13,6 +13,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from onecopy.errors import RandomSourceError, StorageError, UnsupportedError, wa
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.evidence import warn_of_no_sharing
 from onecopy.identity.files import links_among
-from onecopy.identity.guard import Guard
+from onecopy.identity.guard import moved_among
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import Identity
@@ -113,23 +114,23 @@ class Once:
             )
 
         def build(writer: BlobWriter) -> bytes:
-            guard = Guard(None if self._allow_random else GeneratorWatch().call)
-            watched = guard.run(lambda: write_result(writer, run(), identity.name, definitions))
-            objection = guard.objection(watched, places=links_among(key.files))
-            if objection and objection.kind == "moved":
+            draws = GeneratorWatch()
+            with nullcontext() if self._allow_random else draws:
+                root = write_result(writer, run(), identity.name, definitions)
+            if moved := moved_among(links_among(key.files)):
                 raise StorageError(
-                    f"{objection.subject!r} led elsewhere by the time that {identity.name} ended, so nothing "
+                    f"{moved!r} led elsewhere by the time that {identity.name} ended, so nothing "
                     "tells which files it read.",
                     remedy="Call it again, or give it the real path.",
                 )
-            if objection:
+            if draws.moved:
                 raise RandomSourceError(
-                    f"{identity.name} draws random numbers ({objection.subject} moved), so once would give "
+                    f"{identity.name} draws random numbers ({' and '.join(draws.moved)} moved), so once would give "
                     "every process and every later call the same draw.",
                     remedy="Use a generator of its own with a seed as an argument, such as "
                     "random.Random(seed), or pass allow_random=True.",
                 )
-            return watched.result  # type: ignore[no-any-return]
+            return root
 
         def open_blob() -> Blob:
             if old := self._kept_by_earlier_release(key, arguments, placement):
