@@ -82,6 +82,10 @@ class FileTable:
         infos = map_io(local_info, locations) if self._by_spelling else self.root.storage.stat_many(locations)
         return np.fromiter((info.stamp for info in infos), np.uint64, len(slots))
 
+    def stamps_now(self, slots: Indices) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+        stamps = self.stamps(slots)
+        return stamps, stamps
+
     def note(self, slot: int) -> bytes:
         """Return what finds a record's file again without this table: nothing, if that takes credentials."""
         location = self.location(slot)

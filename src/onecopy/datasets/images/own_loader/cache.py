@@ -12,7 +12,6 @@ from onecopy.datasets.images.options import FileLoader, ImageOptions
 from onecopy.datasets.images.own_loader.probes import knows_loader
 from onecopy.errors import UnsupportedError, warn
 from onecopy.identity.dependencies import Dependencies
-from onecopy.identity.draws.unseeded import watch_for
 from onecopy.identity.evidence import unhashed
 from onecopy.identity.guard import Guard
 from onecopy.memory import codec
@@ -41,7 +40,7 @@ class CustomLoaderCache(ImageCache):
         self._may_store = not isinstance(store, ListedStore) or knows_loader(
             store.keyed.segment.identity.note
         )
-        self._guard = Guard(watch_for(Dependencies(loader, inspect_value=unhashed).functions, loader).call)
+        self._guard = Guard(Dependencies(loader, inspect_value=unhashed).functions, [loader], allow_random=False)
 
     def decode(self, slot: int, payload: Bytes) -> object:
         return super().decode(slot, payload) if self.image_store.store == "jpeg" else codec.decode(payload)
@@ -69,7 +68,6 @@ class CustomLoaderCache(ImageCache):
         root, location = self.files.root, self.path(slot)
         path, before = root.for_loader(self.files.paths[slot]), local_info(location)
         call = self._guard.run(self._loader, path)
-        objection = self._guard.objection(call)
         if call.drew and is_first(self.store.state, State.UNSTORED):
             warn(
                 f"loader= drew random numbers from {call.drew} for {self.describe(slot)}, so such loads are "
@@ -77,7 +75,7 @@ class CustomLoaderCache(ImageCache):
             )
         # The file, or a link on the way to it, may have changed during the call.
         is_same = before == local_info(location) and path == root.for_loader(self.files.paths[slot])
-        return Loaded(self._encode(call.result), before if is_same and not objection else None)
+        return Loaded(self._encode(call.result), before if is_same and call.repeats else None)
 
     def _encode(self, image: Any) -> list[Buffer]:
         store = self.image_store

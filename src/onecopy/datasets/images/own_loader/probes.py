@@ -16,7 +16,7 @@ from onecopy.datasets.images.options import FileLoader
 from onecopy.errors import RandomSourceError
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.generators import PrivateGenerators
-from onecopy.identity.draws.unseeded import ThoroughDrawWatch
+from onecopy.identity.draws.watching import DrawWatch
 from onecopy.identity.evidence import Evidence, warn_of_no_sharing
 from onecopy.identity.hashing import qualified_name
 from onecopy.identity.probes import digest_of, probe_indices
@@ -120,7 +120,7 @@ def knows_loader(note: str) -> bool:
 
 
 def _try(loader: FileLoader, paths: tuple[str, ...]) -> _Trial:
-    draws = ThoroughDrawWatch(loader)
+    draws = DrawWatch(loader)
     drawn: list[str | None] = []
 
     def watched(path: str) -> object:
