@@ -150,3 +150,27 @@ def test_only_a_leading_image_is_left_as_pixels(mode):
     pixels, second, array = codec.decode_to_pixels(payload)
     assert np.shares_memory(pixels.array, payload) and np.array_equal(pixels.array.squeeze(), image)
     assert second == image and type(array) is np.ndarray
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("frame", [0, 1])
+def test_an_image_keeps_its_frames_and_its_place_among_them(kind, is_loaded, frame, tmp_path):
+    support.photo(0).save(tmp_path / "a", kind, save_all=True, append_images=[*map(support.photo, (1, 2))])
+    image, expected = Image.open(tmp_path / "a"), Image.open(tmp_path / "a")
+    image.seek(frame)
+    if is_loaded:
+        image.load()
+    back = round_trip(image)
+    assert (back.n_frames, back.tell()) == (3, frame)
+    for number in range(frame, 3):
+        for each in back, image, expected:
+            each.seek(number)
+        assert back.tobytes() == image.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
+def test_an_edited_frame_is_stored_as_it_is_now(kind):
+    image = reopened(support.photo(0), kind, save_all=True, append_images=[support.photo(1)])
+    image.paste(0, (0, 0, 30, 30))
+    assert round_trip(image).tobytes() == image.tobytes()

@@ -7,6 +7,8 @@ from xxhash import xxh3_128_digest
 
 from onecopy.memory.segments.header import Identity
 
+EARLIER = 1000  # An earlier release would give a row a stamp that is so much higher.
+
 
 def new_identity(name=None, slots=0, **more):
     key = os.urandom(16).hex()
@@ -47,6 +49,10 @@ class Rows:
     def stamps(self, slots):
         self.stamped += len(slots)
         return np.array([self.changed.get(number, 1) for number in self.numbers[slots].tolist()], np.uint64)
+
+    def stamps_now(self, slots):
+        now = np.array([self.changed.get(number, 1) for number in self.numbers[slots].tolist()], np.uint64)
+        return now, now + np.uint64(EARLIER)
 
     def note(self, slot):
         return b"%d.jpg" % self.numbers[slot]

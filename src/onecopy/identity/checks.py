@@ -1,9 +1,9 @@
 """Loading a hit again, since no analysis sees a clock, a Manager, OpenCV's generator or a database.
 
-1. The first hit of each process and pass is checked. After that at most 1 in 1,000 is, within 1% of the time.
+1. The first hit of each process and pass is checked. Then at most 1 in 1,000 is, within 1% of the time.
 2. A difference drops all that is stored. After a second one, nothing is stored any more.
-3. A check runs in a forked child, so that nothing which it opens reaches a later worker. Where loads have been
-   seen to leave nothing behind, a thread is quicker. Either can be given up if it hangs.
+3. A check runs in a forked child, so that nothing which it opens reaches a later worker. Where loads have
+   been seen to leave nothing behind, a thread is quicker. Either can be given up if it hangs.
 """
 
 from __future__ import annotations
@@ -11,19 +11,20 @@ from __future__ import annotations
 import contextvars
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as WaitedInVain
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from onecopy.errors import warn
 from onecopy.identity import passes
+from onecopy.identity.draws.generators import get_state, global_generators, set_state
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import MOST_DROPS, State, is_first
 from onecopy.system import forking
+from onecopy.system.processes import open_files
 
 HITS_PER_CHECK = 1000
 PATIENCE_SECONDS = 10.0  # or so many times a first load, if that is longer
@@ -67,7 +68,7 @@ class Checks:
         return self._hits >= HITS_PER_CHECK and time.monotonic() >= self._not_before
 
     def repeat(self, cache: Hashable, state: memoryview) -> None:
-        """Take a cache's next hit for the first of a pass, unless that needs a child too soon after the last."""
+        """Take a cache's next hit for the first of a pass, unless that would fork again too soon."""
         if not state[State.UNTIDY] or time.monotonic() >= self._not_before:
             self._checked.discard(cache)
 
@@ -117,14 +118,15 @@ class Checks:
         seconds = PATIENCE_SECONDS * max(1.0, state[State.LOAD_MS] / 1000)
         is_tidy = state[State.LOAD_MS] and not state[State.UNTIDY]
         may_load_here = self._loader_pid == os.getpid() or passes.is_worker()
-        for way in [_on_thread, _in_child] if is_tidy else [_in_child, _on_thread][: 1 + may_load_here]:
+        for way in [_on_thread, _in_child] if is_tidy else [_in_child, _on_thread]:
             answer = way(load, seconds)
             if answer.is_untidy:
                 state[State.UNTIDY] = 1
             elif answer.digest and not state[State.LOAD_MS]:
                 state[State.LOAD_MS] = 1
             yield answer
-            if answer.fault.startswith("hung"):
+            # After a difference the caller would load here in any case.
+            if answer.fault.startswith("hung") or not (answer.digest or is_tidy or may_load_here):
                 return
 
 
@@ -132,9 +134,9 @@ def _checks(are_on: bool) -> Checks:
     return Checks(are_on=are_on)
 
 
-def _traces() -> tuple[int, int]:
-    """Count this process's open files and threads."""
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+def _traces() -> set[str]:
+    """Name this process's open files and threads."""
+    return {link + target for link, target in open_files(os.getpid())} | set(os.listdir("/proc/self/task"))
 
 
 @contextmanager
@@ -143,43 +145,48 @@ def _noting_traces(state: memoryview) -> Iterator[None]:
     try:
         yield
     finally:
-        if any(now > then for now, then in zip(_traces(), before)):
+        if _traces() - before:
             state[State.UNTIDY] = 1
     state[State.LOAD_MS] = max(state[State.LOAD_MS], math.ceil(1000 * (time.monotonic() - started)))
 
 
 def _answer(load: Load) -> _Answer:
+    """Call this on a new thread or in a child."""
+    if opencv := sys.modules.get("cv2"):  # Each thread's generator starts alike, and would repeat a draw.
+        opencv.setRNGSeed(int.from_bytes(os.urandom(3), "little"))
     try:
         return _Answer(fingerprint(load()))
-    except Exception as error:
+    except BaseException as error:
         return _Answer(fault=f"failed ({type(error).__name__}: {error!s:.200})")
 
 
 def _on_thread(load: Load, seconds: float) -> _Answer:
-    answer: Future[_Answer] = Future()
+    answers: list[_Answer] = []
     run = contextvars.copy_context().run
-    thread = threading.Thread(target=lambda: answer.set_result(run(_answer, load)), name="onecopy-check")
+    thread = threading.Thread(target=lambda: answers.append(run(_answer, load)), name="onecopy-check")
     thread.daemon = True
+    # Beside another thread the main one may be drawing, and must not get the same numbers twice.
+    is_main = threading.current_thread() is threading.main_thread()
+    generators = [(each, get_state(each)) for each in global_generators().values() if is_main]
     try:
         thread.start()
-        answer.result(seconds)
-    except WaitedInVain:
-        return _Answer(fault=f"hung for {seconds:.0f} s", is_untidy=True)
     except RuntimeError as error:  # Python is shutting down, or no thread is left.
         return _Answer(fault=f"could not start ({error})")
-    thread.join()
-    return answer.result()
+    thread.join(seconds)
+    for generator, state in generators:
+        set_state(generator, state)
+    return answers[0] if answers else _Answer(fault=f"hung for {seconds:.0f} s", is_untidy=True)
 
 
 def _in_child(load: Load, seconds: float) -> _Answer:
     def run(_: None) -> _Answer:
         before = _traces()
-        return _answer(load)._replace(is_untidy=any(now > then for now, then in zip(_traces(), before)))
+        return _answer(load)._replace(is_untidy=bool(_traces() - before))
 
     (answer,) = forking.map_in_child(run, [None], most_seconds=seconds)
-    if isinstance(answer, _Answer):
-        return answer
-    return _Answer(fault=answer.reason if isinstance(answer, forking.Lost) else "does not work in a forked child")
+    if isinstance(answer, forking.NeedsParent):
+        return _Answer(fault="does not work in a forked child")
+    return answer if isinstance(answer, _Answer) else _Answer(fault=answer.reason)
 
 
 def _warn_of_difference(what: str, *, is_last: bool) -> None:

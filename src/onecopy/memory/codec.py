@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -172,14 +173,16 @@ class _Pickler(pickle.Pickler):
 
 
 def _file_of_frames(image: Any) -> bytes | None:
-    """Return the file behind an image with several frames, unless that is closed or the image has been edited."""
+    """Return the file behind an image with several frames, unless it is closed or the image is edited."""
     with suppress(AttributeError, OSError, ValueError):
         if image.format and image.is_animated:
-            stream = image.fp or image._fp  # Pillow keeps it there between frames.
-            position = stream.tell()
-            stream.seek(0)
-            file: bytes = stream.read()
-            stream.seek(position)
+            if stream := image.fp or getattr(image, "_fp", None):  # Pillow keeps it there between frames.
+                position = stream.tell()
+                stream.seek(0)
+                file: bytes = stream.read()
+                stream.seek(position)
+            else:
+                file = Path(image.filename).read_bytes()
             if image.tile or _frames(file, image.tell()).tobytes() == image.tobytes():
                 return file
     return None

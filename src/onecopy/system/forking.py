@@ -83,7 +83,7 @@ class _Child(Generic[T, R]):
     def receive(self, most_seconds: float) -> R | Lost | NeedsParent:
         ticks = None
         started = busy_at = unlocked_at = time.monotonic()
-        while not self._answers.poll(_POLL_SECONDS):
+        while not self._answers.poll(min(_POLL_SECONDS, most_seconds)):
             now, (state, used) = time.monotonic(), self._status()
             if state == "Z":  # Another process holds the pipe open.
                 return self._lose(self._cause_of_death())

@@ -15,7 +15,10 @@ _PF_EXITING = 0x4
 @cache
 def boot_id() -> str:
     """Return what tells this machine from others, and this boot from earlier ones."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:  # Some sandboxes hide it.
+        return os.uname().nodename
 
 
 def own_pids() -> Iterator[int]:

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Hashable, Iterable
-from pathlib import Path
 
 from onecopy.datasets.tree import leaves
+from onecopy.system.processes import boot_id
 
 
 def machine_id(dataset: object) -> Hashable:
     """Name this boot of this kernel, and the caches behind a dataset, if it has any."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:  # Some sandboxes hide it.
-        boot = socket.gethostname()
-    return boot, frozenset(leaf._machine_cache.store.segment.inode() for leaf in leaves(dataset))
+    return boot_id(), frozenset(leaf._machine_cache.store.segment.inode() for leaf in leaves(dataset))
 
 
 def number_machines(ids: Iterable[Hashable]) -> list[int]:

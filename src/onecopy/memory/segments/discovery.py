@@ -10,11 +10,11 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from dataclasses import replace
 from onecopy.errors import StorageError
 from onecopy.memory import libc
 from onecopy.memory.segments import header
@@ -59,17 +59,20 @@ def announce(folder_fd: int, identity: Identity, memfd: int) -> int:
     if identity.lacks_some_probes:  # Those who have them all would look for another name.
         locks.hold_shared(fd, _first_byte(identity.key))
     if identity.call:
-        locks.hold_shared(fd, _byte_of_equals(identity))
+        locks.hold_shared(fd, _bytes_of_calls(identity)[1])
     return fd
 
 
 def has_equal(folder_fd: int, identity: Identity) -> bool:
-    """Tell whether any job holds a memfd with what `identity` describes."""
-    return locks.held_byte(folder_fd, _byte_of_equals(identity)) is not None
+    """Tell whether another call holds a memfd with what `identity` describes."""
+    first, own, end = _bytes_of_calls(identity)
+    return any(locks.held_range(folder_fd, a, b - a) for a, b in [(first, own), (own + 1, end)] if a < b)
 
 
-def _byte_of_equals(identity: Identity) -> int:
-    return _first_byte(replace(identity, call="any").stem)
+def _bytes_of_calls(identity: Identity) -> tuple[int, int, int]:
+    """Equal calls hold a byte each of one range. Return its start, this call's byte and its end."""
+    first, length = _first_byte(replace(identity, call="any").stem), 1 << _PID_BITS
+    return first, first + xxh3_64_intdigest(identity.call.encode()) % length, first + length
 
 
 def announced(folder_fd: int, identity: Identity) -> Hint | None:

@@ -17,9 +17,9 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from dataclasses import replace
 from onecopy.errors import StorageError, warn
 from onecopy.memory.libc import closing_fd
 from onecopy.memory.segments import header
@@ -151,9 +151,10 @@ class Folder(NamedTuple):
         return None
 
     def has_equal(self, identity: Identity) -> bool:
-        """Tell whether any job's file holds what `identity` describes."""
+        """Tell whether another call's file holds what `identity` describes."""
         headers = (seen or self._read_header(name) for name, seen in self._headers(identity.key).items())
-        return any(held and identity.matches(replace(held, call=identity.call)) for held in headers)
+        others = (held for held in headers if held and held.call != identity.call)
+        return any(identity.matches(replace(held, call=identity.call)) for held in others)
 
     def create(self, identity: Identity, *, keep: bool) -> int:
         """Make an empty segment file. Call it behind the gate."""

@@ -98,7 +98,8 @@ class Identity:
     @property
     def stem(self) -> str:
         """The name of a new segment. No other format has it, so other releases do not wait for it."""
-        rest = json.dumps([self.probes, self.evidence, FORMAT_VERSION, *filter(None, [self.files, self.call])])
+        optional = filter(None, [self.files, self.call])
+        rest = json.dumps([self.probes, self.evidence, FORMAT_VERSION, *optional])
         return f"{self.key}-{xxh3_64_hexdigest(rest.encode())}"
 
     @property
@@ -125,8 +126,8 @@ class Identity:
         return self.version != other.version or (bool(self.lineage) and self.lineage == other.lineage)
 
 
-def _certain_facts(identity: Identity) -> tuple[object, ...]:
-    return identity.key, identity.evidence, identity.call, identity.slots, identity.keyed, len(identity.probes)
+def _certain_facts(of: Identity) -> tuple[object, ...]:
+    return of.key, of.evidence, of.call, of.slots, of.keyed, len(of.probes)
 
 
 def inode_digest(inode: tuple[int, int]) -> str:
@@ -159,7 +160,7 @@ def write_files(fd: int, files: int) -> None:
 
 
 def take_seat(fd: int, rank: int) -> bool:
-    """Note that a rank has joined a segment, and tell whether none with that number had."""
+    """Note that a rank has joined, and tell whether none with that number had. Hold the write lock."""
     offset = HEADER_BYTES - _SEATS + rank % _SEATS
     return os.pread(fd, 1, offset) == b"\0" and os.pwrite(fd, b"\1", offset) == 1
 
@@ -190,8 +191,8 @@ def read_identity(fd: int, where: str) -> Identity:
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise DamagedError(f"{where} has a damaged header") from error
     texts = identity.kind, identity.name, identity.key, identity.version, identity.lineage, identity.form
-    sound = {*map(type, [*texts, identity.call, identity.job])} == {str} and identity.key.isascii() and type(identity.slots) is int
-    if not sound or identity.slots < 0:
+    sound = {*map(type, [*texts, identity.call, identity.job])} == {str} and type(identity.slots) is int
+    if not sound or not identity.key.isascii() or identity.slots < 0:
         raise DamagedError(f"{where} has a damaged header")
     if os.fstat(fd).st_size < identity.body_offset:
         raise DamagedError(f"{where} is cut short")

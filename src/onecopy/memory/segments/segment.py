@@ -32,7 +32,8 @@ from onecopy.system.mounts import mount_of
 from onecopy.system.processes import anyone_is_exiting
 
 # Bytes of the file that serve as locks. Byte 0 is the folder's.
-WRITE_BYTE, BUILD_BYTE, REPORT_BYTE, WORKING_BYTE, READERS_BYTE, VIEWERS_BYTE = 1, 2, 3, 4, 5, 6
+WRITE_BYTE, BUILD_BYTE, REPORT_BYTE, WORKING_BYTE, READERS_BYTE = 1, 2, 3, 4, 5
+FIRST_VIEWERS_BYTE = 1 << 32
 
 _PATIENCE_SECONDS = 2.0
 _EXIT_SECONDS = 30.0  # A process may also be stuck in its exit for good, in a driver.
@@ -103,7 +104,7 @@ class Segment:
 
     @staticmethod
     def has_equal(identity: Identity, placement: Placement) -> bool:
-        """Tell whether any call of any job holds what `identity` describes."""
+        """Tell whether another call, of any job, holds what `identity` describes."""
         with open_folder(placement.directory) as home:
             return home.has_equal(identity) if placement.directory else discovery.has_equal(home.fd, identity)
 

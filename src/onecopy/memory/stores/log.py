@@ -7,8 +7,8 @@
 3. Readers take no lock. They reach a record's bytes through the offset in its word, and that dependency
    orders the two reads on every processor.
 4. What an earlier run left in a file is unproven until a reader has matched it to its checksum.
-5. The room of dropped records is given back only while nobody is `viewing`. Who copies a record instead makes
-   sure afterwards that it has not been dropped meanwhile.
+5. A record below `DEAD_END` is dropped, whatever word still leads to it. Who copies a record looks at that
+   mark afterwards. Who views one looks before, and holds a lock that keeps the record's room: see `viewing`.
 """
 
 from __future__ import annotations
@@ -26,9 +26,10 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from onecopy.errors import SampleError, warn
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import MOST_DROPS, State, is_first
-from onecopy.memory.segments.segment import VIEWERS_BYTE, WRITE_BYTE, Segment
+from onecopy.memory.segments.segment import FIRST_VIEWERS_BYTE, WRITE_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.quota import Quota
+from onecopy.system import locks
 
 Words = NDArray[np.uint64]
 Integers = NDArray[np.int64]
@@ -45,6 +46,7 @@ _MAX_OFFSET = UNIT << (64 - _OFFSET_SHIFT)
 # A tag, the lengths of the payload and of the note after it, the checksum of both, and a second tag.
 HEAD = struct.Struct("<QIIQQ")
 HEAD_BYTES = HEAD.size
+_DEAD_END = int(State.DEAD_END)
 
 
 class Located(NamedTuple):
@@ -63,7 +65,7 @@ class RecordLog:
         self.lock = segment.lock(WRITE_BYTE)
         self.quota = Quota(segment, state, _MAX_OFFSET, freed)
         self._state = state
-        self._known_size = 0
+        self._known_size = self._reclaimed_end = 0
         self._mapping: Bytes = np.empty(0, np.uint8)
         self._damage_reported = False
 
@@ -75,12 +77,13 @@ class RecordLog:
         self._mapping = np.empty(0, np.uint8)
 
     def read(self, word: int) -> Bytes | None:
-        """Return a copy of a record, or None if the file does not hold all of it."""
+        """Return a copy of a record, or None if it is dropped or the file does not hold all of it."""
         offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
         if not size or (offset + size > self._known_size and not self._reaches(offset + size)):
             return None
         record = np.empty(size, np.uint8)
-        return record if os.preadv(self.segment.fd, [record], offset) == size else None  # type: ignore[list-item]
+        is_whole = os.preadv(self.segment.fd, [record], offset) == size  # type: ignore[list-item]
+        return record if is_whole and offset >= self._state[_DEAD_END] else None
 
     def view(self, word: int) -> Bytes | None:
         """Like `read`, but return the record in place."""
@@ -88,7 +91,10 @@ class RecordLog:
         end = offset + (word >> 1 & _SIZE_MASK) * UNIT
         if end == offset or (end > self._known_size and not self._reaches(end)):
             return None
-        return self._mapped(end)[offset:end]
+        return self._mapped(end)[offset:end] if offset >= self._state[_DEAD_END] else None
+
+    def is_dropped(self, word: int) -> bool:
+        return bool((word >> _OFFSET_SHIFT) * UNIT < self._state[_DEAD_END])
 
     def read_note(self, word: int) -> bytes:
         offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
@@ -105,6 +111,7 @@ class RecordLog:
         if end > self._known_size:
             self._reaches(end)
         found = (sizes > 0) & (words & np.uint64(UNPROVEN) == 0) & (offsets + sizes <= self._known_size)
+        found &= offsets >= self._state[_DEAD_END]
         offsets *= found
         mapping = self._mapped(max(min(end, self._known_size), UNIT))
         lengths = mapping.view(np.uint32)[offsets // 4 + 2].astype(np.int64)
@@ -121,7 +128,7 @@ class RecordLog:
         for first, last, run in zip(firsts, [*firsts[1:], None], np.split(out, places[firsts[1:]])):
             if os.preadv(self.segment.descriptor(), [run], offsets[first]) < len(run):  # type: ignore[list-item]
                 whole[first:last] = False
-        return np.asarray(whole)
+        return np.asarray(whole & (offsets >= self._state[_DEAD_END]))
 
     def append(self, parts: Sequence[Buffer], size: int) -> int | None:
         """Write at the end, and return the offset or None if there is no room. Call it under the lock."""
@@ -152,28 +159,30 @@ class RecordLog:
         def under_lock() -> bool:
             if self._state[State.DROPS] >= drops:
                 return False
-            self._state[State.DROPS] = drops
             forget()
-            self._state[State.DEAD_END], self._state[State.FULL] = self.segment.size(), 0
+            self._state[_DEAD_END], self._state[State.FULL] = self.segment.size(), 0
+            self._state[State.DROPS] = drops  # Last, or a check could count one difference twice.
             return True
 
-        return self.lock.call(under_lock)
-
-    def reclaim(self) -> None:
-        """Give back the room of the dropped records, unless someone may be looking at them."""
-        if end := self._state[State.DEAD_END]:
-            with closing(self.segment.lock(VIEWERS_BYTE)) as lock:
-                if lock.acquire(wait=False):
-                    self.segment.punch(self.segment.identity.body_offset, end - self.segment.identity.body_offset)
+        is_first = self.lock.call(under_lock)
+        self._reclaim()
+        return is_first
 
     @contextmanager
     def viewing(self) -> Iterator[None]:
         """Keep all that `view` and `locate` return meanwhile as it is, even if it is dropped."""
-        with closing(self.segment.lock(VIEWERS_BYTE, shared=True)) as lock:
+        # Each drop moves the byte on, so that later viewers do not hold back the room of earlier records.
+        with closing(self.segment.lock(FIRST_VIEWERS_BYTE + self._state[_DEAD_END], shared=True)) as lock:
             lock.acquire()
             yield
-        if self.segment.fd >= 0:
-            self.reclaim()
+        self._reclaim()
+
+    def _reclaim(self) -> None:
+        """Give back the room of the dropped records, or leave that to the last who views them."""
+        end, body, fd = self._state[_DEAD_END], self.segment.identity.body_offset, self.segment.fd
+        if end > self._reclaimed_end and fd >= 0 and not locks.held_range(fd, FIRST_VIEWERS_BYTE, end):
+            self.segment.punch(body, end - body)
+            self._reclaimed_end = end
 
     def warn_full(self, contents: Callable[[], str]) -> None:
         """Say that the store is full, once for all the processes that use it."""

@@ -24,7 +24,14 @@ class Quota:
         self._most_offset = most_offset
         max_bytes = segment.placement.max_bytes
         self._own_end = math.inf if max_bytes is None else segment.identity.body_offset + max_bytes
-        self._at_max_bytes = False
+        self._max_bytes_at = -1  # how often room had been freed when this handle reached `max_bytes`
+
+    @property
+    def _at_max_bytes(self) -> bool:
+        return self._max_bytes_at == self._frees()
+
+    def _frees(self) -> int:
+        return self._state[State.DROPS] + self._state[State.REMOVALS]
 
     @property
     def spent(self) -> bool:
@@ -32,6 +39,8 @@ class Quota:
 
     def covers(self, start: int, end: int) -> bool:
         """Tell whether the body may grow from one offset to another."""
+        if self._state[State.DROPS] >= MOST_DROPS:
+            return False
         if end > self._own_end and end - self._freed() > self._own_end:
             return False
         if end > self._state[State.GRANTED]:
@@ -47,7 +56,7 @@ class Quota:
     def give_up(self, end: int) -> None:
         """Stop for good, short of an offset. Room that appears between epochs belongs to the workers."""
         if end - self._freed() > self._own_end:
-            self._at_max_bytes = True
+            self._max_bytes_at = self._frees()
         else:
             self._state[State.FULL] = 1
 

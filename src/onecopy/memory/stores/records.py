@@ -37,6 +37,7 @@ from onecopy.memory.stores.log import (
 
 MAX_SAMPLES = 2**32
 BLOCK_SLOTS = 1 << 20  # so that work on all slots needs little private memory
+_SEEK_DATA = 3  # Pythons that were built against old headers lack the name.
 _NO_SLOT = np.uint64(2**64 - 1)
 
 
@@ -106,7 +107,8 @@ class RecordStore:
 
     @property
     def nbytes(self) -> int:
-        return self.segment.size() - self.segment.identity.body_offset - _dropped_bytes(self.segment, self.state)
+        body_bytes = self.segment.size() - self.segment.identity.body_offset
+        return body_bytes - _dropped_bytes(self.segment, self.state)
 
     @property
     def verdicts(self) -> memoryview:
@@ -122,8 +124,7 @@ class RecordStore:
         word = self._slots[index]
         if word <= FAILED and (word := self._look_up(index)) <= FAILED:
             return None
-        record = self._log.read(word)
-        return self._payload(record, index, word) if self._slots[index] == word else self.read(index)
+        return self._payload(self._log.read(word), index, word)
 
     def view(self, index: int) -> Bytes | None:
         """Return a payload in place. Writing to it is a segfault, so it must never reach a user."""
@@ -151,10 +152,8 @@ class RecordStore:
         return self._refuse(index)
 
     def drop(self, drops: int) -> bool:
-        """Forget every payload, and count that as drop number `drops`. Returns False if another process has."""
-        is_first = self._log.drop(lambda: self._words().fill(EMPTY), drops)
-        self._log.reclaim()
-        return is_first
+        """Forget every payload, as drop number `drops`. Returns False if another process has."""
+        return self._log.drop(lambda: self._words().fill(EMPTY), drops)
 
     def viewing(self) -> AbstractContextManager[None]:
         """Enter this to use `view` or `locate` on a store that may be dropped."""
@@ -247,7 +246,8 @@ class RecordStore:
                     self._replace(index, word, word ^ UNPROVEN)
                     return payload
         self._forget(index, word)
-        self._log.report_damage(f"has a damaged record (sample {index})")
+        if not self._log.is_dropped(word):
+            self._log.report_damage(f"has a damaged record (sample {index})")
         return None
 
     def _prove(self, record: Bytes, index: int, word: int) -> bool:
@@ -282,7 +282,7 @@ def _dropped_bytes(segment: Segment, state: memoryview) -> int:
     """Those of an earlier run show as a hole at the start of the body."""
     body = segment.identity.body_offset
     try:
-        first_data = os.lseek(segment.descriptor(), body, os.SEEK_DATA)
+        first_data = os.lseek(segment.descriptor(), body, _SEEK_DATA)
     except OSError:  # No data follows.
         first_data = segment.size()
     return max(first_data, state[State.DEAD_END]) - body

@@ -9,7 +9,6 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
@@ -109,17 +108,7 @@ class ListedStore(RecordStore):
     def drop(self, drops: int) -> bool:
         is_first = self.keyed.drop(drops)
         self.follow_removals()
-        if self._is_only_listing:
-            self._log.reclaim()
         return is_first
-
-    def viewing(self) -> AbstractContextManager[None]:
-        return self._log.viewing() if self._is_only_listing else nullcontext()
-
-    @property
-    def _is_only_listing(self) -> bool:
-        """Otherwise the slots of another may lead to dropped records, whose room must therefore stay."""
-        return bool(self.keyed.segment.identity.call)
 
     def remove(self, keys: list[bytes]) -> None:
         """Remove outdated entries. Each listing sees that in its next `follow_removals`."""
@@ -201,7 +190,7 @@ class ListedStore(RecordStore):
         self._words()[slots[current]] = words[current]
 
     def _are_current(self, slots: Integers, stored: Words) -> NDArray[np.bool_]:
-        """An entry may be newer than the listing, or have the stamp of an earlier release, which is replaced."""
+        """An entry may be newer than the listing. One with an earlier release's stamp gets today's."""
         stamps = self.entries.stamps(slots)
         current: NDArray[np.bool_] = (stamps == 0) | (stamps == stored)
         if len(others := np.flatnonzero(~current)):

@@ -4,7 +4,7 @@
    of what was read, such as a file's size and time. A new stamp replaces the entry.
 2. Readers take no lock. Writers append a record and then set its cell, under the write lock.
 3. A replaced record stays where it is for as long as anyone has the store open, so its word can be kept.
-   Only a store in which nobody keeps words may `purge` records, or give back the room of dropped ones.
+   Only a store in which nobody keeps words may `purge` records.
 """
 
 from __future__ import annotations
@@ -122,7 +122,8 @@ class KeyedStore:
             if self.prove(record, key, word) if word & UNPROVEN else tag == low and second_tag == high:
                 return record[HEAD_BYTES : HEAD_BYTES + length]
         self.remove(key, word)
-        self.log.report_damage("has a damaged record")
+        if not self.log.is_dropped(word):
+            self.log.report_damage("has a damaged record")
         return None
 
     def put(self, key: bytes, parts: Sequence[Buffer], stamp: int = 0, note: bytes = b"") -> bool:
@@ -150,7 +151,7 @@ class KeyedStore:
         return self.stamp(key) in (old, new) and self.log.lock.call(under_lock)
 
     def drop(self, drops: int) -> bool:
-        """Remove every entry, and count that as drop number `drops`. Returns False if another process has."""
+        """Remove every entry, as drop number `drops`. Returns False if another process has."""
 
         def forget() -> None:
             slots = self.index.slots
