@@ -6,19 +6,21 @@ import inspect
 import io
 import os
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
 
-from onecopy.identity.places import is_namespace
-from onecopy.memory.codec import is_image, is_plain_tensor
 from onecopy.attributes import ATOMS, is_a, package_of
 from onecopy.identity.contents import InstancesOf, contents_of
 from onecopy.identity.definitions import definitions_of, is_users
 from onecopy.identity.draws.generators import is_generator_type, is_users_module
 from onecopy.identity.hashing import PATH_MAX, Hasher, UnstableValueError
+from onecopy.identity.places import is_namespace
+from onecopy.memory.codec import is_image, is_plain_tensor
+from onecopy.memory.stores.blob import is_shared
 
 _NUMBERS = frozenset({type(None), bool, int, float})
 _DEEPEST = 8
@@ -131,14 +133,26 @@ class _ArgumentHasher(Hasher):
         return super().canonical(value)
 
 
-def changeable(arguments: Iterable[object]) -> list[object]:
+def changeable(arguments: Iterable[Any]) -> list[object]:
     """Return the arguments that a call could edit in a way that its caller counts on."""
-    return [
-        value
-        for value in arguments
-        if is_a(value, (list, dict, set, bytearray, np.ndarray))
-        or is_plain_tensor(value)
-        or is_image(value)
-        or is_namespace(value)
-        or is_users(type(value))
-    ]
+    found: list[object] = []
+    for value in arguments:
+        if type(value) in ATOMS or is_shared(value):
+            continue
+        if is_a(value, tuple):
+            found += changeable(value)
+        elif (
+            is_a(value, (list, dict, set, deque, bytearray, np.ndarray))
+            or is_plain_tensor(value)
+            or is_image(value)
+            or is_namespace(value)
+            or is_users(type(value))
+            or package_of(type(value)) == "pandas"
+        ):
+            found.append(value)
+    return found
+
+
+def state_of(arguments: Iterable[object]) -> list[bytes]:
+    """Return what differs after a call that has edited its arguments."""
+    return [contents_of(value).digest for value in changeable(arguments)]

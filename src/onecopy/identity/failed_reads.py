@@ -24,7 +24,9 @@ class FailedReads:
     """What may hide a failed read in some functions."""
 
     def __init__(self, functions: Iterable[FunctionType]) -> None:
-        codes = [each.__code__ for each in functions if not is_well_known(each) or each.__name__ == "__getitem__"]
+        codes = [
+            each.__code__ for each in functions if not is_well_known(each) or each.__name__ == "__getitem__"
+        ]
         self.catching = {inner for code in codes for inner in _with_inner(code) if _catches(inner)}
         # OpenCV's reader raises nothing, so its failure shows only in that no bytes arrive.
         self.must_read = any("imread" in names_in(code) for code in codes)
@@ -87,5 +89,7 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 @lru_cache(maxsize=4096)
 def _catches(code: CodeType) -> bool:
     names = [instruction.opname for instruction in dis.get_instructions(code)]
-    handlers = (first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START" for first, second in pairwise(names))
+    handlers = (
+        first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START" for first, second in pairwise(names)
+    )
     return any(handlers) or "SETUP_FINALLY" in names or "suppress" in code.co_names

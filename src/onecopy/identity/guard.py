@@ -1,7 +1,7 @@
 """Whether the result of a miss may be stored: one answer for `cache`, `memoize` and `loader=`.
 
-A result that is stored wrongly outlives its cause. So one is stored only if the call drew no random number, hid
-no failed read, and read the files that its key stands for.
+A result that is stored wrongly outlives its cause. So one is stored only if the call drew no random number,
+hid no failed read, and read the files that its key stands for.
 """
 
 from __future__ import annotations
@@ -21,14 +21,16 @@ _MOST_DRAWS_IN_A_ROW = 16  # After so many, only one call in as many is still wa
 
 
 class Guard:
-    def __init__(self, functions: Sequence[FunctionType], holders: Sequence[object], *, allow_random: bool) -> None:
-        """`functions` are the code that calls run, and `holders` the objects in which it may find generators."""
-        self._draws = None if allow_random else DrawWatch(*holders, may_draw=may_draw(functions))
+    def __init__(
+        self, functions: Sequence[FunctionType], holders: Sequence[object], *, allow_random: bool
+    ) -> None:
+        """`functions` are the code that calls run, and `holders` are where that may find generators."""
+        self._draws = None if allow_random else DrawWatch(*holders, *functions, may_draw=may_draw(functions))
         self._reads = FailedReads(functions)
         self._draws_in_a_row = 0
 
     def is_worth_watching(self) -> bool:
-        """Ask before each miss. It is False for most calls of code that always draws, which so cost nothing."""
+        """Ask before each miss. It is False for most calls of code that always draws."""
         if self._draws_in_a_row < _MOST_DRAWS_IN_A_ROW:
             return True
         self._draws_in_a_row += 1
@@ -56,7 +58,8 @@ class Guard:
 
 def moved_among(places: Mapping[str, bytes]) -> str | None:
     """Name a path that no longer leads to the place whose digest is given."""
-    return next((path for path, place in places.items() if path_digest(os.path.realpath(path)) != place), None)
+    moved = (path for path, place in places.items() if path_digest(os.path.realpath(path)) != place)
+    return next(moved, None)
 
 
 class FirstWarning:

@@ -21,7 +21,6 @@ from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.migrations.format_2.dependencies import Dependencies
 from onecopy.results.memoized.call_cache import Address, Args, CallCache, Kwargs
 from onecopy.results.memoized.context import Context
-from onecopy.results.memoized.file_stamps import FileStamps
 from onecopy.results.memoized.memoize import Memoized
 from onecopy.results.memoized.options import MemoizeOptions
 
@@ -45,30 +44,32 @@ def restore(function: Callable[..., Any], saved: dict[str, Any], store: KeyedSto
     return Memoized(function, options, identity)
 
 
+class _OldDependencies(Dependencies):
+    assigned = appended = ()  # No call is made under an old key.
+
+
 class _OldKeys(CallCache):
-    _analyse = Dependencies
+    _analyse = _OldDependencies
 
     def _contexts_of_arguments(self, code: list[object]) -> dict[object, Context]:
         return {}
 
 
 class TakenOverCalls(CallCache):
-    def __init__(
-        self, function: Callable[..., object], options: MemoizeOptions, store: KeyedStore, stamps: FileStamps
-    ) -> None:
-        super().__init__(function, options, store, stamps)
-        self._old = _OldKeys(function, options, store, stamps)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._old = _OldKeys(*arguments)
 
     def count(self) -> int:
         claims = self.store.stamp(_CLAIMS)
         return super().count() - (0 if claims is None else claims + 1)
 
     def _find(self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look) -> Address:
-        key, _, in_arguments = address = self._locate(context, instance, args, kwargs, look)
+        key, _, _, in_arguments = address = self._locate(context, instance, args, kwargs, look)
         if self.store.has(key):
             return address
         old_context = self._old.context(instance)
-        old_key, old_stamp, _ = self._old._locate(old_context, instance, args, kwargs, look)
+        old_key, stamp, old_stamp, _ = self._old._locate(old_context, instance, args, kwargs, look)
         if (stored := self.store.stamp(old_key)) is None:
             return address
         code = fingerprint([getattr(each, "kind", each) for each in in_arguments]) if in_arguments else ""
@@ -83,9 +84,12 @@ class TakenOverCalls(CallCache):
         ours = xxh3_128_digest(repr([[each.key for each in contexts], list(filter(None, stamps))]).encode())
         if not self._claim(xxh3_128_digest(b"claim" + old_context.key + code.encode()), ours):
             return address
-        if stored != old_stamp:  # Its file has changed, and the new result goes under today's key.
+        if stored not in (
+            stamp,
+            old_stamp,
+        ):  # Its file has changed. The new result gets today's key.
             self.store.remove(old_key)
-        return old_key, old_stamp, in_arguments
+        return old_key, stamp, old_stamp, in_arguments
 
     def _claim(self, key: bytes, ours: bytes) -> bool:
         if not self.store.has(key) and not self.store.full:

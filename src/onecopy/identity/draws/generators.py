@@ -61,7 +61,11 @@ class PrivateGenerators:
         self._found: list[Generator] = []
         # A step that is seeded anew replaces its generator, so these are read again at each use.
         self._attributes = {id(holder): _attributes(holder) for holder in holders}
+        self.definitions: dict[int, object] = {}  # the modules, functions and classes that were met
         for holder, value in _reachable(holders):
+            is_definition = issubclass(type(value), types.ModuleType | types.FunctionType | type)
+            definition = value if is_definition else type(value)
+            self.definitions[id(definition)] = definition
             if is_generator_type(type(value)) and id(value) not in shared:
                 self._found.append(value)  # type: ignore[arg-type]
                 self._attributes[id(holder)] = _attributes(holder)

@@ -12,17 +12,21 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import cache
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
+from onecopy.attributes import is_a
 from onecopy.identity.draws.generators import (
     Generator,
     PrivateGenerators,
     get_state,
     global_generators,
     is_generator_type,
+    is_users_module,
     names_in,
     set_state,
 )
@@ -30,6 +34,9 @@ from onecopy.identity.draws.generators import (
 T = TypeVar("T")
 
 _IDLE_THREADS_NS = 20_000  # Other threads that used less CPU time than this are taken to have slept.
+_CALLS_WATCHED_IN_FULL, _THINNING = 32, 32
+# Code reaches Python's or NumPy's generator through these only by naming it, or by a step that does.
+_PLAIN_PACKAGES = sys.stdlib_module_names | {"onecopy", "numpy", "PIL", "cv2", "h5py", "torch", "torchvision"}
 
 # Putting a generator back undoes other threads' draws too, so their watches must learn of it.
 _rewind_numbers = itertools.count(1)
@@ -53,50 +60,83 @@ class Watched(Generic[T]):
 class DrawWatch:
     """Tells whether a call draws from the global generators, or from those that `holders` hold.
 
-    A generator shows that it moved, not which thread moved it. So while other threads run, a global one is taken
-    to be theirs unless `may_draw`, or unless a call has been seen to draw.
+    A generator shows that it moved, not which thread moved it. So while other threads run, a global one is
+    taken to be theirs unless `may_draw`, or unless a call has been seen to draw.
+
+    A look at Python's and NumPy's takes 65 µs. So once many calls have drawn nothing, and no code in reach
+    has a way to those two, only one call in `_THINNING` looks at them.
     """
 
     def __init__(self, *holders: object, may_draw: bool = True) -> None:
         self._holders = holders
         self._may_draw = may_draw
         self._private: PrivateGenerators | None = None
+        self._calls = 0
+        self._is_thinned = False
 
     def call(self, function: Callable[..., T], /, *arguments: object, **named: object) -> Watched[T]:
         if self._private is None:
             self._private = PrivateGenerators(*self._holders)
+        self._calls += 1
+        if self._calls == _CALLS_WATCHED_IN_FULL and not self._may_draw:
+            self._is_thinned = not any(map(_leads_to_slow_generators, self._private.definitions.values()))
+        shared = list(global_generators().values())
+        if self._is_thinned and self._calls % _THINNING:
+            del shared[:2]
         rewind, others_ns, private = _last_rewind, _other_threads_ns(), self._private.current()
-        marks = [(each, mark(each)) for each in (*global_generators().values(), *private.values())]
+        marks = [(each, mark(each)) for each in (*shared, *private.values())]
         result = function(*arguments, **named)
         moved = [each for each, before in marks if mark(each) != before]
         # The call may have made a generator, or replaced one, and then drawn from it.
         made = [each for key, each in self._private.current().items() if key not in private]
         is_alone = threading.active_count() == 1 or _other_threads_ns() - others_ns < _IDLE_THREADS_NS
         if made or (moved and is_alone):
-            self._may_draw = True
+            self._may_draw, self._is_thinned = True, False
             return Watched(result, repeats=False, drew=_name((made or moved)[0]))
         is_unsure = moved or (not is_alone and (_rewinding or rewind != _last_rewind))
         is_suspect = self._may_draw or any(id(each) in private for each in moved)
         return Watched(result, repeats=not (is_unsure and is_suspect))
 
 
-def may_draw(functions: Iterable[FunctionType]) -> bool:
+def may_draw(functions: Sequence[FunctionType]) -> bool:
     """Tell whether some code names a global generator, or one of torch's operators that draw from it."""
-    for function in functions:
-        for name in names_in(function.__code__):
-            value = function.__globals__.get(name)
-            is_method = callable(value) and is_generator_type(type(getattr(value, "__self__", None)))
-            if name == "random" or value is random or is_method or _is_random_operator(name):
-                return True
+    names = (name for each in functions if "torch" in sys.modules for name in names_in(each.__code__))
+    return any(map(_names_generator, functions)) or any(map(_is_random_operator, names))
+
+
+def code_of(definition: Any) -> list[FunctionType]:
+    """Return a function, or what a call of a class's instance may run, such as a transform's methods."""
+    if type(definition) is FunctionType:
+        return [definition]
+    bases = definition.__mro__ if is_a(definition, type) else ()
+    if not any("__call__" in vars(base) for base in bases):
+        return []
+    members = (member for base in bases for name, member in list(vars(base).items()) if name != "__init__")
+    functions = (each.__func__ if is_a(each, (staticmethod, classmethod)) else each for each in members)
+    return [each for each in functions if type(each) is FunctionType]
+
+
+def _names_generator(function: FunctionType) -> bool:
+    for name in names_in(function.__code__):
+        value = function.__globals__.get(name)
+        is_method = callable(value) and is_generator_type(type(getattr(value, "__self__", None)))
+        if name in ("random", "numpy.random") or value is random or value is np.random or is_method:
+            return True
     return False
+
+
+def _leads_to_slow_generators(definition: Any) -> bool:
+    home = str(definition.__name__ if is_a(definition, ModuleType) else definition.__module__)
+    is_plain = home.partition(".")[0] in _PLAIN_PACKAGES or is_users_module(home)
+    return not is_plain or any(map(_names_generator, code_of(definition)))
 
 
 @cache
 def _is_random_operator(name: str) -> bool:
-    torch = sys.modules.get("torch")
-    operator = getattr(torch.ops.aten, name, None) if torch else None
+    torch = sys.modules["torch"]
+    operator = getattr(torch.ops.aten, name, None)
     overloads: list[str] = getattr(operator, "overloads", list)()
-    return any(torch and torch.Tag.nondeterministic_seeded in getattr(operator, o).tags for o in overloads)
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator, o).tags for o in overloads)
 
 
 def mark(generator: Generator) -> object:
@@ -151,5 +191,6 @@ class GeneratorWatch:
     def moved_so_far(self) -> list[str]:
         generators: dict[str, Any] = global_generators()
         for name in generators.keys() - self._saved.keys():  # torch was imported inside the context.
-            self._saved[name] = get_state(type(generators[name])().manual_seed(generators[name].initial_seed()))
+            late = generators[name]
+            self._saved[name] = get_state(type(late)().manual_seed(late.initial_seed()))
         return [name for name, each in generators.items() if mark(each) != _comparable(self._saved[name])]

@@ -1,83 +1,101 @@
-"""Which file a text names, asked of the storage once for each start of a job.
+"""Which file a text names, asked of the storage only when it may have changed.
 
 1. The answers lie in a table that the machine shares, each with the time at which it was asked.
-2. A process accepts an answer that was asked after its job began. So workers that live for one epoch, and
-   ranks that start together, ask once between them, while a later job asks again.
-3. The table is only a shortcut. When it is full, every call asks the storage.
+2. A process accepts an answer if it has watched the file's folder since before then, and seen no change.
+   So workers and ranks ask once between them, while a later job asks again.
+3. The table is only a shortcut. When it is full, or a folder cannot be watched, every call asks the storage.
 """
 
 from __future__ import annotations
 
-import multiprocessing
 import os
+import stat
 import struct
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from functools import cached_property
+from weakref import WeakValueDictionary
 
-import psutil
-from xxhash import xxh3_128_digest
-
+from onecopy.identity import job
+from onecopy.identity.file_changes import FileChanges, file_changes
 from onecopy.identity.files import NOTHING, NamedFile, look_at, path_digest
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
-from onecopy.results.memoized.stores import open_store
+from onecopy.memory.stores.keyed import KeyedStore
+from onecopy.system.processes import boot_id
 
-_ANSWER = struct.Struct("<16sQQ")
-_TIME = struct.Struct("<Q")
-_MOST_ABSENT = 256
+_ANSWER = struct.Struct("<16sQQqQ")  # a `NamedFile` and the time. The paths that a link leads through follow.
+_MOST_ABSENT, _MOST_LINKS = 256, 40
+
+# A thousand datasets may each wrap the same function.
+_tables: WeakValueDictionary[tuple[str, str | None], KeyedStore] = WeakValueDictionary()
 
 
 class FileStamps:
-    def __init__(self, function: Identity, placement: Placement, job_start_ns: int | None) -> None:
-        """A job starts now, unless the process that sent the function says otherwise."""
+    def __init__(self, function: Identity, directory: str | None) -> None:
         # A path means one thing only under one set of mounts, and a time only within one boot.
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        key = fingerprint([function.key, os.readlink("/proc/self/ns/mnt"), boot])
-        identity = Identity("stamps", function.name, key)
-        self._table = open_store(identity, Placement(directory=placement.directory))
-        self._absent: set[str] = set()  # such as a mode that every call passes, as in "RGB"
-        self._start_ns = job_start_ns or time.monotonic_ns()
-        # A spawned worker wraps a module's functions anew while it imports, before it knows its parent.
-        self._may_be_worker = job_start_ns is None and multiprocessing.parent_process() is None
-        self._table.put(_process_key(os.getpid()), [_TIME.pack(self._start_ns)], self._start_ns)
+        key = fingerprint([_ANSWER.format, function.key, os.readlink("/proc/self/ns/mnt"), boot_id()])
+        if (table := _tables.get((key, directory))) is None:
+            table = KeyedStore.open(Identity("stamps", function.name, key), Placement(directory=directory))
+        self.table = _tables[key, directory] = table
+        self._absent: dict[str, int] = {}  # such as a mode that every call passes, as in "RGB"
+        if not job.is_importing_parent():  # A spawned child gets its parent's watch only after its imports.
+            self.poll()
 
-    @property
-    def job_start_ns(self) -> int:
-        if self._may_be_worker and (parent := multiprocessing.parent_process()):
-            self._may_be_worker = False
-            with suppress(psutil.Error):
-                self._start_ns = min(self._table.stamp(_process_key(parent.pid)) or 2**64, self._start_ns)
-        return self._start_ns
+    @cached_property
+    def _changes(self) -> FileChanges:
+        return file_changes()
+
+    def poll(self) -> int:
+        """Take note of the files that have been rewritten. Returns another number if there may be any."""
+        changes = self._changes
+        latest = changes.poll()
+        return time.monotonic_ns() if changes.is_blind else latest
 
     def known(self, path: str) -> NamedFile | None:
-        """Return what this job has found out about an absolute path, without touching the storage."""
-        if path in self._absent:
+        """Return what an absolute path named at the last `poll`, if that takes no look at the storage."""
+        is_unchanged = self._changes.is_unchanged
+        if path in self._absent and is_unchanged(path, self._absent.get(path, 0)):
             return NOTHING
-        answer = self._table.get(path_digest(path))
-        if answer is None:
+        if (answer := self.table.get(path_digest(path))) is None:
             return None
-        asked_ns = _TIME.unpack_from(answer, _ANSWER.size)[0]  # type: ignore[arg-type]
-        if asked_ns < self._start_ns and asked_ns < self.job_start_ns:
-            return None
-        return NamedFile._make(_ANSWER.unpack_from(answer))  # type: ignore[arg-type]
+        place, stamp, size, changed, asked_ns = _ANSWER.unpack_from(answer)  # type: ignore[arg-type]
+        if len(answer) > _ANSWER.size:
+            targets = os.fsdecode(answer[_ANSWER.size :].tobytes()).split("\0")
+            if not all(is_unchanged(target, asked_ns) for target in targets):
+                return None
+        return NamedFile(place, stamp, size, changed) if is_unchanged(path, asked_ns) else None
 
     def ask(self, path: str, expected: NamedFile | None = None) -> NamedFile:
         """Ask the storage, and tell the machine the answer unless it is the expected one."""
+        paths = []
+        for each in _ways_to_change(path):
+            paths.append(each)
+            self._changes.watch(each)
         asked_ns = time.monotonic_ns()
         found = look_at(path)
-        if found != NOTHING:
-            self._absent.discard(path)
-        elif len(self._absent) < _MOST_ABSENT:
-            self._absent.add(path)
-        if found != expected:
-            self._table.put(path_digest(path), [_ANSWER.pack(*found), _TIME.pack(asked_ns)], asked_ns)
+        if found != NOTHING or paths[1:]:
+            self._absent.pop(path, None)
+        elif len(self._absent) < _MOST_ABSENT or path in self._absent:
+            self._absent[path] = asked_ns
+        if found != expected and all(self._changes.is_unchanged(each, asked_ns) for each in paths):
+            answer = [_ANSWER.pack(*found, asked_ns), os.fsencode("\0".join(paths[1:]))]
+            self.table.put(path_digest(path), answer, asked_ns)
         return found
 
     def get(self, path: str) -> NamedFile:
         return self.known(path) or self.ask(path)
 
 
-def _process_key(pid: int | None) -> bytes:
-    return xxh3_128_digest(f"process {pid} {psutil.Process(pid).create_time()}".encode())
+def _ways_to_change(path: str) -> Iterator[str]:
+    """Yield a path, and the others that must be watched if it is a link."""
+    yield path
+    with suppress(OSError, ValueError):
+        for _ in range(_MOST_LINKS):
+            if not stat.S_ISLNK((status := os.lstat(path)).st_mode):
+                if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                    yield path + "/"  # Only the file itself tells of a write under its other names.
+                return
+            yield (path := os.path.join(os.path.dirname(path), os.readlink(path)))

@@ -1,10 +1,9 @@
-"""`memoize`: `functools.cache` for the machine."""
+"""`memoize`: `functools.cache` for all processes of a job."""
 
 from __future__ import annotations
 
 import copyreg
 import inspect
-import multiprocessing
 import os
 import sys
 import types
@@ -43,17 +42,16 @@ class Memoized(Generic[R]):
 
     __wrapped__: Callable[..., R]
 
-    def __init__(
-        self,
-        function: Callable[..., R],
-        options: MemoizeOptions,
-        identity: Identity,
-        job_start_ns: int | None = None,
-    ) -> None:
+    def __init__(self, function: Callable[..., R], options: MemoizeOptions, identity: Identity) -> None:
         update_wrapper(self, function, updated=())
-        self._instance = function.__self__ if isinstance(function, types.MethodType) else UNBOUND
         unbound = function.__func__ if isinstance(function, types.MethodType) else function
-        self._cache = open_cache(unbound, options, identity, job_start_ns)
+        self._cache = open_cache(unbound, options, identity)
+        self._instance = function.__self__ if isinstance(function, types.MethodType) else UNBOUND
+        self._cache.instance = self._instance
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if type(self.__wrapped__) is types.FunctionType:
+            self._cache.owner = owner
 
     def __call__(self, /, *args: object, **kwargs: object) -> R:
         if args and self._is_instance(args[0]):
@@ -136,18 +134,15 @@ class Memoized(Generic[R]):
             "arguments": cache.options.arguments(),
             # It cannot be worked out at the load, when the function's object may still be empty.
             "identity": asdict(cache.store.segment.identity),
-            "job_start_ns": cache.stamps.job_start_ns,
             "store": cache.store if with_store else None,
         }
         return copyreg.__newobj__, (Memoized,), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A worker belongs to its parent's job. A pickle that was read from a file starts another.
-        is_worker = multiprocessing.current_process().name != "MainProcess"
         options, identity = MemoizeOptions.of(**state["arguments"]), Identity(**state["identity"])
         function, instance = state["function"], state["instance"]
         bound = function if instance is None else types.MethodType(function, instance)
-        Memoized.__init__(self, bound, options, identity, state["job_start_ns"] if is_worker else None)
+        Memoized.__init__(self, bound, options, identity)
 
     def __repr__(self) -> str:
         return f"onecopy.memoize({self._cache.name})"
@@ -168,23 +163,27 @@ def memoize(
     version: object = None,
     allow_random: bool = False,
     size: Size | None = None,
+    interpolation: str = "bilinear",
     store: str | None = None,
     max_bytes: int | str | None = None,
     keep: bool = False,
     directory: str | os.PathLike[str] | None = None,
     **unknown: object,
 ) -> Any:
-    """Keep the results of a function in memory that the whole machine shares: `functools.cache` for a job.
+    """Keep the results of a function in memory that all ranks and workers of a job share.
 
-    A call's key is the function's code, the globals and attributes of `self` that this code reads, and the
-    arguments. Text that names a file adds the file's real path, size and time. Each result is the caller's
-    own. None is not stored, nor is an exception, nor a call that drew random numbers.
+    A call's key is the function's code, the globals and attributes of `self` that this code reads, the
+    arguments, and the files that any of those name. Each result is the caller's own. None is not stored, nor
+    is an exception, nor a call that drew random numbers or changed something. A few hits are loaded again
+    and compared.
 
     Args:
         function: A function or method that reads, such as `cv2.imread`. Leave it out to get a decorator.
-        version: Change it after an edit that the key cannot show, such as to a file that no text names.
+        version: Any plain value. Shares the results with other jobs that give the same. Change it after an
+            edit that the key cannot show, such as to a file that no text names.
         allow_random: Stores a call that drew random numbers too, and so freezes that draw.
         size: Resizes the one image in each result, to a shorter side or to (height, width).
+        interpolation: The filter for `size`, such as "bicubic" or "nearest".
         store: "pixels", or "jpeg" to hold that image in a tenth of the room, with some loss.
         max_bytes: Limits the cache, as in "20GB". Once it is full, new calls run each time.
         keep: Keeps the cache after the job ends.
@@ -198,7 +197,8 @@ def memoize(
         ...     def load(self, path): ...
     """
     placement = {"max_bytes": max_bytes, "keep": keep, "directory": directory, **unknown}
-    options = MemoizeOptions.of(fingerprint(version, strict=True), size, store, allow_random, **placement)
+    digest = fingerprint(version, strict=True)
+    options = MemoizeOptions.of(digest, size, store, allow_random, interpolation, **placement)
 
     def wrap(function: Any) -> Any:
         if isinstance(function, staticmethod | classmethod):

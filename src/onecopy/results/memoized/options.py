@@ -31,13 +31,19 @@ class MemoizeOptions:
 
     @classmethod
     def of(
-        cls, version: str, size: Size | None, store: str | None, allow_random: bool, **placement: Any
+        cls,
+        version: str,
+        size: Size | None,
+        store: str | None,
+        allow_random: bool,
+        interpolation: str = "bilinear",
+        **placement: Any,
     ) -> MemoizeOptions:
         images = None
-        if size is not None or store is not None:
+        if size is not None or store is not None or interpolation != "bilinear":
             from onecopy.results.images import ResultImages  # It imports torch.
 
-            images = ResultImages.of(size, store)
+            images = ResultImages.of(size, store, interpolation=interpolation)
         return cls(version, Placement.of(**placement), images, bool(allow_random))
 
     def arguments(self) -> dict[str, Any]:

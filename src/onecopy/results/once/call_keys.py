@@ -5,16 +5,20 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from stat import S_ISDIR, S_ISREG
 from typing import Any, NamedTuple
 
 from onecopy.identity.contents import contents_of
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.generators import get_state, global_generators
 from onecopy.identity.evidence import opaque_among
-from onecopy.identity.files import NOTHING, could_be_path, look_at, working_directory
+from onecopy.identity.files import NOTHING, change_time, could_be_path, look_at, working_directory
 from onecopy.identity.hashing import UnstableValueError, fingerprint, qualified_name
 from onecopy.memory.segments.header import Identity
+
+_MOST_FOLDERS, _MOST_NAMES = 16, 64
 
 
 class Argument(NamedTuple):
@@ -43,6 +47,9 @@ class CallKey:
         directory, named = working_directory(), filter(could_be_path, [*texts, *held_open, *found.texts])
         files = {path: look_at(path) for path in sorted({os.path.join(directory, text) for text in named})}
         self.files = {path: file for path, file in files.items() if file != NOTHING}
+        self._constants = [text for text in dict.fromkeys(found.constants) if could_be_path(text)][
+            :_MOST_NAMES
+        ]
         # One call may draw from a generator that it is given, so here the state of that counts.
         shared = set(map(id, global_generators().values()))
         generators = (each for value in found.values for each in value.contents.generators)
@@ -54,7 +61,27 @@ class CallKey:
         self.identity = Identity("once", name, key, version=edition, lineage=lineage)
 
     def changed_files(self) -> list[str]:
-        return [path for path, file in self.files.items() if look_at(path) != file]
+        return [path for path, file in self.files.items() if look_at(path)[:2] != file[:2]]
+
+    def surroundings(self) -> str:
+        """Return a digest of what ranks may see differently, and the key therefore leaves out.
+
+        That is the files' ctimes, the folders' mtimes, and what the code's own text names in those folders.
+        """
+        folders = [path for path, file in self.files.items() if not file.stamp]
+        inside = [
+            os.path.join(folder, name) for folder in folders[:_MOST_FOLDERS] for name in self._constants
+        ]
+        changed = [file.changed for file in self.files.values()]
+        return fingerprint([changed, list(map(_times, [*folders, *inside]))])
+
+
+def _times(path: str) -> tuple[int, ...]:
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        if S_ISDIR(status.st_mode) or S_ISREG(status.st_mode):
+            return status.st_mtime_ns, change_time(status)
+    return ()
 
 
 def _check_stable(name: str, what: str, value: object) -> None:

@@ -1,8 +1,8 @@
-"""`once`: `functools.cache` for the machine.
+"""`once`: `functools.cache` for all processes of a job.
 
 1. One process runs the call, and the others wait on its blob's lock. See `memory.blob` for the takeover.
 2. Every caller reads the result from the blob, the builder too, so all get the same.
-3. A process holds on to its latest results, so that a rank that comes late does not build one again.
+3. The blob of a call that changes its arguments says so, and then each caller makes that call itself.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from onecopy.attributes import adopt_state
+from onecopy.attributes import adopt_state, is_a
 from onecopy.errors import RandomSourceError, StorageError, UnsupportedError, warn
+from onecopy.identity.arguments import state_of
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.evidence import warn_of_no_sharing
 from onecopy.identity.files import links_among
@@ -29,10 +30,15 @@ from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.blob import Blob, BlobWriter
 from onecopy.results.once.call_keys import Argument, CallKey, bind, name_of
-from onecopy.results.once.stored import local_definitions, read_result, write_result
+from onecopy.results.once.holding import Calls, release
+from onecopy.results.once.stored import (
+    CHANGES_ARGUMENTS,
+    changes_arguments,
+    local_definitions,
+    read_result,
+    write_result,
+)
 
-_MOST_HELD = 16
-_held: dict[tuple[str, Placement], Blob] = {}
 _building: set[tuple[int, str]] = set()  # thread and key; a forked child inherits it, and needs it too
 
 
@@ -46,14 +52,15 @@ def once(
     directory: str | os.PathLike[str] | None = None,
     **placement: Any,
 ) -> Any:
-    """Make a function or class run in one process per machine. Every caller gets `share(result)`.
+    """Make a function or class run in one process of a job per machine. Every caller gets `share(result)`.
 
     Calls are the same if their arguments are, and the code that they run, the values that it reads and the
-    files that those name. The insides of folders are not seen: change `version` when they change.
+    files that those name. Another job, or a cell that runs again, computes afresh.
 
     Args:
         target: A function or class that builds one large result. For many small ones, use `memoize`.
-        version: Any plain value. Results made under another are not used.
+        version: Any plain value. Shares the result with other jobs that give the same. The insides of
+            folders are then not seen, so change it when they change.
         allow_random: Accept a call that draws from a global generator, and give everyone that one draw.
         keep: Leave the result for later runs, until `onecopy rm` or a reboot.
         directory: Hold the result in a file there. With `keep`, it outlives a reboot.
@@ -87,6 +94,8 @@ class Once:
         self._version = version
         self._allow_random = allow_random
         self._placement = placement
+        self._calls = Calls()
+        self._has_warned = False
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.obtain(args, kwargs, lambda: self.original(*args, **kwargs))
@@ -113,10 +122,19 @@ class Once:
                 f"{identity.name} calls itself with the same arguments, and would never end."
             )
 
+        given = *args, *kwargs.values()
+        own: list[
+            Any
+        ] = []  # Empty unless this process builds. It starts with the result if that is not stored.
+
         def build(writer: BlobWriter) -> bytes:
-            draws = GeneratorWatch()
+            draws, root, before = GeneratorWatch(), b"", state_of(given)
             with nullcontext() if self._allow_random else draws:
-                root = write_result(writer, run(), identity.name, definitions)
+                own.append(run())
+                if state_of(given) == before:
+                    is_lazy = is_a(own[0], Iterator)  # Then its code has yet to run.
+                    root = write_result(writer, own.pop(), identity.name, definitions)
+                    root = CHANGES_ARGUMENTS + root if is_lazy and state_of(given) != before else root
             if moved := moved_among(links_among(key.files)):
                 raise StorageError(
                     f"{moved!r} led elsewhere by the time that {identity.name} ended, so nothing "
@@ -130,7 +148,8 @@ class Once:
                     remedy="Use a generator of its own with a seed as an argument, such as "
                     "random.Random(seed), or pass allow_random=True.",
                 )
-            return root
+            own.append(None)
+            return root or CHANGES_ARGUMENTS
 
         def open_blob() -> Blob:
             if old := self._kept_by_earlier_release(key, arguments, placement):
@@ -140,22 +159,22 @@ class Once:
                 return Blob.obtain(
                     replace(identity, key=os.urandom(16).hex()), replace(placement, keep=False), build
                 )
-            return Blob.obtain(identity, placement, build)
+            return self._calls.obtain(key, placement, build)
 
-        def is_outdated(held: Identity) -> bool:
-            is_replaced = placement.keep or held.version == identity.version
-            return is_replaced and held.key != identity.key and identity.outdates(held)
-
-        _release(is_outdated)
         _building.add(mark)
         try:
-            blob = _held.pop((identity.key, placement), None) or open_blob()
+            blob = open_blob()
         finally:
             _building.discard(mark)
-        if not key.opaque:
-            _held[identity.key, placement] = blob
-        for oldest in list(_held)[:-_MOST_HELD]:
-            _held.pop(oldest, None)
+        if changes_arguments(blob):
+            if not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"{identity.name} changes its arguments, so every process runs it and keeps a result of "
+                    "its own. Have it work on a copy."
+                )
+            if not own or blob.root == CHANGES_ARGUMENTS:
+                return own[0] if own else run()
         if changed := key.changed_files():
             warn(
                 f"{changed[0]!r} changed while {identity.name} ran, so a later call builds another copy. "
@@ -175,8 +194,7 @@ class Once:
 
     def cache_clear(self) -> None:
         """Let go of this process's hold on the results. Each is freed once nothing else refers to it."""
-        name = name_of(self._target)
-        _release(lambda held: held.name == name)
+        release(name_of(self._target))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._target, types.FunctionType)
@@ -188,7 +206,10 @@ class Once:
     def __reduce__(self) -> Any:
         if look_up(self) is self:
             return vars(self)["__qualname__"]
-        return Once, (self._target, self._version, self._allow_random, self._placement)
+        return Once, (self._target, self._version, self._allow_random, self._placement), self._calls.saved()
+
+    def __setstate__(self, calls: dict[str, tuple[Any, ...]]) -> None:
+        self._calls = Calls(calls)
 
     def __repr__(self) -> str:
         return f"once({self._target!r})"
@@ -199,12 +220,6 @@ class Once:
 
     def _fingerprint_(self) -> object:
         return "once", self._target, self._version
-
-
-def _release(condition: Callable[[Identity], bool]) -> None:
-    for place, blob in list(_held.items()):
-        if condition(blob.segment.identity):
-            _held.pop(place, None)
 
 
 def look_up(definition: object) -> object:

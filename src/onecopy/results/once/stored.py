@@ -17,6 +17,8 @@ from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
 from onecopy.sharing.part_finder import Part, PartFinder, held_by
 from onecopy.sharing.parts import LARGE_ITEMS, PartRecord, kind_of, open_part
 
+CHANGES_ARGUMENTS = b"!"  # It stands before the pickle, or in its place. No pickle starts so.
+
 
 def local_definitions(values: Sequence[Any]) -> list[Any]:
     """List the functions and classes in some values that a pickle cannot name, in a repeatable order."""
@@ -49,6 +51,10 @@ def write_result(writer: BlobWriter, result: object, name: str, definitions: lis
             remedy="Leave open files, locks and lambdas out of it, and add them afterwards.",
         ) from error
     return text.getvalue()
+
+
+def changes_arguments(blob: Blob) -> bool:
+    return blob.root.startswith(CHANGES_ARGUMENTS)
 
 
 def read_result(blob: Blob, definitions: list[Any]) -> Any:
@@ -89,7 +95,7 @@ class _Pickler(pickle.Pickler):
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, blob: Blob, definitions: list[Any]) -> None:
-        super().__init__(io.BytesIO(blob.root))
+        super().__init__(io.BytesIO(blob.root.removeprefix(CHANGES_ARGUMENTS)))
         self._blob = blob
         self._definitions = definitions
         self._opened: dict[int, Any] = {}
