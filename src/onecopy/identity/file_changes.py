@@ -5,6 +5,7 @@
 2. A folder's watch is added once, and entered in a journal behind the cells.
 3. A change to a folder or link on the way to a file outdates everything, the watches included.
 4. A deleted file is no change. What cannot be watched has always changed.
+5. When the user's watches run out, ours are given back, since other programs need some too.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import io
 import marshal
 import multiprocessing
 import os
+import stat
 import struct
 import termios
 import time
@@ -36,7 +38,8 @@ _CELLS = 1 << 16
 _BUSY, _ALL, _LATEST, _BLIND, _JOURNAL_END = range(5)  # the first words; the cells follow
 _FIRST_CELL = 8
 _FLAGS_OFFSET = 8 * (_FIRST_CELL + _CELLS)  # a byte for each cell: whether it may be on the way to a file
-_JOURNAL_OFFSET = _FLAGS_OFFSET + _CELLS
+_LINK_FLAGS = _CELLS  # and another: whether it may be a link or its target
+_JOURNAL_OFFSET = _FLAGS_OFFSET + 2 * _CELLS
 
 _EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
 _WRITTEN, _APPEARED, _OVERFLOW, _MASK_ADD = 0x2 | 0x8, 0x80 | 0x100, 0x4000, 0x2000_0000
@@ -71,8 +74,9 @@ class FileChanges:
         self._words, self._flags = mapped[:_FLAGS_OFFSET].data.cast("Q"), mapped[_FLAGS_OFFSET:].data
         self._lock = locks.FileLock(lambda: locks.reopen(memory), 0, name="the list of changed files")
         self._folders: dict[str, _Folder] = {}
-        self._by_watch: dict[int, _Folder] = {}
+        self._by_watch: dict[int, dict[str, bool]] = {}  # each real path of a folder, with `has_files`
         self._journal_read = 0
+        self.token = os.fstat(memory).st_ino  # equal in the processes that share it
 
     def __reduce__(self) -> tuple[object, ...]:
         return file_changes, ()
@@ -89,20 +93,27 @@ class FileChanges:
     def poll(self) -> int:
         """Take note of all that has happened so far, and return the time of the latest change."""
         words = self._words
-        if self._events >= 0 and (fcntl.ioctl(self._events, termios.FIONREAD, _NO_BYTES) != _NO_BYTES or words[_BUSY]):
+        if self._events >= 0 and (
+            fcntl.ioctl(self._events, termios.FIONREAD, _NO_BYTES) != _NO_BYTES or words[_BUSY]
+        ):
             self._lock.call(self._drain)
         return words[_LATEST]
 
     def watch(self, path: str, *, is_link: bool = False) -> None:
-        """Watch the folder of an absolute path and, for a link, its target. Call it before the file is read."""
+        """Watch the folder of an absolute path and, for a link, its target. Call it before the file is read.
+
+        A hard link counts as a link too.
+        """
         self._watch(path.rpartition("/")[0], has_files=True)
-        for _ in range(_MOST_LINKS if is_link else 0):
-            folder, _, name = path.rpartition("/")
-            self._flags[_cell(f"{self._watch(folder, has_files=True).real}/{name}")] = 1
-            try:
+        with suppress(OSError, ValueError):
+            for _ in range(_MOST_LINKS if is_link else 0):
+                folder, _, name = path.rpartition("/")
+                self._flags[_LINK_FLAGS + _cell(f"{self._watch(folder, has_files=True).real}/{name}")] = 1
+                if not stat.S_ISLNK((status := os.lstat(path)).st_mode):
+                    if status.st_nlink > 1:  # Only the file itself tells of a write under its other names.
+                        self._watch(path, has_files=True)
+                    break
                 path = os.path.join(folder or "/", os.readlink(path))
-            except OSError:
-                break
 
     def is_unchanged(self, path: str, since: int) -> bool:
         """Tell whether a file has been watched since some time, and not changed up to the last `poll`."""
@@ -113,7 +124,9 @@ class FileChanges:
             folder = self._folders.get(spelled)
         if folder is None or not (folder.has_files and all_changed < folder.since <= since):
             return False
-        return self._words[_LATEST] < since or self._words[_FIRST_CELL + _cell(f"{folder.real}/{name}")] < since
+        return (
+            self._words[_LATEST] < since or self._words[_FIRST_CELL + _cell(f"{folder.real}/{name}")] < since
+        )
 
     def may_have_changed(self, digests: NDArray[np.uint64], since: int) -> NDArray[np.bool_]:
         """Do the opposite for many watched files, given by the low halves of their real paths' digests."""
@@ -124,7 +137,11 @@ class FileChanges:
         """`path` is that of a folder, and "" for the root."""
         for _ in range(2):
             known = self._folders.get(path)
-            if known and known.has_files >= has_files and (known.since > self._words[_ALL] or not known.since):
+            if (
+                known
+                and known.has_files >= has_files
+                and (known.since > self._words[_ALL] or not known.since)
+            ):
                 return known
             self._read_journal()
         real = ""
@@ -132,7 +149,7 @@ class FileChanges:
             above, _, name = path.rpartition("/")
             real = f"{self._watch(above, links=links).real}/{name}"
             self._flags[_cell(real)] = 1
-            with suppress(OSError):
+            with suppress(OSError, ValueError):
                 target = os.path.join(above or "/", os.readlink(path)).rstrip("/")
                 real = self._watch(target, links=links + 1).real if links < _MOST_LINKS else real
             real = os.path.normpath(real).rstrip("/")
@@ -140,31 +157,43 @@ class FileChanges:
         return self._folders[path]
 
     def _add(self, path: str, real: str, has_files: bool) -> None:
-        mask = _MASK_ADD | _APPEARED | _WRITTEN * has_files
-        watch = _libc.inotify_add_watch(self._events, path.encode("utf-8", "surrogateescape") or b"/", mask)
-        error = -self._events if self._events < 0 else ctypes.get_errno() if watch < 0 else 0
+        words, watch = self._words, -1
+        error = errno.ENOSPC if words[_BLIND] == errno.ENOSPC else max(0, -self._events)
+        if not error:
+            mask = _MASK_ADD | _APPEARED | _WRITTEN * has_files
+            watch = _libc.inotify_add_watch(self._events, os.fsencode(path or "/"), mask)
+            error = ctypes.get_errno() if watch < 0 else 0
         # A folder on the way may be one that the user can enter but not list.
         is_blind = error and error not in _MISSING and (has_files or error != errno.EACCES)
         data = marshal.dumps((path, real, watch, 0 if is_blind else time.monotonic_ns(), has_files))
         end = self._words[_JOURNAL_END]
         self._words[_JOURNAL_END] = end + os.pwrite(self._memory, data, _JOURNAL_OFFSET + end)
         self._read_journal()
-        if is_blind and not self._words[_BLIND]:
-            self._words[_BLIND] = 1
+        if not is_blind or (earlier := words[_BLIND]) == errno.ENOSPC:
+            return
+        words[_BLIND] = error
+        if error == errno.ENOSPC:
+            for each in self._by_watch:
+                _libc.inotify_rm_watch(self._events, each)
+            words[_ALL] = words[_LATEST] = time.monotonic_ns()
+        if not earlier:
             warn(
-                f"cannot watch {path or '/'!r} for changes: {_CAUSES.get(error, os.strerror(error))}. Files are "
-                "looked at again instead, which is slower."
+                f"cannot watch {path or '/'!r} for changes: {_CAUSES.get(error, os.strerror(error))}. "
+                "Files are looked at again instead, which is slower."
             )
 
     def _read_journal(self) -> None:
         with self._lock.threads:
             start, end = self._journal_read, self._words[_JOURNAL_END]
-            entries = io.BytesIO(os.pread(self._memory, end - start, _JOURNAL_OFFSET + start) if end > start else b"")
+            entries = io.BytesIO(
+                os.pread(self._memory, end - start, _JOURNAL_OFFSET + start) if end > start else b""
+            )
             while entries.tell() < end - start:
                 folder = _Folder(*marshal.load(entries))
                 self._folders[folder.path] = folder
-                if folder.has_files or folder.watch not in self._by_watch:
-                    self._by_watch[folder.watch] = folder
+                if folder.watch >= 0:
+                    reals = self._by_watch.setdefault(folder.watch, {})
+                    reals[folder.real] = folder.has_files or reals.get(folder.real, False)
             self._journal_read = end
 
     def _drain(self) -> None:
@@ -174,18 +203,23 @@ class FileChanges:
         data = b""
         with suppress(BlockingIOError):
             data = os.read(self._events, 1 << 22)
-        now, offset = time.monotonic_ns(), 0
+        now, offset, has_changed = time.monotonic_ns(), 0, False
         while offset < len(data):
             watch, mask, _, length = _EVENT.unpack_from(data, offset)
             offset += _EVENT.size + length
             is_lost |= mask & _OVERFLOW
-            if length and (folder := self._by_watch.get(watch)):
-                cell = _cell(f"{folder.real}/" + os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
-                is_lost |= self._flags[cell]
-                if folder.has_files:
-                    words[_FIRST_CELL + cell] = words[_LATEST] = now
+            is_lost |= mask & _WRITTEN and not length  # a hard link
+            name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+            for real, has_files in self._by_watch.get(watch, {}).items() if name else ():
+                cell = _cell(f"{real}/{name}")
+                is_lost |= mask & _APPEARED and self._flags[cell]
+                if has_files:
+                    is_lost |= self._flags[_LINK_FLAGS + cell]
+                    words[_FIRST_CELL + cell], has_changed = now, True
         if is_lost:
-            words[_ALL] = words[_LATEST] = now
+            words[_ALL] = now
+        if is_lost or has_changed:  # Last, since who sees this time takes the cells for complete.
+            words[_LATEST] = now
         words[_BUSY] = 0
 
 

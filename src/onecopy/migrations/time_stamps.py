@@ -13,8 +13,7 @@ from contextlib import closing
 from onecopy.memory.segments.header import State
 from onecopy.memory.segments.segment import BUILD_BYTE
 from onecopy.memory.stores.keyed import KeyedStore
-from onecopy.memory.stores.keyed.index import KEY, REMOVED
-from onecopy.storage.folder import file_info
+from onecopy.storage.folder import stat_file
 from onecopy.system.threads import map_io
 
 _IS_TIME = 1 << 63  # Real stamps have 63 bits.
@@ -62,7 +61,7 @@ def _look_at(entry: tuple[bytes, int, bytes]) -> tuple[bytes, int, int]:
     key, stored, note = entry
     try:
         path = note.decode("utf-8", "surrogatepass")
-        file, link = os.stat(path), os.lstat(path)
+        info, file, link = stat_file(path), os.stat(path), os.lstat(path)
     except (OSError, ValueError):
         return key, stored, _UNSEEN
     times = [file.st_mtime_ns, link.st_mtime_ns]
@@ -70,4 +69,4 @@ def _look_at(entry: tuple[bytes, int, bytes]) -> tuple[bytes, int, int]:
         not stored & _BY_MTIME
     ):  # `mv`, `cp -p` and `unzip` can put an older file there, which only ctime shows.
         times += [file.st_ctime_ns, link.st_ctime_ns]
-    return key, stored, file_info(file).stamp if max(times) <= stored % _BY_MTIME else _CHANGED
+    return key, stored, info.exact if max(times) <= stored % _BY_MTIME else _CHANGED

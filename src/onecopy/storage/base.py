@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from onecopy.identity.files import exact_stamp
 from onecopy.memory.libc import Bytes
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.log import MAX_RECORD_BYTES
@@ -32,7 +33,18 @@ _STATS_PER_TASK = 8
 
 class FileInfo(NamedTuple):
     size: int  # -1 where it is not known
-    stamp: int  # 63 bits that change when the file does
+    stamp: int  # 63 bits that change when the file does: of a local one, its size or time
+    changed: int = 0  # a local file's ctime
+    is_link: bool = False  # whether it can be written under another name
+
+    @property
+    def exact(self) -> int:
+        """The stamp for a record. It also changes if a file is replaced with its size and time kept."""
+        return exact_stamp(self.stamp, self.changed)
+
+    def has_stamp(self, stored: int) -> bool:
+        """Earlier releases stored `stamp`."""
+        return stored in (self.exact, self.stamp)
 
 
 MISSING = FileInfo(-1, 0)
@@ -96,7 +108,7 @@ class Storage(ABC):
 
     def stat_many(self, paths: Iterable[str]) -> Iterator[FileInfo]:
         """Like `stat`, with many requests in flight, and `MISSING` for a file that fails."""
-        return _map_in_tasks(self._stat_or_missing, paths)
+        return map_in_tasks(self._stat_or_missing, paths)
 
     def list_files(
         self,
@@ -128,7 +140,7 @@ class Storage(ABC):
             for top, folder, contents in found
             for name, size, stamp in zip(contents.files.split("\0"), contents.sizes, contents.stamps)
         )
-        return _map_in_tasks(self._with_info, files) if stat else files
+        return map_in_tasks(self._with_info, files) if stat else files
 
     def _contents(self, folder: str, extensions: tuple[str, ...] | None) -> _Contents:
         files, folders, skipped = [], [], []
@@ -188,7 +200,7 @@ def check_size(size: int) -> None:
         raise OSError(f"the file has {format_size(size)}; the limit is {format_size(MAX_RECORD_BYTES)}")
 
 
-def _map_in_tasks(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def map_in_tasks(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     source = iter(items)
     tasks = iter(lambda: list(islice(source, _STATS_PER_TASK)), [])
     return chain.from_iterable(map_io(lambda task: [function(item) for item in task], tasks))

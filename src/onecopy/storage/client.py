@@ -59,7 +59,7 @@ def scan(url: Url) -> list[Entry]:
 
 
 def read(url: Url, listed: FileInfo | None) -> tuple[Bytes, FileInfo]:
-    size, stamp = stat(url) if listed is None or listed == MISSING else listed
+    size, stamp, *_ = stat(url) if listed is None or listed == MISSING else listed
     check_size(size)
     # A range spares some libraries a request for the size. The extra byte shows that a file has grown.
     data = read_range(url, 0, (MAX_RECORD_BYTES if size < 0 else size) + 1) if size else b""

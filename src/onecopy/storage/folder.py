@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import mmap
 import os
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from stat import S_ISLNK, S_ISREG
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onecopy.errors import MissingError
+from onecopy.identity.files import change_time
 from onecopy.memory.libc import Bytes
 from onecopy.storage import client
 from onecopy.storage.base import Entry, FileInfo, Storage, check_size, make_stamp
@@ -43,19 +46,19 @@ class LocalFolder(Storage):
             raise MissingError(f"cannot list {self.root!r}: {error.strerror}.") from error
 
     def stat(self, path: str) -> FileInfo:
-        return client.stat(Url(path)) if is_url(path) else file_info(os.stat(self.full_path(path)))
+        return client.stat(Url(path)) if is_url(path) else stat_file(self.full_path(path))
 
     def read(
         self, path: str, listed: FileInfo | None = None, *, drop_pages: bool = False
     ) -> tuple[Bytes, FileInfo]:
         if is_url(path):
             return client.read(Url(path), listed)
-        fd = os.open(self.full_path(path), os.O_RDONLY | os.O_NONBLOCK)  # A named pipe must not block.
+        fd, is_link = _open(self.full_path(path))
         try:
-            info = file_info(os.fstat(fd))
+            info = _with_changes(os.fstat(fd), is_link=is_link)
             check_size(info.size)
             data = read_at(fd, 0, info.size)
-            if len(data) != info.size or file_info(os.fstat(fd)) != info:
+            if len(data) != info.size or file_info(os.fstat(fd)).stamp != info.stamp:
                 raise OSError("the file changed while it was read")
             if drop_pages:
                 drop_cached_pages(fd, 0, 0)
@@ -103,6 +106,32 @@ class LocalFolder(Storage):
 
 def file_info(status: os.stat_result) -> FileInfo:
     return FileInfo(status.st_size, make_stamp(status.st_size, status.st_mtime_ns))
+
+
+def stat_file(path: str) -> FileInfo:
+    status = os.lstat(path)
+    is_link = S_ISLNK(status.st_mode)
+    return _with_changes(os.stat(path) if is_link else status, is_link=is_link)
+
+
+def _with_changes(status: os.stat_result, *, is_link: bool) -> FileInfo:
+    size = status.st_size
+    if not S_ISREG(status.st_mode):
+        return file_info(status)
+    return FileInfo(
+        size, make_stamp(size, status.st_mtime_ns), change_time(status), is_link or status.st_nlink > 1
+    )
+
+
+def _open(path: str) -> tuple[int, bool]:
+    """Return a descriptor, and whether the path names a symbolic link."""
+    flags = os.O_RDONLY | os.O_NONBLOCK  # A named pipe must not block.
+    try:
+        return os.open(path, flags | os.O_NOFOLLOW), False
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+    return os.open(path, flags), True
 
 
 def read_at(fd: int, offset: int, count: int) -> Bytes:

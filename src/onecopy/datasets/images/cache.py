@@ -104,15 +104,10 @@ class ImageCache(SampleCache):
         return self.storage.read(self.path(slot), listed, drop_pages=not self.store.full)
 
     def _put(self, slot: int, parts: list[Buffer], info: FileInfo) -> None:
-        listed = self.files.listed_info(slot)
-        # A dataset shows its files as they were listed. Accept a changed one only if it failed before.
-        if listed is not None and listed.stamp != info.stamp and not self.store.has_failed(slot):
-            warn(
-                f"{self.describe(slot)} has changed since the folder was listed, so it is read but not "
-                "cached. Construct the dataset again to cache it."
-            )
-        else:
-            self.store.put(slot, parts, stamp=info.stamp or NO_FILE)
-            # Now, since a list's constructor may look at only 8 files.
-            if is_first(self.store.state, State.TIDIED):
-                remove_dead_records(self.store.keyed, self.storage)
+        self.files.has_links |= info.is_link
+        listed = None if isinstance(self.store, ListedStore) else self.files.listed_info(slot)
+        if listed is None or listed.stamp == info.stamp:  # Format 1 holds the files as they were listed.
+            self.store.put(slot, parts, stamp=info.exact or NO_FILE)
+        # Now, since a list's constructor may look at only 8 files.
+        if is_first(self.store.state, State.TIDIED):
+            remove_dead_records(self.store.keyed, self.storage)

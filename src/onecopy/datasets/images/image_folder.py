@@ -23,11 +23,13 @@ from onecopy.datasets.images.files.listing import (
 )
 from onecopy.datasets.images.files.root import Root
 from onecopy.datasets.images.files.table import FileTable
+from onecopy.datasets.images.files.watched_store import WatchedStore
 from onecopy.datasets.images.image_store import Interpolation, Size
 from onecopy.datasets.images.opening import open_cache
 from onecopy.datasets.images.options import FileLoader, ImageOptions
 from onecopy.datasets.leaf import Transform
 from onecopy.errors import ArgumentError, MissingError, PassOption, warn
+from onecopy.identity.file_changes import file_changes
 from onecopy.memory.segments.placement import Placement
 from onecopy.storage.base import Storage, is_hidden
 from onecopy.storage.roots import open_storage
@@ -106,11 +108,17 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
             before = _being_listed.set(opened.storage)
             try:
                 self.classes, self.class_to_idx = self.find_classes(self.root)
+                changes = file_changes()
+                since = changes.poll()
+                for name in self.class_to_idx if opened.local else ():
+                    changes.watch(f"{opened.name}/{name}/")
                 listing = self._list_folder(opened, is_valid_file, allow_empty, options.transient)
             finally:
                 _being_listed.reset(before)
             files = FileTable(opened, listing.rows, options, listing)
             self._use_cache(open_cache(files, options, tidy=True))
+        if isinstance(store := self._machine_cache.store, WatchedStore):
+            store.trust_listing(since)
         self.imgs = self.samples
         if not (opened.local or filtered):
             warn_of_splits_as_classes(opened.path, self.classes, files.paths)

@@ -12,6 +12,7 @@ import numpy as np
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.files.dead_records import remove_dead_records
 from onecopy.datasets.images.files.table import FileTable
+from onecopy.datasets.images.files.watched_store import WatchedStore
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.own_loader.cache import CustomLoaderCache
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
@@ -89,8 +90,9 @@ def open_store(
     if tidy and is_first(keyed.state, State.TIDIED) and remove_dead_records(keyed, files.root.storage):
         keyed.close()
         keyed = KeyedStore.open(keyed.segment.identity, options.placement)
-    listing = replace(keyed.segment.identity, key=files.digest, slots=len(files.paths), keyed=False, note="")
-    store = ListedStore.over(keyed, listing, files)
+    key = fingerprint([files.digest, files.listing and files.listing.exact_digest])
+    listing = replace(keyed.segment.identity, key=key, slots=len(files.paths), keyed=False, note="")
+    store = (WatchedStore if files.root.local else ListedStore).over(keyed, listing, files)
     store.state[State.TIDIED] |= keyed.state[State.TIDIED]
     if files.listing is None:  # A file may have changed since a job that is still running looked at it.
         store.recheck()

@@ -41,7 +41,7 @@ class Archive(Storage):
         self._file = file
         self._inner = inner
         self._placement = placement
-        self.nbytes, self.stamp = file.info
+        self.nbytes, self.stamp = file.info[:2]
         self._index: ArchiveIndex | None = ArchiveIndex(file, partial(self._list, on_listed), placement)
         for reason, (count, examples) in self.index.skipped.items():
             shown = ", ".join(map(repr, examples)) + (", ..." if count > len(examples) else "")

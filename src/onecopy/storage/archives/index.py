@@ -50,7 +50,7 @@ class ArchiveIndex:
     ) -> None:
         place = fingerprint([_LAYOUT_VERSION, file.name])
         identity = Identity(
-            "listing", f"{file.name} (index)", fingerprint([place, *file.info]), lineage=place
+            "listing", f"{file.name} (index)", fingerprint([place, *file.info[:2]]), lineage=place
         )
         blob = Blob.obtain(identity, placement, lambda writer: _write(writer, list_members(file)))
         layout = json.loads(blob.root)

@@ -15,8 +15,10 @@ from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.blob import Blob, BlobWriter, Build
 from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.containers.shared_list import SharedList
+from onecopy.storage.base import make_stamp
 from onecopy.storage.file_lists.column_choice import Column, LabelColumns, Wanted
 from onecopy.storage.file_lists.names import HasCredentials
+from onecopy.storage.folder import stat_file
 from onecopy.stored_names import public
 
 _RULES = "2"  # A new value tells apart the lists that other rules have read from the same files.
@@ -69,7 +71,8 @@ def read_file_list(
 
     columns = [repr((wanted.path, wanted.labels))] if wanted.is_named else []  # Kept lists have no such part.
     lineage = fingerprint(("file list", [os.path.realpath(file) for file in files], *columns))
-    identity = Identity("list", files[0], fingerprint((lineage, stamps)), probes=(_RULES,), lineage=lineage)
+    key, changed = fingerprint((lineage, stamps)), make_stamp(*(stat_file(file).changed for file in files))
+    identity = Identity("list", files[0], key, probes=(_RULES,), lineage=lineage, files=changed)
     try:
         blob = _obtain(identity, place, build)
     except HasCredentials:

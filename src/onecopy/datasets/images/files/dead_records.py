@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from onecopy.datasets.images.files.table import NO_FILE
+from onecopy.datasets.images.files.table import NO_FILE, decoded
 from onecopy.errors import OnecopyError
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.storage.base import Storage
@@ -36,7 +36,7 @@ def _verdicts(store: KeyedStore, storage: Storage, most: int | None) -> Iterator
 def _verdict(storage: Storage, entry: tuple[bytes, int, bytes]) -> tuple[bytes, bool]:
     key, stamp, note = entry
     try:
-        return key, storage.stat(note.decode("utf-8", "surrogatepass")).stamp != stamp
+        return key, not storage.stat(decoded(note)).has_stamp(stamp)
     except (FileNotFoundError, NotADirectoryError):
         return key, stamp != NO_FILE
     except (OSError, ValueError, OnecopyError):  # The fault may pass.

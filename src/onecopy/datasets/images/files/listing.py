@@ -7,7 +7,7 @@ import pickle
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import tee
+from itertools import repeat, tee
 
 from xxhash import xxh3_128
 
@@ -30,10 +30,16 @@ class Listing:
     rows: SharedList
     sizes: SharedList
     stamps: SharedList
+    changed: SharedList
     portable_digest: str  # of the paths below the root and the sizes, which a copy on another machine has too
     digest: str  # of those and the stamps
+    exact_digest: str  # of those and the ctimes
+    has_links: bool
     labels_found: set[object]
     skipped: list[str]  # hidden entries, folders that cannot be read, and loops of links
+
+    def info(self, row: int) -> FileInfo:
+        return FileInfo(self.sizes[row], self.stamps[row], self.changed[row], self.has_links)
 
 
 def walk_classes(
@@ -59,7 +65,7 @@ def list_classes(
         return _write(writer, root, walk_classes(root.storage, class_to_idx, extensions, skipped), skipped)
 
     name = _name(root)
-    key = fingerprint([root.name, root.path, sorted(class_to_idx.items()), extensions])
+    key = fingerprint([root.name, root.path, sorted(class_to_idx.items()), extensions, FileInfo._fields])
     shared_pass = Blob.obtain_fresh(Identity("listing", name, key), placement, build)
     # Under a key of its content, so that an equal listing from another time is the same memory.
     return _read(shared_pass.publish("listing", name, placement))
@@ -74,7 +80,7 @@ def list_rows(root: Root, rows: Iterable[Row], placement: Placement) -> Listing:
 
 
 def filter_listing(root: Root, whole: Listing, keeps: Callable[[str], bool], placement: Placement) -> Listing:
-    files = zip(whole.rows, map(FileInfo, whole.sizes, whole.stamps))
+    files = zip(whole.rows, map(FileInfo, whole.sizes, whole.stamps, whole.changed, repeat(whole.has_links)))
     return listing_of(root, (file for file in files if keeps(file[0][0])), placement)
 
 
@@ -89,31 +95,36 @@ def listing_of(root: Root, files: Iterable[tuple[Row, FileInfo]], placement: Pla
 def _write(
     writer: BlobWriter, root: Root, files: Iterable[tuple[Row, FileInfo]], skipped: list[str]
 ) -> bytes:
-    sizes, stamps, names = array("q"), array("q"), xxh3_128()
+    sizes, stamps, changed = columns = array("q"), array("q"), array("q")
+    names, has_links = xxh3_128(), False
     labels: dict[object, None] = {}
     prefix = os.path.join(root.path, "")
 
     def rows() -> Iterator[Row]:
-        for row, (size, stamp) in files:
+        nonlocal has_links
+        for row, (size, stamp, ctime, is_link) in files:
             names.update(os.fsencode(row[0].removeprefix(prefix) + "\0"))
             sizes.append(size)
             stamps.append(stamp)
+            changed.append(ctime)
+            has_links |= is_link
             if isinstance(row[1], int | str):
                 labels[row[1]] = None
             yield row
 
-    layouts = write_rows(writer, rows()), write_rows(writer, sizes), write_rows(writer, stamps)
+    layouts = write_rows(writer, rows()), *(write_rows(writer, column) for column in columns)
     digests = []
-    for more in (sizes, stamps):
+    for more in columns:
         names.update(more)
         digests.append(names.hexdigest())
-    return pickle.dumps((layouts, digests, list(labels), skipped))
+    return pickle.dumps((layouts, (*digests, has_links), list(labels), skipped))
 
 
 def _read(blob: Blob) -> Listing:
-    layouts, (portable, digest), labels, skipped = pickle.loads(blob.root)
-    rows, sizes, stamps = (SharedList(blob, layout) for layout in layouts)
-    return Listing(rows, sizes, stamps, portable, digest, set(labels), skipped)
+    layouts, facts, labels, skipped = pickle.loads(blob.root)
+    rows, sizes, stamps, changed = (SharedList(blob, layout) for layout in layouts)
+    portable, digest, exact, has_links = facts
+    return Listing(rows, sizes, stamps, changed, portable, digest, exact, has_links, set(labels), skipped)
 
 
 def warn_of_splits_as_classes(root: str, classes: list[str], paths: Sequence[str]) -> None:

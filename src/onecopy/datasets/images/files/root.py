@@ -37,9 +37,8 @@ class Root:
         if local and os.path.realpath(start) != name:  # `abspath` misreads a ".." that follows a link.
             start = name
         self.start = os.path.join(start if rows_are_relative else workdir, "")
-        self._pinned = {"": ""} | ({absolute: name.rstrip("/")} if local else {})
-        self._real_folders = dict(self._pinned)
-        self._existing_folders: dict[str, bool] = {}
+        self._pinned = {"": ""} | dict.fromkeys([absolute, start.rstrip("/")] * local, name.rstrip("/"))
+        self.forget_links()
 
     @classmethod
     def open(
@@ -118,9 +117,10 @@ class Root:
             return spelled
         return located
 
-    def pin(self) -> None:
-        """Never look again at the links that have been followed so far."""
-        self._pinned = dict(self._real_folders)
+    def forget_links(self) -> None:
+        """Look again at the folders and links that are not on the way to the root."""
+        self._real_folders = dict(self._pinned)
+        self._existing_folders: dict[str, bool] = {}
 
     def _resolve(self, folder: str) -> str:
         """Like `os.path.realpath`, with one look at each folder for all the files in it."""

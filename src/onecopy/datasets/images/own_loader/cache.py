@@ -40,7 +40,9 @@ class CustomLoaderCache(ImageCache):
         self._may_store = not isinstance(store, ListedStore) or knows_loader(
             store.keyed.segment.identity.note
         )
-        self._guard = Guard(Dependencies(loader, inspect_value=unhashed).functions, [loader], allow_random=False)
+        self._guard = Guard(
+            Dependencies(loader, inspect_value=unhashed).functions, [loader], allow_random=False
+        )
 
     def decode(self, slot: int, payload: Bytes) -> object:
         return super().decode(slot, payload) if self.image_store.store == "jpeg" else codec.decode(payload)
