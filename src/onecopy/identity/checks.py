@@ -24,7 +24,6 @@ from onecopy.identity.draws.generators import get_state, global_generators, set_
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import MOST_DROPS, State, is_first
 from onecopy.system import forking
-from onecopy.system.processes import open_files
 
 HITS_PER_CHECK = 1000
 PATIENCE_SECONDS = 10.0  # or so many times a first load, if that is longer
@@ -136,7 +135,7 @@ def _checks(are_on: bool) -> Checks:
 
 def _traces() -> set[str]:
     """Name this process's open files and threads."""
-    return {link + target for link, target in open_files(os.getpid())} | set(os.listdir("/proc/self/task"))
+    return {kind + name for kind in ("fd", "task") for name in os.listdir(f"/proc/self/{kind}")}
 
 
 @contextmanager

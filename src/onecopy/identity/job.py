@@ -19,14 +19,15 @@ from onecopy.identity.passes import is_worker
 from onecopy.system.processes import stat_fields
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK")
-_RENDEZVOUS_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+_RUN_VARIABLES = ("WORLD_SIZE", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+_RENDEZVOUS_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", *_RUN_VARIABLES)
 # A launcher's name, the variable with the rank, and those that name the launch.
 _LAUNCHERS = (
     ("MPI", "PMIX_RANK", ("PMIX_NAMESPACE",)),
     ("MPI", "OMPI_COMM_WORLD_RANK", ("OMPI_MCA_ess_base_jobid",)),
-    ("Slurm", "SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
-    ("MPI", "PMI_RANK", ()),
     ("MPI", "OMPI_COMM_WORLD_RANK", ()),
+    ("MPI", "PMI_RANK", ()),
+    ("Slurm", "SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),  # Last, since mpirun may run within a step.
 )
 _MOST_LOCAL_RANKS = 64
 
@@ -43,10 +44,10 @@ def jobs() -> list[Job]:
     """Return what this process may be a rank of, the surest first. Ranks need not all know the same yet."""
     if name := os.environ.get("ONECOPY_JOB"):
         return [Job(f"named {name}", name[:100], None)]
-    if is_worker() or is_importing_parent():
+    if serves_parent():
         return [job_of_process(os.getppid())]
-    found = [job for job in (_of_group(), _of_rendezvous() or _of_launcher(), _of_spawn()) if job]
-    return found or [job_of_process(os.getpid())]
+    launch = _of_spawn() or _of_rendezvous() or _of_launcher()
+    return [job for job in (_of_group(launch), launch) if job] or [job_of_process(os.getpid())]
 
 
 def job_of_process(pid: int) -> Job:
@@ -58,16 +59,21 @@ def is_importing_parent() -> bool:
     return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
+def serves_parent() -> bool:
+    return is_worker() or is_importing_parent()
+
+
 def forerunners() -> list[int]:
     """Return the processes whose calls this one repeats, and which have therefore made them already."""
     with suppress(psutil.Error):
         parent = psutil.Process(os.getppid())
-        if is_worker() or is_importing_parent():
+        if serves_parent():
             is_server = any("multiprocessing.forkserver" in word for word in parent.cmdline())
             return [parent.pid, parent.ppid()] if is_server else [parent.pid]
         # Lightning's rank 0 starts the others as copies of itself, and gives them no RANK.
-        is_copy = os.environ.get("LOCAL_RANK", "0") != "0" and "RANK" not in psutil.Process().environ()
-        script = os.path.basename(sys.argv[0]).removesuffix(".py")
+        given = psutil.Process().environ()
+        is_copy = given.get("LOCAL_RANK", "0") != "0" and "RANK" not in given
+        script = os.path.basename(sys.argv[0].removesuffix("/__main__.py")).removesuffix(".py")
         if is_copy and _of_rendezvous() and any(script in word for word in parent.cmdline()):
             return [parent.pid]
     return []
@@ -87,11 +93,10 @@ def _default_group() -> Any:
     return dist.group.WORLD if dist and hasattr(dist, "group") and dist.is_initialized() else None
 
 
-def _of_group() -> Job | None:
+def _of_group(launch: Job | None) -> Job | None:
     with suppress(RuntimeError):  # The rank that serves the store has ended.
         if found := group_store():
             token = found[0].compare_set("onecopy/job", "", os.urandom(16).hex()).decode()
-            launch = _of_rendezvous() or _of_launcher()
             return Job(f"group {token}", launch.label if launch else f"process group {token[:6]}", found[1])
     return None
 
@@ -104,6 +109,8 @@ def _of_rendezvous() -> Job | None:
         rank = local + _MOST_LOCAL_RANKS * (node or 0)
     if not (address and port) or rank is None or _is_child_of_rank(*_RENDEZVOUS_VARIABLES, *_RANK_VARIABLES):
         return None
+    if os.environ.get("GROUP_WORLD_SIZE") == "1":  # One torchrun has started them all.
+        run.append(_starter("TORCHELASTIC_RUN_ID").token)
     return Job(f"rendezvous {address} {port} {run}", f"ranks at {address}:{port}", rank)
 
 
@@ -114,8 +121,7 @@ def _of_launcher() -> Job | None:
             if _is_child_of_rank(variable, *names):
                 return None
             if not launch:  # The launcher's own process then stands for it.
-                wrappers = list(_ancestors_with(variable))
-                starter = job_of_process(wrappers[-1].ppid() if wrappers else os.getppid())
+                starter = _starter(variable)
                 return Job(f"{launcher} {starter.token}", f"{launcher}, {starter.label}", rank)
             return Job(f"{launcher} {launch}", f"{launcher} {'.'.join(launch)}", rank)
     return None
@@ -131,6 +137,15 @@ def _of_spawn() -> Job | None:
     return Job(f"spawn {starter.token} {process._identity[-1] - rank}", f"ranks of {starter.label}", rank)
 
 
+def _starter(variable: str) -> Job:
+    """Return the process that gave this one a variable, perhaps through shells."""
+    pid = os.getppid()
+    with suppress(psutil.Error):
+        for shell in _ancestors_with(variable):
+            pid = shell.ppid()
+    return job_of_process(pid)
+
+
 def _is_child_of_rank(*variables: str) -> bool:
     """Tell whether some variables were meant for a Python program above this one, and not for a shell."""
     for ancestor in _ancestors_with(*variables):
@@ -141,7 +156,7 @@ def _is_child_of_rank(*variables: str) -> bool:
 
 
 def _ancestors_with(*variables: str) -> Iterator[psutil.Process]:
-    """Yield the parent, its parent and so on, as long as each was started with our values of some variables."""
+    """Yield the parent, its parent and so on, while each was started with our values of some variables."""
     with suppress(psutil.Error):
         ancestor = psutil.Process().parent()
         while ancestor and (theirs := ancestor.environ()):
