@@ -7,7 +7,6 @@ from onecopy import stored_names  # noqa: F401 (it lets stored data find our cla
 from onecopy.errors import (
     ArgumentError,
     ClusterError,
-    EditedSourceError,
     MissingError,
     OnecopyError,
     OnecopyWarning,
@@ -25,7 +24,6 @@ __all__ = [
     "CachedDataset",
     "ClusterError",
     "DistributedSampler",
-    "EditedSourceError",
     "ImageFolder",
     "ImageList",
     "Loader",

@@ -55,10 +55,6 @@ class RandomSourceError(OnecopyError, ValueError):
     """The source draws random numbers, so caching it would freeze one draw."""
 
 
-class EditedSourceError(OnecopyError, ValueError):
-    """The source is no longer the one that its cache's key stands for."""
-
-
 class ArgumentError(OnecopyError, ValueError):
     """An argument has a value that cannot be used."""
 

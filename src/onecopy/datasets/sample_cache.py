@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from onecopy.datasets.failures import load_error
 from onecopy.datasets.stage import AS_WRITTEN, current_caller
-from onecopy.errors import EditedSourceError, RandomSourceError
+from onecopy.errors import RandomSourceError
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.stores.records import RecordStore
@@ -52,8 +52,9 @@ class SampleCache(ABC):
     def describe(self, slot: int) -> str:
         """Name a sample for an error message."""
 
-    def warn_of_edits(self) -> None:  # noqa: B027
-        """Warn if what the samples were made from has changed. It is called about once an epoch."""
+    def confirm(self, slot: int, hits: int = 1) -> bool:
+        """Count hits, of which one is `slot`. Return False if a check of that one has dropped them all."""
+        return True
 
     def decode(self, slot: int, payload: Bytes) -> Any:
         """Return the value that a payload holds. It may keep `payload`, which is the caller's own."""
@@ -90,7 +91,7 @@ class SampleCache(ABC):
         """Call a function for a sample. If it raises, the sample has failed."""
         try:
             return function(*arguments)
-        except (RandomSourceError, EditedSourceError, MemoryError):
+        except (RandomSourceError, MemoryError):
             raise
         except Exception as error:
             self.store.mark_failed(slot, discard=discard)

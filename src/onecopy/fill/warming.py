@@ -20,6 +20,7 @@ from onecopy.fill.cluster.rendezvous import join_rendezvous
 from onecopy.fill.filler import Signals, fill
 from onecopy.fill.progress import showing_progress
 from onecopy.fill.runners import check_workers
+from onecopy.identity import passes
 from onecopy.identity.hashing import fingerprint
 from onecopy.stored_names import public
 
@@ -63,6 +64,7 @@ def warm(
         1281167
     """
     check_workers(workers)
+    passes.look_at(dataset)
     if group is not None:
         if background:
             raise ArgumentError(

@@ -1,94 +1,170 @@
 """All that a dataset's loads read, and noticing that it has changed: for `cache` and `loader=`.
 
-`is_intact` takes microseconds, and sees all edits of small values and those of a sample's own row. `changes`
-also hashes the large values again, which is worth it once for each pass.
+`is_intact` takes microseconds, and sees the edits of small values and of a sample's own row. `changes` can
+also hash the large values again, which is worth it once for each pass.
 """
 
 from __future__ import annotations
 
-import os
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable, Mapping
 from operator import is_
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
+
+from onecopy.attributes import package_of
+from onecopy.identity import passes
 from onecopy.identity.contents import Contents, contents_of
-from onecopy.identity.evidence import Evidence, unhashed
-from onecopy.identity.files import look_at, working_directory
-from onecopy.identity.guard import moved_among
-from onecopy.identity.hashing import fingerprint
-from onecopy.identity.rows import columns_of, has_row
-from onecopy.identity.values import WatchedValue
+from onecopy.identity.hashing import UnstableValueError, fingerprint
+from onecopy.identity.places import ABSENT
+from onecopy.identity.rows import Column, columns_of, has_row
+from onecopy.identity.values import Inspect, WatchedValue
+from onecopy.memory.codec import is_plain_tensor
 
 _LONGEST_COMPARED_TABLE = 256  # A longer one is compared by row.
-_MOST_LINKS = 8  # Each costs every miss a look at the storage.
+_IMMUTABLE_PACKAGES = ("pyarrow", "datasets")
+_PATIENCE = 50  # Between passes, hashing takes 1/50 of the time at most, however many sources there are.
+
+_not_before = 0.0
+
+
+class Change(NamedTuple):
+    before: WatchedValue
+    later: WatchedValue  # what is in its place now
+    is_late: bool = False  # whether only hashing has shown it, so that loads may have met it already
 
 
 class Inputs:
     """`instance` is the object whose method was followed, or a copy of that."""
 
     def __init__(
-        self, values: Iterable[WatchedValue], instance: object, length: int = 0, known: Known | None = None
+        self,
+        values: Iterable[WatchedValue],
+        instance: object,
+        length: int = 0,
+        tables: Mapping[int, str] | None = None,
     ) -> None:
-        """`known` hashes the values for which their own digests only stand in."""
+        """`tables` has the fingerprints, by id, of the values whose own digests only stand in for them."""
         self.instance = instance
         self._length = length
-        self._known = known or {}
-        self._values = list(values)
-        self._columns = {each: columns_of(each.value, length) for each in self._values if each.expires}
-        self._columns |= {each: columns_of(each.value, length) for each in self._values if self._is_long(each)}
+        self._columns: dict[WatchedValue, list[Column]] = {}  # of each value
+        self._fingerprinted: set[str] = set()
+        for value in values:
+            if value.is_data and tables and id(value.value) in tables:
+                value.contents = Contents(tables[id(value.value)].encode())
+                self._fingerprinted.add(value.label)
+            self._columns[value] = self._columns_of(value)
         self._gather()
 
     def of_copy(self, instance: object) -> Inputs:
         twin = object.__new__(Inputs)
-        vars(twin).update(vars(self), instance=instance, _values=list(self._values), _columns=dict(self._columns))
+        vars(twin).update(vars(self), instance=instance, _columns=dict(self._columns))
         return twin
 
     @property
     def values(self) -> list[WatchedValue]:
-        return self._values
+        return list(self._columns)
 
     def is_intact(self, index: int | None = None) -> bool:
-        instance = self.instance
-        try:
-            if not all(map(is_, [read(instance) for read in self._reads], self._held)) and not all(
-                each.is_in_place(instance) for each in self._values
-            ):
-                return False
-        except Exception:  # What held a value is gone, or never was there.
-            if not all(each.is_in_place(instance) for each in self._values):
-                return False
-        for is_unedited in self._tests:
-            if not is_unedited():
-                return False
-        if self.expires and time.monotonic() > self.expires:
-            return False
-        return index is None or not self._rows or has_row(self._rows, index)
+        """If it is False, ask for the `changes`, of which there may be none."""
+        return self._is_same(index) and (self._expires is None or not self._has_expired())
 
-    def changes(self, *, hashing: bool) -> list[tuple[WatchedValue, WatchedValue]]:
-        """Return each value that is not as it was, with what is in its place now. That counts from here on."""
+    def changes(
+        self, index: int | None = None, *, hashing: bool = False, inspect: Inspect = contents_of
+    ) -> list[Change]:
+        """Return each value that is not as it was. What is in its place now counts from here on."""
+        global _not_before
+        started = time.monotonic()
+        has_expired = self._has_expired() and not passes.in_worker
+        hashing |= has_expired
         found = []
-        for value in list(self._values):
-            is_doubtful = hashing and value.digest and (value.expires or self._columns.get(value))
-            if is_doubtful or not value.is_intact(self.instance):
-                later = value.again(self.instance, self._inspect_for(value))
-                if not later.equals(value, self._known.get(value.label)):
-                    found.append((value, later))
-                self._replace(value, later, keeps_rows=not found and later.value is value.value)
+        for value, columns in list(self._columns.items()):
+            is_seen = self._differs(value, index)
+            if is_seen or (hashing and _may_hide_edits(value, columns)):
+                later = self._again(value, inspect)
+                is_equal = later.equals(value)
+                if not is_equal:
+                    found.append(Change(value, later, not is_seen))
+                del self._columns[value]
+                self._columns[later] = columns if is_equal and not is_seen else self._columns_of(later)
+        self._gather()
+        if has_expired:
+            _not_before = time.monotonic() + _PATIENCE * (time.monotonic() - started)
+        return found
+
+    def absorb(self, index: int | None = None) -> list[Change]:
+        """After a load, return what it has changed itself. Of that, only first values are still watched."""
+        if self._is_same(index):
+            return []
+        found = []
+        for value in [each for each in self._columns if self._differs(each, index)]:
+            del self._columns[value]
+            later = self._again(value)
+            if not later.equals(value):
+                found.append(Change(value, later))
+            if value.is_unset:
+                self._columns[later] = self._columns_of(later)
         self._gather()
         return found
 
-    def absorb(self, index: int | None = None) -> list[WatchedValue]:
-        """After a load, take what has changed for that load's own doing, and return it."""
-        changed = [
+    def _has_expired(self) -> bool:
+        return self._expires is not None and time.monotonic() >= max(self._expires, _not_before)
+
+    def _is_same(self, index: int | None) -> bool:
+        instance, (reads, held, tests, rows) = self.instance, self._quick
+        try:
+            is_in_place = all(map(is_, [read(instance) for read in reads], held))
+        except Exception:  # What held a value is gone.
+            is_in_place = False
+        if not is_in_place:  # An equal number is no change.
+            return not any(self._differs(value, index) for value in self.values)
+        for is_unedited in tests:
+            if not is_unedited(instance):
+                return False
+        return index is None or not rows or has_row(rows, index)
+
+    def _differs(self, value: WatchedValue, index: int | None) -> bool:
+        columns = self._columns.get(value)
+        return not value.is_intact(self.instance) or bool(
+            columns and index is not None and not has_row(columns, index)
+        )
+
+    def _again(self, value: WatchedValue, inspect: Inspect = contents_of) -> WatchedValue:
+        return value.again(self.instance, _fingerprinted if value.label in self._fingerprinted else inspect)
+
+    def _columns_of(self, value: WatchedValue) -> list[Column]:
+        is_large = value.is_data and (value.expires or self._length > _LONGEST_COMPARED_TABLE)
+        return columns_of(value.value, self._length) if is_large and self._length else []
+
+    def _gather(self) -> None:
+        present = [each for each in self._columns if each.read and each.value is not ABSENT]
+        # A frame's rows do not show that a column has been replaced.
+        compared = [
             each
-            for each in self._values
-            if not each.is_intact(self.instance)
-            or (index is not None and not has_row(self._columns.get(each, []), index))
+            for each, columns in self._columns.items()
+            if each.value is ABSENT or (each.snapshot and (not columns or hasattr(each.value, "iloc")))
         ]
-        for value in changed:
-            self._values[self._values.index(value)] = value.again(self.instance, unhashed)
-            self._columns.pop(value, None)
-        if changed:
-            self._gather()
-        return changed
+        self._quick = (  # In one assignment, since other threads may be reading.
+            [each.read for each in present if each.read],
+            [each.value for each in present],
+            [each.is_intact for each in compared],
+            [column for columns in self._columns.values() for column in columns],
+        )
+        due = [each.expires for each in self._columns if each.expires and _may_hide_edits(each, [])]
+        self._expires = None if passes.in_worker or not due else min(due)
+
+
+def _may_hide_edits(value: WatchedValue, columns: list[Column]) -> bool:
+    if not value.digest or package_of(type(value.value)) in _IMMUTABLE_PACKAGES:
+        return False
+    if passes.in_worker and not (type(value.value) is np.ndarray or is_plain_tensor(value.value)):
+        return False  # Only shared memory can change there, and hashing a list would copy its pages.
+    return bool(value.expires or columns)
+
+
+def _fingerprinted(value: object, by_key: bool) -> Contents:
+    try:
+        return Contents(fingerprint(value).encode())
+    except UnstableValueError:
+        return contents_of(value, by_key)

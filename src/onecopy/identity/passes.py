@@ -1,7 +1,7 @@
 """When a pass over a dataset begins, which is when caches look for changes that are costly to see.
 
-A `DataLoader` tells its dataset nothing, and forks its workers before it reads a sample. So once a cache exists,
-two of its functions are wrapped: the one that starts a pass, and the one that starts it in a worker.
+A `DataLoader` tells its dataset nothing, and forks its workers before it reads a sample. So once a cache
+exists, two of its functions are wrapped: the one that starts a pass, and the one that starts it in a worker.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from typing import Any
 from onecopy.attributes import instance_dict, package_of
 from onecopy.identity.definitions import is_users
 
-# Each is compared by identity. Workers that are forked as a pass begins keep its `current`, since their parent
-# has just looked for changes.
+# Each is compared by identity. Workers that are forked as a pass begins keep its `current`, since their
+# parent has just looked for changes.
 current = object()  # another for each pass
 turn = object()  # another for each pass and process
 in_worker = 0  # how many passes have reached this process, if it is a worker
@@ -45,6 +45,13 @@ def starting(dataset: object) -> Iterator[None]:
         _is_starting = False
 
 
+def look_at(dataset: object) -> None:
+    """Have the caches within a dataset follow its changes, as when a pass begins."""
+    global current
+    current = object()
+    _tell(dataset)
+
+
 def reach_worker(dataset: object) -> None:
     """Call this in a worker as each pass reaches it, after `worker_init_fn`."""
     global current, turn, in_worker, _is_starting
@@ -63,7 +70,8 @@ def notice_data_loaders() -> None:
     _has_wrapped = True
     from onecopy.system.torch_internals import dataset_kinds
 
-    start, make_fetcher = data.DataLoader.__iter__, dataset_kinds.create_fetcher
+    start = data.DataLoader.__iter__
+    make_fetcher: Callable[..., Any] = dataset_kinds.create_fetcher
 
     @wraps(start)
     def __iter__(loader: Any) -> Any:
@@ -93,7 +101,9 @@ def _tell(root: object) -> None:
         if begin := getattr(type(dataset), "_begin_pass_", None):
             begin(dataset)
         for value in list(instance_dict(dataset).values()):
-            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            items = (
+                value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            )
             if _is_dataset(type(next(iter(items), None))):
                 pending += [item for item in items if _is_dataset(type(item))]
     for listener in listeners:
@@ -103,7 +113,9 @@ def _tell(root: object) -> None:
 def _is_dataset(kind: type) -> bool:
     if not hasattr(kind, "__getitem__") or issubclass(kind, dict | list | tuple):
         return False
-    return is_users(kind) or any((package_of(base), base.__name__) == ("torch", "Dataset") for base in kind.__mro__)
+    return is_users(kind) or any(
+        (package_of(base), base.__name__) == ("torch", "Dataset") for base in kind.__mro__
+    )
 
 
 def _after_fork() -> None:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from onecopy.errors import SampleError
+from onecopy.identity import passes
 from onecopy.loader.batching.buffers import BatchMemory, page_aligned
 from onecopy.loader.batching.device import Destination
 from onecopy.loader.batching.explanation import explanation
@@ -42,6 +43,7 @@ class Jobs:
         self._workers: WorkerPool[BatchTask, Any] | None = None
 
     def explain(self, loader: DataLoader[Any]) -> str:
+        passes.look_at(loader.dataset)
         routes = Routes(loader.dataset, self._pipelines)
         return explanation(routes, obstacle_to_threads(loader, routes), loader.num_workers, self.destination)
 
@@ -49,11 +51,19 @@ class Jobs:
         self, loader: DataLoader[Any], tasks: Iterator[BatchTask], key: bytes, stack: ExitStack
     ) -> Iterator[Any]:
         """Start what the tasks need, which `stack` ends, and yield their batches in order."""
+        with passes.starting(loader.dataset):
+            return self._start(loader, tasks, key, stack)
+
+    def _start(
+        self, loader: DataLoader[Any], tasks: Iterator[BatchTask], key: bytes, stack: ExitStack
+    ) -> Iterator[Any]:
         self._pipelines.begin_pass()
         routes = Routes(loader.dataset, self._pipelines)
-        for cache in routes.caches:
-            cache.warn_of_edits()
+        stack.enter_context(routes.viewing())
         on_threads = not obstacle_to_threads(loader, routes)
+        if on_threads and routes.checked and (first := next(tasks, None)) is not None:
+            tasks = chain([first], tasks)
+            on_threads = routes.confirm(first.indices)  # Otherwise all samples are misses again.
         self._prefetch.begin(
             batches_for_threads(loader, CHUNK) if on_threads else batches_for_workers(loader)
         )
@@ -66,7 +76,7 @@ class Jobs:
         elif loader.num_workers:
             sent = self._from_workers(self._pool(loader, key, stack), tasks, stack)
         else:
-            maker = stack.enter_context(closing(self._maker(loader, self._memory())))
+            maker = stack.enter_context(closing(self._maker(loader)))
             sent = self._sent(partial(maker.inline, task) for task in tasks)
         return map(lambda hand_over: self._prefetch.measured(hand_over()), sent)  # noqa: C417 (it keeps none)
 
@@ -76,9 +86,14 @@ class Jobs:
             return BatchMemory(*layout)
         return BatchMemory(*layout, self._recycler, self.destination.pin_for())
 
-    def _maker(self, loader: DataLoader[Any], memory: BatchMemory) -> BatchMaker:
+    def _maker(self, loader: DataLoader[Any], *, in_workers: bool = False) -> BatchMaker:
         return BatchMaker(
-            loader.dataset, loader.collate_fn, loader.batch_sampler is not None, self._pipelines, memory
+            loader.dataset,
+            loader.collate_fn,
+            loader.batch_sampler is not None,
+            self._pipelines,
+            self._memory(in_workers=in_workers),
+            in_workers,
         )
 
     def _send(self, job: Job) -> HandOver:
@@ -107,7 +122,7 @@ class Jobs:
             pool = self._workers
         else:
             pool = WorkerPool(
-                self._maker(loader, self._memory(in_workers=True)),
+                self._maker(loader, in_workers=True),
                 loader.num_workers,
                 seed=int.from_bytes(key[:7], "little"),
                 dataset=loader.dataset,

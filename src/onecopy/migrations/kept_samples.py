@@ -15,6 +15,7 @@ from onecopy.migrations.format_2.evidence import Evidence
 from onecopy.migrations.kept_files import claim, older_files
 from onecopy.results.cached.inputs import rows_of, steps_before_cache
 from onecopy.results.cached.opening import Opener, Trial
+from onecopy.results.cached.own_state import OwnState
 from onecopy.results.cached.probing import Prober
 from onecopy.results.cached.split.stand_ins import quiet_transforms, shallow_copy, transforms_of, view_of
 from onecopy.results.cached.tables import tables
@@ -40,7 +41,7 @@ def find(opener: Opener, identity: Identity, trial: Trial) -> tuple[Segment, Tri
             is_ours = bool(ours) and held.evidence == ours
             is_same = is_ours or (old.matches(theirs, layout) if theirs else any(probes) or not probes)
             found = claim(placement.directory, name, ours) if is_same else None
-            if found and (segment := Segment.find(found, placement)):
+            if found and (segment := Segment.find(replace(found, files=identity.files), placement)):
                 return segment, layout
     return None
 
@@ -97,7 +98,7 @@ class _OldEvidence:
         if opener.length and not any(self._findings.digests):
             before = self._of(opener.rows, thorough=True)
         facts = (before or self._of(opener.rows)).without(changed or set())
-        return fingerprint([facts, self._of_steps(Trial(self._findings, None, set()))])
+        return fingerprint([facts, self._of_steps(Trial(self._findings, None, OwnState()))])
 
     def _of(self, source: Source, *, thorough: bool = False) -> Evidence:
         rows, keyed = rows_of(source), tables(self._opener.source).values()

@@ -37,13 +37,12 @@ class ResultImages:
     image_store: ImageStore
 
     @classmethod
-    def of(cls, size: Size | None, store: str | None) -> ResultImages | None:
+    def of(cls, size: Size | None, store: str | None, interpolation: str = "bilinear") -> ResultImages | None:
         """Check the user's arguments. Returns None if they ask for no change."""
         if store not in (None, "pixels", "jpeg"):
             raise ArgumentError(f"store is {store!r}. Here it must be 'pixels' or 'jpeg'.")
-        if size is None and store != "jpeg":
-            return None
-        return cls(ImageStore.of(store, size, "bilinear"))
+        image_store = ImageStore.of(store, size, interpolation)
+        return None if size is None and store != "jpeg" else cls(image_store)
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -52,7 +51,7 @@ class ResultImages:
 
     def arguments(self) -> dict[str, Any]:
         """Return what `of` takes."""
-        return {"size": self.image_store.size, "store": self.image_store.store}
+        return {name: getattr(self.image_store, name) for name in ("size", "store", "interpolation")}
 
     def prepare(self, result: object) -> Any:
         """Return what to give `codec.encode` in place of `result`, which is left as it is.

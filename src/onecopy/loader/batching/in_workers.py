@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from onecopy.fill.read_ahead import ReadAhead
+from onecopy.identity import passes
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.loader.batching.batch import BatchWriter
@@ -34,12 +35,18 @@ class BatchMaker:
     is_batched: bool
     pipelines: Pipelines
     memory: BatchMemory
-    _key: bytes | None = None  # of the pass that `_routes` are for
+    in_worker: bool = False
+    _latest: tuple[bytes, int] = (b"", 0)  # the key and position of the last task
 
     def __call__(self, task: BatchTask) -> Any:
         """Make a batch. All that it draws follows from the task, whichever process makes it."""
-        if task.key != self._key:
-            self._key, self._routes = task.key, Routes(self.dataset, self.pipelines)
+        if (task.key, task.position) <= self._latest or task.key != self._latest[
+            0
+        ]:  # Another pass has begun.
+            if self.in_worker:
+                passes.reach_worker(self.dataset)
+            self._routes = Routes(self.dataset, self.pipelines)
+        self._latest = task.key, task.position
         random = RandomSource(task.key, task.position)
         random.seed_globals()
         if self._generators:
@@ -69,6 +76,7 @@ class BatchMaker:
         return collate(self.collate_fn, samples)
 
     def _read(self, task: BatchTask, put: Callable[[int, Any], None]) -> None:
+        self._routes.confirm(task.indices)
         with closing(BatchReads(task, self._routes, self._ahead)) as reads:
             reader = SampleReader(reads)
             for position in range(len(task.indices)):

@@ -53,6 +53,7 @@ class ThreadedBatches:
         samples = 0
         try:
             for task in tasks:
+                self._routes.confirm(task.indices)
                 group.append(task)
                 samples += len(task.indices)
                 if samples >= _TABLE_SAMPLES or not (task.indices and self._tables.may_serve):

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DataLoader, Subset, default_collate
 
+from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.cache import ImageCache
-from onecopy.datasets.leaf import CachedLeaf, Indices, StagedDataset
+from onecopy.datasets.leaf import NO_SLOT, CachedLeaf, Indices, StagedDataset
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.datasets.stage import AS_WRITTEN, Transform
 from onecopy.datasets.tree import NO_INDICES, Branch, Wrapper, cached_branches, descend, machine_indices
@@ -25,6 +26,8 @@ from onecopy.transforms.sample import describe
 
 _SLOTS_TRIED = 64  # in the search for a cached sample
 _SAMPLES_CHECKED = 2000  # to tell whether nearly all are cached
+_SAMPLES_PER_COUNT = 256  # Looking for hits in each of many small batches would cost more than the checks.
+_MOST_AWAITED = 16
 
 
 class Route:
@@ -83,7 +86,11 @@ class Route:
         if self.is_users:
             return f"{type(self.leaf).__name__} has its own __getitem__"
         if self.cache is None:
-            return "loader= is the user's own function"
+            return (
+                "loader= is the user's own function"
+                if isinstance(self.leaf, ImageDataset)
+                else "its source runs as written"
+            )
         for pipeline, arguments, named in self.calls():
             if (obstacle := pipeline.obstacle(*arguments)) or named:
                 return obstacle or "a transform is called by keyword"
@@ -117,12 +124,40 @@ class Routes:
                 self._by_way[tuple(map(id, branch.way))] = distinct[key]
         self.all = list(distinct.values())
         self.caches = list(dict.fromkeys(route.cache for route in self.all if route.cache is not None))
+        # Those that hold results of the user's code, which a check may drop.
+        self.checked = {cache for cache in self.caches if type(cache).confirm is not SampleCache.confirm}
+        self._unconfirmed = set(list(self.checked)[:_MOST_AWAITED])  # They have had no hit in this pass.
+        self._uncounted = 0
 
-    @property
+    @cached_property
     def reads_batches(self) -> bool:
         """Whether the user's dataset has a `__getitems__` that `DataLoader` would reach."""
         first = next(branch for branch in self._branches if branch.kind is not Subset)
-        return first.kind is None and bool(getattr(first.dataset, "__getitems__", None))
+        return bool(getattr(first.dataset, "__getitems__", None))
+
+    @contextmanager
+    def viewing(self) -> Iterator[None]:
+        """Keep the records that a pass looks at in place, even if a check drops them."""
+        with ExitStack() as stack:
+            for cache in self.checked:
+                stack.enter_context(cache.store.viewing())
+            yield
+
+    def confirm(self, indices: Sequence[Any]) -> bool:
+        """Have the hits among some samples checked, where that is due. Return False if one has differed."""
+        self._uncounted += len(indices)
+        if not self.checked or not (self._unconfirmed or self._uncounted >= _SAMPLES_PER_COUNT):
+            return True
+        weight, self._uncounted, is_same = self._uncounted // max(len(indices), 1), 0, True
+        for route, _, slots, _ in self.locate(indices):
+            if (cache := route.cache) in self.checked and cache is not None:
+                hits = slots[(slots != NO_SLOT) & cache.store.cached(slots)]
+                if len(hits) and cache.confirm(hits.item(0), weight * len(hits)):
+                    self._unconfirmed.discard(cache)
+                elif len(hits):
+                    self._unconfirmed.add(cache)
+                    is_same = False
+        return is_same
 
     def locate(self, indices: Sequence[Any], within: Branch | None = None) -> Iterator[RoutedSamples]:
         """Find some samples of the dataset, or of one within it. Those left out are to be read as written.
@@ -154,6 +189,8 @@ def obstacle_to_threads(loader: DataLoader[Any], routes: Routes) -> str:
         return "batch_size is None"
     if obstacle := next(filter(None, map(Route.obstacle, routes.all)), ""):
         return obstacle
+    if routes.reads_batches:
+        return "its source has its own __getitems__"
     if loader.collate_fn is not default_collate:
         return "collate_fn is the user's own function"
     return "" if all(cache.thread_safe for cache in routes.caches) else _misses_that_need_workers(loader)

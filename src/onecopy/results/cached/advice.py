@@ -55,12 +55,12 @@ def _names_in(source: Source, method: str) -> set[str]:
     return {name for function in _code_of(source, method) for name in names_in(function.__code__)}
 
 
-def refusal(source: Source, randomness: str) -> RandomSourceError:
+def refusal(source: Source, fault: str) -> RandomSourceError:
     return RandomSourceError(
-        f"{type(source).__name__} cannot be cached as a whole, or every epoch would show the same draw: its "
-        f"__getitem__ {randomness}.",
+        f"{type(source).__name__} cannot be cached as a whole, or every epoch would repeat the first: its "
+        f"__getitem__ {fault}.",
         remedy="Cache what it reads instead, in place of cache(), and have __getitem__ read through that:\n\n"
-        f"    {memoize_line(source)}\n\n{_other_way(source)} To freeze one draw knowingly, pass "
+        f"    {memoize_line(source)}\n\n{_other_way(source)} To freeze the first loads knowingly, pass "
         "allow_random=True.",
     )
 
@@ -90,7 +90,6 @@ def warn_of_unmoved(geometry: str, transform: Step | None) -> None:
 def call_on_source(method: Callable[..., Any], /, *arguments: object, **named: object) -> Any:
     """Call a source's method for its cached dataset, and warn if that goes around the cache."""
     source: Any = method.__self__  # type: ignore[attr-defined]
-    before = attributes(source)
     result = method(*arguments, **named)
     parts = (
         result.values() if isinstance(result, dict) else result if type(result) in (tuple, list) else [result]
@@ -103,16 +102,7 @@ def call_on_source(method: Callable[..., Any], /, *arguments: object, **named: o
             "its transform= and sample_transform=. Call it on the source and cache the result, or use "
             "torch.utils.data.Subset."
         )
-    elif (result is None or result is source) and _has_assigned(source, before):
-        warn(
-            f"{method.__name__}() has changed the source, which cached samples do not follow. Call it before "
-            "cache(), or change samples in transform= or sample_transform=."
-        )
     return result
-
-
-def _has_assigned(source: Source, before: dict[str, Any]) -> bool:
-    return any(before.get(name) is not value for name, value in attributes(source).items())
 
 
 def _may_move_pixels(step: Step) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -13,29 +14,30 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_
 from onecopy.datasets import tree
 from onecopy.datasets.failures import check_on_error, read_or_substitute
 from onecopy.datasets.images.base import ImageDataset
-from onecopy.datasets.images.image_store import Size
+from onecopy.datasets.images.image_store import Interpolation, Size
 from onecopy.datasets.leaf import CachedLeaf, Transform, check_index
 from onecopy.datasets.stage import Stage, current_caller
-from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError, warn
+from onecopy.errors import ArgumentError, ReadOnlyError, SampleError, UnsupportedError, warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.placement import Placement
 from onecopy.results.cached.advice import call_on_source, warn_of_unmoved
-from onecopy.results.cached.leaf import CachedSource
-from onecopy.results.cached.opening import open_sources
+from onecopy.results.cached.leaf import CachedSource, assign, begin_pass, open_sources
+from onecopy.results.cached.mirror import Mirror
 from onecopy.results.cached.pickling import OpenParts, reopened
 from onecopy.results.cached.source import SourceOptions
-from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES, with_attribute
+from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES
 from onecopy.results.images import ResultImages
 from onecopy.samples import Source, check_callable
 from onecopy.stored_names import public
 
 MAX_NAME_CHARACTERS = 200
 _SAME: Any = object()
+_DEFAULTS = SourceOptions("dataset", fingerprint(None), Placement.of()).arguments()
 
 
 @public
 class CachedDataset(tree.Wrapper):
-    """What `cache` returns. The source's public attributes read through it.
+    """What `cache` returns. The source's public attributes are read and assigned through it.
 
     Assigning `transform` or `transforms` acts as `cache` would on the source with that transform, and leaves
     the source itself alone. A transform that was given to `cache` or `with_transform` is replaced instead.
@@ -47,6 +49,8 @@ class CachedDataset(tree.Wrapper):
 
     _is_bare = False  # whether `with_transform` made it
     _leaves_call_it = False  # whether `_transform` runs in the leaves, on the arguments of the source's own
+    _arguments: dict[str, Any] | None = None  # with which a dataset that joins the source later is cached
+    _mirror: Mirror | None = None
 
     def __init__(
         self,
@@ -60,14 +64,17 @@ class CachedDataset(tree.Wrapper):
         self._inner = inner
         self._sample_transform = check_callable("sample_transform", sample_transform)
         self._on_error = on_error
+        self._mirror = Mirror(source, inner)
         self._set_own_transform(transform)
 
     def __len__(self) -> int:
-        return len(self._inner)
+        return len(self._followed())
 
     def __getitem__(self, index: int) -> Any:
         inner = self._inner
-        index = check_index(index, len(inner))
+        if type(inner) is not CachedSource or type(index) is not int or self._on_error != "raise":
+            inner = self._followed()
+            index = check_index(index, len(inner))
         if self._on_error == "substitute":
             sample = read_or_substitute(inner.__getitem__, index, len(inner))
         else:
@@ -75,6 +82,62 @@ class CachedDataset(tree.Wrapper):
         if self._transform is None and self._sample_transform is None:
             return sample
         return self._stage().run(sample, index, current_caller.get())
+
+    def _batch_reader(self) -> Any:
+        """Return the part whose own way to read a batch `DataLoader` would take, if that matters."""
+        part = self._followed()
+        while tree.is_plain(part, Subset):
+            part = part.dataset
+        if isinstance(part, CachedSource):
+            return None if part._machine_cache.findings.batches == "rows" else part
+        return part if getattr(part, "__getitems__", None) else None
+
+    def _read_batch(self, indices: list[int]) -> Any:
+        reader, inner = self._batch_reader(), self._inner
+
+        def read(indices: list[int]) -> Any:
+            *_, last = (
+                each for each in tree.descend(inner, indices, plain_only=True) if each.dataset is reader
+            )
+            chosen = indices if last.indices is None else last.indices.tolist()
+            return (
+                reader.read_batch(chosen) if isinstance(reader, CachedSource) else reader.__getitems__(chosen)
+            )
+
+        def readable(index: int) -> int:
+            inner[index]
+            return index
+
+        try:
+            samples = read(indices)
+        except SampleError:
+            if self._on_error != "substitute":
+                raise
+            samples = read([read_or_substitute(readable, index, len(inner)) for index in indices])
+        stage, caller = self._stage(), current_caller.get()
+        if type(samples) is not list:  # It is collated already.
+            return stage.run(samples, 0, caller)
+        return [stage.run(sample, 0, caller) for sample in samples]
+
+    def _followed(self, *, is_thorough: bool = False) -> Any:
+        """Return `_inner`, once its `Subset`s and `ConcatDataset`s are as those of the source."""
+        mirror = self._mirror = self._mirror or Mirror(self._source, self._inner)
+        if not mirror.is_intact(is_thorough=is_thorough):
+            self._inner = mirror.rebuilt(self._source, self._cached)
+            self._mirror = Mirror(self._source, self._inner)
+            self._leaves_call_it = self._is_bare and _replace_random_steps(
+                tree.leaves(self._inner), self._transform
+            )
+        return self._inner
+
+    def _cached(self, parts: list[Any]) -> list[Any]:
+        options = SourceOptions.from_arguments(self._arguments or _DEFAULTS)
+        return [part._bare() if self._is_bare else part for part in _cached(parts, options, [])]
+
+    def _begin_pass_(self) -> None:
+        begin_pass(
+            [leaf for leaf in tree.leaves(self._followed(is_thorough=True)) if type(leaf) is CachedSource]
+        )
 
     def _stage(self) -> Stage:
         return Stage(None if self._leaves_call_it else self._transform, None, self._sample_transform)
@@ -110,16 +173,23 @@ class CachedDataset(tree.Wrapper):
     def _duplicate(self) -> CachedDataset:
         return self._with_leaves(lambda leaf: leaf._duplicate())
 
-    __copy__ = _duplicate  # People copy a dataset to give the copy another transform.
+    def __copy__(self) -> CachedDataset:
+        """People copy a dataset to give the copy another transform or mode, so it gets sources of its own."""
+        twin = self._with_leaves(
+            lambda leaf: leaf._copy() if type(leaf) is CachedSource else leaf._duplicate()
+        )
+        twin._source = tree.map_leaves(twin._inner, _source_of)
+        twin._mirror = Mirror(twin._source, twin._inner)
+        return twin
 
     def _with_leaves(self, convert: Callable[[Any], Any]) -> CachedDataset:
-        twin, inner = object.__new__(type(self)), tree.map_leaves(self._inner, convert)
-        vars(twin).update(vars(self), _inner=inner)
+        twin, inner = object.__new__(type(self)), tree.map_leaves(self._followed(), convert)
+        vars(twin).update(vars(self), _inner=inner, _mirror=Mirror(self._source, inner))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        handle = OpenParts(self._inner, self)
-        return vars(self) | {"_inner": handle}
+        handle = OpenParts(self._followed(is_thorough=True), self)
+        return vars(self) | {"_inner": handle, "_mirror": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -134,9 +204,12 @@ class CachedDataset(tree.Wrapper):
             self._unopened = held["parts"]
         else:
             self._inner = reopened(held["parts"])
+        if "_inner" in vars(self):
+            with suppress(AttributeError):  # The source holds this dataset, and is not whole yet.
+                self._mirror = Mirror(self._source, self._inner)
 
     def _fingerprint_(self) -> object:
-        return self._inner, self._transform, self._sample_transform, self._on_error
+        return self._followed(), self._transform, self._sample_transform, self._on_error
 
     def __getattr__(self, name: str) -> Any:
         if name == "_inner" and "_unopened" in vars(self):
@@ -147,6 +220,8 @@ class CachedDataset(tree.Wrapper):
                 self._unopened = parts
                 raise
             return self._inner
+        if name == "__getitems__" and "_source" in vars(self) and self._batch_reader() is not None:
+            return self._read_batch
         if name.startswith("_"):
             raise AttributeError(name)
         if name == "sample_transform" and self._sample_transform is not None:
@@ -154,14 +229,18 @@ class CachedDataset(tree.Wrapper):
         if name == "transform" and (self._transform is not None or self._is_bare):
             return self._transform
         if name in TRANSFORM_NAMES and (holders := self._holders_of(name)):
-            return getattr(_source_of(holders[0]), name)
+            return getattr(holders[0], "assigned", {}).get(name, getattr(_source_of(holders[0]), name))
         if name in ("transform", "sample_transform"):
             return getattr(self._source, name, None)
         # People read and assign `fold.dataset.transform`, which must not go around the cache.
         if name == "dataset" and tree.is_plain(self._source, Subset):
-            return CachedDataset(self._source.dataset, self._inner.dataset, None, None, self._on_error)
+            whole = CachedDataset(self._source.dataset, self._followed().dataset, None, None, self._on_error)
+            whole._arguments = self._arguments
+            return whole
         if name == "datasets" and tree.is_plain(self._source, ConcatDataset):
-            return tree.map_leaves(self._inner, _source_of).datasets  # where a `worker_init_fn` opens files
+            return tree.map_leaves(
+                self._followed(), _source_of
+            ).datasets  # where a `worker_init_fn` opens files
         value = getattr(self._source, name)
         if type(value) is types.MethodType and value.__self__ is self._source:
             return update_wrapper(partial(call_on_source, value), value)
@@ -175,19 +254,23 @@ class CachedDataset(tree.Wrapper):
             self._set_own_transform(value)
         elif name == "sample_transform":
             self._sample_transform = check_callable(name, value)
-        elif get_worker_info() and isinstance(self._inner, CachedSource) and not name.startswith("_"):
-            setattr(_source_of(self._inner), name, value)  # A `worker_init_fn` opens its files.
-        elif name == "transforms" or (not name.startswith("_") and hasattr(self._source, name)):
+        elif name.startswith("_"):
+            super().__setattr__(name, value)
+        elif name == "transforms" and not hasattr(self._source, name):
             raise ReadOnlyError(
-                f"cannot assign {name!r} on a cached dataset: the cached samples would not follow.",
-                remedy="Set it on the source before calling cache(), or change samples in sample_transform=.",
+                "cannot assign 'transforms' on this cached dataset, since its source has none.",
+                remedy="Assign transform or sample_transform.",
             )
+        elif hasattr(self._source, name) or (get_worker_info() and isinstance(self._inner, CachedSource)):
+            setattr(
+                self._source, name, value
+            )  # A `worker_init_fn` may give it a new one, such as an open file.
         else:
             super().__setattr__(name, value)
 
     def _holders_of(self, name: str) -> list[Any]:
         """Return the cached parts whose sources have an attribute."""
-        return [part for part in _parts_of(self._inner) if hasattr(_source_of(part), name)]
+        return [part for part in _parts_of(self._followed()) if hasattr(_source_of(part), name)]
 
     def _set_own_transform(self, transform: Transform | None) -> None:
         check_callable("transform", transform)
@@ -210,6 +293,7 @@ def cache(
     transform: Transform | None = None,
     sample_transform: Transform | None = None,
     size: Size | None = None,
+    interpolation: Interpolation = "bilinear",
     store: str | None = None,
     version: object = None,
     on_error: str = "raise",
@@ -223,7 +307,8 @@ def cache(
 
     A dataset that calls `self.transform` or `self.transforms` once, and returns the result unchanged, is
     split there: the leading steps that neither draw nor make floats of bytes are cached, and the rest run
-    at every read. A dataset that is random in another way is refused; `memoize` serves it.
+    at every read. A dataset that is random in another way is refused; `memoize` serves it. The cache belongs
+    to this job, follows changes to the dataset, and loads a few hits again to check them.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`. A `Subset` or `ConcatDataset` is looked through.
@@ -231,10 +316,11 @@ def cache(
         transform: Runs after the cache, on the first element of a tuple, or else on the whole sample.
         sample_transform: Runs last, on the whole sample.
         size: Resizes the one image that is stored, to a shorter side or to (height, width).
+        interpolation: How `size` resizes: "bilinear", "bicubic", "lanczos" or another of torchvision's.
         store: "pixels", or "jpeg" to hold that image in a tenth of the room, with some loss.
-        version: Change it after an edit that `cache` cannot see, such as inside the files.
+        version: Shares the cache with other jobs that give the same. Change it after editing the files.
         on_error: "raise", or "substitute" to warn and give the next sample in place of one that fails.
-        allow_random: Stores the first draw of a random dataset, in place of refusing it.
+        allow_random: Stores the first draw of a random dataset, in place of refusing it, and checks no hit.
         thread_safe: Says that several threads may be inside `dataset[index]` at once.
         max_bytes: Limits the cache, as in "20GB". Samples beyond it are loaded at every read.
         keep: Keeps the cache after the job ends.
@@ -250,27 +336,31 @@ def cache(
     check_callable("transform", transform)
     check_callable("sample_transform", sample_transform)
     placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory)
-    images = ResultImages.of(size, store)
+    images = ResultImages.of(size, store, interpolation)
     options = SourceOptions(
         name, fingerprint(version, strict=True), placement, images, allow_random, thread_safe
     )
-    parts = _parts_of(dataset)
-    sources = [_checked(part) for part in parts if not isinstance(part, CachedDataset | CachedLeaf)]
-    opened = dict(zip(map(id, sources), open_sources(sources, options)))
     given = {"max_bytes": max_bytes, "keep": keep or None, "directory": directory, "version": version}
-    named = [each for each, value in given.items() if value is not None]
-    inner = tree.map_leaves(
-        dataset, lambda part: opened[id(part)] if id(part) in opened else _reused(part, options, named)
-    )
+    parts = _parts_of(dataset)
+    cached = _cached(parts, options, [each for each, value in given.items() if value is not None])
+    by_id = dict(zip(map(id, parts), cached))
+    inner = tree.map_leaves(dataset, lambda part: by_id[id(part)])
     result = CachedDataset(dataset, inner, transform, sample_transform, on_error)
+    result._arguments = options.arguments()
     if (transform is not None or sample_transform is not None) and any(
-        leaf._machine_cache.findings.names_only_files for leaf in opened.values()
+        leaf._machine_cache.findings.names_only_files for leaf in cached if isinstance(leaf, CachedSource)
     ):
         warn(
             f"{name!r} holds the names of files and none of their data. If its transform reads the files, "
             "it does so at every hit: read them in the dataset's __getitem__, or with onecopy.memoize."
         )
     return result
+
+
+def _cached(parts: list[Any], options: SourceOptions, given: list[str]) -> list[Any]:
+    sources = [_checked(part) for part in parts if not isinstance(part, CachedDataset | CachedLeaf)]
+    opened = dict(zip(map(id, sources), open_sources(sources, options)))
+    return [opened[id(part)] if id(part) in opened else _reused(part, options, given) for part in parts]
 
 
 def _parts_of(dataset: Source) -> list[Any]:
@@ -281,17 +371,13 @@ def _parts_of(dataset: Source) -> list[Any]:
 
 
 def _source_of(part: object) -> Any:
-    return part._machine_cache.source if isinstance(part, CachedSource) else part
+    return part.origin if isinstance(part, CachedSource) else part
 
 
 def _assign(parts: list[Any], name: str, transform: Transform | None) -> None:
     """Give cached parts another transform in place, so that every `Subset` of them follows."""
     check_callable(name, transform)
-    leaves = [part for part in parts if isinstance(part, CachedSource)]
-    if leaves:
-        sources = [with_attribute(_source_of(leaf), name, transform) for leaf in leaves]
-        for leaf, new in zip(leaves, open_sources(sources, leaves[0]._machine_cache.options)):
-            vars(leaf).update(vars(new))
+    assign([part for part in parts if isinstance(part, CachedSource)], name, transform)
     for part in parts:
         if not isinstance(part, CachedSource):
             setattr(part, name, transform)
@@ -309,8 +395,8 @@ def _replace_random_steps(leaves: list[CachedLeaf], transform: Transform | None)
             "only some parts of this dataset call a random transform, so one transform cannot serve all.",
             remedy="Cache each part, and join what their with_transform() returns.",
         )
-    for leaf, split in splits.items():
-        leaf.split = None if transform is None else split.followed_by(transform)
+    for leaf in splits:
+        leaf.replace_after(transform)
     return True
 
 

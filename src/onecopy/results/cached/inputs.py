@@ -1,22 +1,35 @@
-"""What a source's loads read, and noticing that it is edited after the key was made."""
+"""What a source's loads read, and noticing that it changes after the key was made."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import copy
+import os
+import threading
+from contextlib import suppress
+from operator import is_
+from typing import TYPE_CHECKING, Any
 
 from torchvision.datasets.vision import StandardTransform
 
-from onecopy.identity.contents import contents_of
+from onecopy.attributes import ATOMS
+from onecopy.identity import passes
+from onecopy.identity.contents import Contents, contents_of
 from onecopy.identity.dependencies import Dependencies
-from onecopy.identity.draws.unseeded import watch_for
 from onecopy.identity.evidence import Evidence
 from onecopy.identity.guard import Guard
+from onecopy.identity.inputs import Change, Inputs
 from onecopy.identity.values import Inspect, WatchedValue
+from onecopy.results.cached.paths import Paths
 from onecopy.results.cached.split.splitting import SplitPoint
-from onecopy.results.cached.split.stand_ins import HuggingFaceRows, transforms_of
-from onecopy.results.cached.split.step_lists import StepList
-from onecopy.results.cached.table_watch import TableWatch
+from onecopy.results.cached.split.stand_ins import Attributes, HuggingFaceRows, transforms_of
+from onecopy.results.cached.split.step_lists import StepList, steps_of
+from onecopy.results.cached.tables import keyed_digests, table_digests
 from onecopy.samples import Source
+from onecopy.transforms.fused import unfused
+
+if TYPE_CHECKING:
+    from onecopy.results.cached.own_state import OwnState
+    from onecopy.results.cached.probing import Findings
 
 TRANSFORMS = ("transform", "target_transform", "transforms")
 
@@ -67,84 +80,177 @@ def rows_of(source: Source) -> Source:
     return source.rows if isinstance(source, HuggingFaceRows) else source
 
 
-class Edit(NamedTuple):
-    label: str
-    is_setup: bool  # whether it gave a first value or another open file, as a `worker_init_fn` does
+class Inspector:
+    """Does as `contents_of`, but only once for a value that thousands of sources hold."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, bool], tuple[object, Contents]] = {}  # The value keeps its id in use.
+
+    def __call__(self, value: object, by_key: bool) -> Contents:
+        if (id(value), by_key) not in self._known:
+            self._known[id(value), by_key] = value, contents_of(value, by_key)
+        return self._known[id(value), by_key][1]
 
 
 class SourceInputs:
-    """The evidence for a source's key, and how what its loads read has changed since."""
+    """The evidence for a source's key, and a count of the changes since. It pickles, for spawned workers."""
 
     def __init__(
         self,
         source: Source,
-        transforms: dict[str, object],
-        changed: set[str],
-        tables: TableWatch,
+        rows: Source,
+        findings: Findings,
+        own: OwnState,
+        digests: dict[str, str],
         inspect: Inspect,
         *,
         allow_random: bool,
     ) -> None:
-        """`changed` has the labels of what loads change themselves, which is not watched."""
-        self._source, self._transforms, self._rows = source, transforms, rows_of(source)
-        found = dependencies_of(source, transforms, inspect)
+        """`rows` is the source as it is loaded, and `digests` are those of its tables."""
+        self.source, self.rows, self.length = source, rows, len(source)
+        self.changes = 0
+        self.latest = ""  # names the latest change
+        self.was_late = False  # whether a change may have reached a load unseen
+        self.has_new_transforms = self.has_new_files = False
+        self._own, self._allow_random = own, allow_random
+        self._is_unprobed = bool(self.length) and not any(findings.digests)
+        self._transforms = cached_transforms(rows, findings.split)
+        self._steps = _steps(rows)
+        self._format = None if rows is source else Attributes(source)  # `set_format` changes it in place.
+        self._has_loaded = False  # since the last hashing
+        self._expected: set[tuple[str, str, bytes]] = set()  # in another process, until it has looked
+        self._lock = os.getpid(), threading.RLock()
+        found, keyed = self._dependencies(digests, inspect)
         self.evidence = Evidence.of(found)
-        self.tables, self._allow_random = tables, allow_random
-        tables.forget(label.removeprefix("self.") for label in changed)
-        self._unwatched = changed | {f"self.{name}" for name in tables.names}
-        self._expected: list[tuple[Edit, bytes]] = []  # in another process, until it has looked
-        self._earlier_edits: list[Edit] = []  # made before this process looked
-        self._edited: dict[WatchedValue, WatchedValue] = {}  # what is now in the place of each
-        self._guard: Guard | None = self._watch(found)
+        self.paths = Paths(
+            self.evidence.real_paths, [text for text in found.texts if text not in own.written]
+        )
+        self._values: Inputs | None = self._watch(found, keyed)
 
     def __getstate__(self) -> dict[str, Any]:
-        edits, values = self.edits(may_hash=False), self._guard.values if self._guard else []
-        expected = [(_edit_of(each), each.digest) for each in values if each.is_data] or self._expected
-        return vars(self) | {"_guard": None, "_edited": {}, "_expected": expected, "_earlier_edits": edits}
+        expected = set(map(_summary, self._values.values)) if self._values else self._expected
+        return vars(self) | {"_values": None, "guard": None, "_lock": (0, None), "_expected": expected}
 
-    def guard(self) -> Guard:
-        """Return the guard of this process. A spawned one compares the values once, at its first miss."""
-        if self._guard is None:
-            self._guard = self._watch(dependencies_of(self._source, self._transforms))
-            digests = {(_edit_of(each).label, each.digest) for each in self._guard.values}
-            labels = {label for label, _ in digests}
-            self._earlier_edits += [
-                edit
-                for edit, digest in self._expected
-                if edit.label in labels and (edit.label, digest) not in digests
-            ]
-        return self._guard
+    def of_copy(self, source: Source) -> SourceInputs:
+        twin, values = object.__new__(SourceInputs), self._watched()
+        vars(twin).update(vars(self), source=source, paths=copy.deepcopy(self.paths))
+        if self.rows is self.source:
+            twin.rows = source
+        else:
+            twin._format = Attributes(source)
+        twin._values = values.of_copy(rows_of(twin.rows))
+        return twin
 
-    def edits(self, *, may_hash: bool = True) -> list[Edit]:
-        """Return what differs from the key, but for the rows of `tables`."""
-        if self._guard is None and not may_hash:
-            return self._earlier_edits
-        guard, edited = self.guard(), {}
-        if not self._edited and all(value.is_intact(self._rows) for value in guard.values):
-            return self._earlier_edits
-        values, guard.values = [*guard.values, *self._edited], []
-        for value in values:
-            now = self._edited.get(value)
-            if value.is_intact(self._rows):
-                guard.values.append(value)
-            elif (now := now if now and now.is_intact(self._rows) else value.again(self._rows)).equals(value):
-                guard.values.append(now)
-            else:
-                edited[value] = now
-        self._edited = edited
-        return self._earlier_edits + list(map(_edit_of, edited))
+    def is_intact(self, index: int) -> bool:
+        """If it is False, `look` tells more."""
+        return self._values is not None and self._values.is_intact(index) and self.has_its_transforms()
 
-    def accept_setup(self) -> None:
-        """Take all edits for part of the key's state. Call it only if each `is_setup`."""
-        self.guard().values += self._edited.values()
-        self._edited, self._earlier_edits = {}, []
+    def has_its_transforms(self) -> bool:
+        steps = _steps(self.rows)
+        is_same = len(steps) == len(self._steps) and all(map(is_, steps, self._steps))
+        return is_same and (self._format is None or self._format.is_intact())
 
-    def _watch(self, found: Dependencies) -> Guard:
-        values = [each for each in found.values if each.label not in self._unwatched]
-        draws = watch_for(found.functions, self._source, *transforms_of(self._source).values())
-        return Guard(None if self._allow_random else draws.call, values, is_strict=False)
+    def look(self, index: int | None, inspect: Inspect = contents_of, *, is_thorough: bool = False) -> None:
+        """Count what has changed since the last look. A thorough one also sees large values and files."""
+        with self._own_lock():
+            for change in self._watched(inspect).changes(index, hashing=is_thorough, inspect=inspect):
+                if not self._is_setup(change):
+                    self._count(change.before.label)
+                    self.was_late |= change.is_late and self._has_loaded
+            before, self._steps = self._steps, _steps(self.rows)
+            is_other = list(map(id, self._steps)) != list(map(id, before))
+            if is_other or (self._format and self._format.reassigned()):
+                self.has_new_transforms = True
+                self._count("the transform")
+            if index is None:
+                with suppress(OSError):
+                    before_length, self.length = self.length, len(self.source)
+                    self._count(None if self.length == before_length else "the length")
+            if is_thorough:
+                self._has_loaded = False
+                self._count(self.paths.moved())
+                if file := self.paths.rewritten():
+                    self.has_new_files = True
+                    self._count(file)
+
+    def before_load(self, index: int) -> None:
+        if not self.is_intact(index):
+            self.look(index)
+        self._count(self.paths.moved())
+        self._has_loaded = True
+
+    def absorb(self, index: int) -> None:
+        """After a load, count what it has changed, unless it has opened a file or filled its own cache."""
+        with self._own_lock():
+            for before, later, _ in self._watched().absorb(index):
+                has_grown = (
+                    later.value is before.value and before.snapshot and before.snapshot.has_only_grown()
+                )
+                if not (has_grown or (before.is_assigned and (before.is_unset or later.is_handle))):
+                    self._count(before.label)
+
+    def _count(self, change: str | None) -> None:
+        if change:
+            self.changes, self.latest = self.changes + 1, change
+
+    def _is_setup(self, change: Change) -> bool:
+        """Tell a file that is opened or closed, and a first value that a load or a `worker_init_fn` gives."""
+        before, later, _ = change
+        if not before.is_unset:
+            return before.is_handle and later.is_unset
+        if self._own.first_values.get(before.label) == later.digest:
+            return True
+        if later.is_handle:
+            return before.is_assigned or self._is_unprobed or passes.is_worker()
+        return self._is_unprobed and passes.is_worker()
+
+    def _dependencies(self, digests: dict[str, str], inspect: Inspect) -> tuple[Dependencies, dict[int, str]]:
+        keyed, transforms = keyed_digests(self.source, digests), self._transforms
+        if self._is_unprobed:  # Nothing shows what it will be given to read.
+            transforms = transforms | {"self": rows_of(self.rows)}
+
+        def unless_keyed(value: object, by_key: bool) -> Contents:
+            return Contents(b"in the key") if id(value) in keyed else inspect(value, by_key)
+
+        return dependencies_of(self.rows, transforms, unless_keyed), keyed
+
+    def _watch(self, found: Dependencies, keyed: dict[int, str]) -> Inputs:
+        holders = [self.rows, *transforms_of(self.rows).values()]
+        self.guard = Guard(found.functions, holders, allow_random=self._allow_random)
+        values = [each for each in found.values if each.label not in self._own.changed]
+        return Inputs(values, rows_of(self.rows), self.length, keyed)
+
+    def _watched(self, inspect: Inspect = contents_of) -> Inputs:
+        """A spawned process has globals of its own, so it compares all values once."""
+        if self._values is None:
+            values = self._watch(*self._dependencies(table_digests(self.source), inspect))
+            kinds = {(label, kind) for label, kind, _ in self._expected}
+            for value in values.values:
+                label, kind, _ = summary = _summary(value)
+                # Another type is the source's own doing, such as a table that its pickle leaves out.
+                was_unset = (label, "unset") in kinds and not (value.is_handle or self._is_unprobed)
+                if summary not in self._expected and ((label, kind) in kinds or was_unset):
+                    self._count(None if self._own.first_values.get(label) == value.digest else label)
+            self._values = values
+        return self._values
+
+    def _own_lock(self) -> threading.RLock:
+        if self._lock[0] != os.getpid():
+            self._lock = os.getpid(), threading.RLock()
+        return self._lock[1]
 
 
-def _edit_of(value: WatchedValue) -> Edit:
-    is_setup = value.is_unset or bool(value.contents.files or value.contents.opaque)
-    return Edit(value.changed_part().removeprefix("self."), is_setup)
+def _steps(source: object) -> list[object]:
+    """List a source's transforms, and their steps."""
+    held = getattr(source, "__dict__", {})
+    found: list[object] = []
+    for name in TRANSFORMS:
+        if (transform := held.get(name)) is not None:
+            transform = unfused(transform)  # `Loader` may have put its twin there for one batch.
+            found += name, transform, *steps_of(transform)
+    return found
+
+
+def _summary(value: WatchedValue) -> tuple[str, str, bytes]:
+    kind = "unset" if value.is_unset else "atom" if type(value.value) in ATOMS else type(value.value).__name__
+    return value.label, kind, value.digest

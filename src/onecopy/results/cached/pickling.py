@@ -6,22 +6,26 @@ Only built-in types and public classes may enter it, and a key that is written o
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from onecopy.attributes import walk
 from onecopy.datasets import tree
+from onecopy.identity.checks import Checks
 from onecopy.identity.evidence import Evidence
 from onecopy.identity.hashing import fingerprint
+from onecopy.identity.scope import Scope
+from onecopy.identity.values import Inspect
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
-from onecopy.results.cached.leaf import CachedSource
-from onecopy.results.cached.opening import Inspected, Opener, Trial, open_all
+from onecopy.results.cached.calls import SourceCall
+from onecopy.results.cached.inputs import Inspector
+from onecopy.results.cached.leaf import CachedSource, follow, leaves_from
+from onecopy.results.cached.opening import Opener, Trial
 from onecopy.results.cached.source import SourceOptions
 from onecopy.results.cached.split.splitting import SplitPoint
-from onecopy.results.cached.tables import tables, tables_digest
+from onecopy.results.cached.tables import table_digests, tables
 
 Description = dict[str, Any]  # of one cached source
 
@@ -49,19 +53,25 @@ ForkingPickler.register(OpenParts, lambda handle: (OpenParts, (handle.inner,)))
 def _describe(part: object) -> object:
     if not isinstance(part, CachedSource):  # It has a pickle of its own.
         return part
+    follow([part], is_thorough=True)
     cache = part._machine_cache
-    point, has_its_tables = cache.findings.split, tables_digest(cache.source) == cache.digests.tables
-    own_state = cache.evidence.own_state
+    point, evidence = cache.findings.split, cache.inputs.evidence
+    has_its_tables, own_state = (
+        fingerprint(table_digests(cache.source)) == cache.key_parts.tables,
+        evidence.own_state,
+    )
     description = {
-        "source": cache.source_as_probed(),
+        "source": cache.source,
         "arguments": cache.options.arguments(),
         "identity": asdict(cache.store.segment.identity),
-        "beside_tables": _beside_tables(cache.source, cache.evidence, own_state) if has_its_tables else None,
+        "beside_tables": _beside_tables(cache.source, evidence, own_state) if has_its_tables else None,
         "own_state": own_state,
         "split": point and (point.name, point.cut, point.layout, point.is_random),
     }
     if part.split is not cache.split:  # `with_transform` has replaced the steps after the cache.
         description["after"] = part.split and part.split.after
+    if part.assigned:
+        description |= {"origin": part.origin, "assigned": part.assigned}
     return description
 
 
@@ -74,10 +84,15 @@ def _beside_tables(source: object, evidence: Evidence, own_state: list[str]) -> 
 class SavedOpener(Opener):
     """Probes a source anew, since its code or files may have changed since it was saved."""
 
-    def __init__(self, saved: Description, inspected: Inspected) -> None:
-        super().__init__(saved["source"], SourceOptions.from_arguments(saved["arguments"]), inspected)
+    refuses = False
+
+    def __init__(self, saved: Description, checks: Checks, inspect: Inspect) -> None:
+        source, options = saved["source"], SourceOptions.from_arguments(saved["arguments"])
         self.saved = saved
         self.saved_identity = Identity(**saved["identity"])
+        scope = Scope.of(options.version, options.placement)
+        self._is_ours = scope.resume(self.saved_identity)
+        super().__init__(source, options, SourceCall(source, scope), checks, inspect)
 
     def _is_unchanged(self, evidence: Evidence) -> bool:
         """A pickle makes plain lists of shared ones, so today's key may not be the saved one even so."""
@@ -86,7 +101,9 @@ class SavedOpener(Opener):
 
     def _find_or_create(self, identity: Identity, trial: Trial, evidence: Evidence) -> tuple[Segment, Trial]:
         if any(identity.probes):
-            is_right = identity.probes == self.saved_identity.probes and self._is_unchanged(evidence)
+            is_same = self.saved_identity.matches(replace(self.saved_identity, files=identity.files))
+            is_same &= identity.probes == self.saved_identity.probes
+            is_right = self._is_ours and is_same and self._is_unchanged(evidence)
         else:  # Away from its files, nothing but the cache that it was saved with can give its samples.
             is_right = any(self.saved_identity.probes)
         if not is_right or (segment := Segment.find(self.saved_identity, self.options.placement)) is None:
@@ -97,15 +114,18 @@ class SavedOpener(Opener):
         return segment, replace(trial, findings=replace(trial.findings, split=split, may_store=False))
 
 
-def reopened(parts: object, opener: Callable[[Description, Inspected], SavedOpener] = SavedOpener) -> Any:
+def reopened(parts: object, opener: type[SavedOpener] = SavedOpener) -> Any:
     """Return a tree of datasets with a cached source in the place of each description."""
     found: list[Any] = []
     tree.map_leaves(parts, found.append)
-    inspected: Inspected = {}
     described = [each for each in found if type(each) is dict]
-    leaves = open_all([opener(each, inspected) for each in described])
+    inspect, checks = Inspector(), [Checks(), Checks(are_on=False)]
+    leaves = leaves_from(
+        [opener(each, checks[bool(each["arguments"]["allow_random"])], inspect) for each in described]
+    )
     for saved, leaf in zip(described, leaves):
-        if "after" in saved and leaf.random_split:
-            leaf.split = None if saved["after"] is None else leaf.random_split.followed_by(saved["after"])
+        leaf.pin(saved.get("origin", leaf.origin), saved.get("assigned", {}))
+        if "after" in saved:
+            leaf.replace_after(saved["after"])
     by_id = dict(zip(map(id, described), leaves))
     return tree.map_leaves(parts, lambda part: by_id.get(id(part), part))

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from onecopy.attributes import attributes
 from onecopy.errors import UnsupportedError
 from onecopy.identity.draws.generators import PrivateGenerators
-from onecopy.identity.draws.unseeded import ThoroughDrawWatch
-from onecopy.identity.draws.watching import GeneratorWatch
+from onecopy.identity.draws.watching import DrawWatch, GeneratorWatch
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import forget_step_addresses, probe_indices
 from onecopy.memory.codec import as_stored
@@ -33,6 +32,8 @@ from onecopy.results.cached.split.splitting import (
     splitting_view,
 )
 from onecopy.results.cached.split.stand_ins import (
+    HuggingFaceRows,
+    batch_view,
     quiet_transforms,
     replacing,
     shallow_copy,
@@ -62,6 +63,8 @@ class Findings:
     geometry: str | None = None  # a mask or boxes that the samples have beside their first element
     names_only_files: bool = False
     reads_after_cache: bool = False  # whether the steps that were split off read files
+    # How its `__getitems__` reads: as `__getitem__` would, through that, by one transform, or otherwise.
+    batches: Literal["rows", "view", "transform", "own"] = "rows"
 
 
 class Prober:
@@ -74,7 +77,7 @@ class Prober:
         self._indices = probe_indices(length)
         self._images = images
         self._allow_random = allow_random
-        self._draws = ThoroughDrawWatch(self.source)
+        self._draws = DrawWatch(self.source)
         distinct = {id(value): (name, value) for name, value in reversed(transforms_of(self.source).items())}
         self._observers = [Observer(name, value, self._draws) for name, value in distinct.values()]
         self._pinned = quiet_transforms(self.source)
@@ -88,7 +91,10 @@ class Prober:
         findings = self._findings
         with PrivateGenerators(self.source).restored():
             self._load_as_written()
+            findings.batches = self._kind_of_batches()
             records = self._load_again()
+        if findings.split and isinstance(self.source, HuggingFaceRows):
+            findings.batches = "transform"
         for index in self._indices:
             sample, record = self._samples.get(index), records.get(index)
             is_steady = bool(
@@ -104,6 +110,42 @@ class Prober:
             )
             findings.form += " as JPEG" if self._images and self._images.image_store.store == "jpeg" else ""
         return findings
+
+    def load(self, index: int) -> bool:
+        """After `run`, load a sample as a miss will. Tell whether that worked."""
+        point = self._findings.split
+        with suppress(Exception), GeneratorWatch(), PrivateGenerators(self.source).restored():
+            if point is None:
+                view_of(self.source, self._pinned)[index]
+            else:
+                transform = getattr(self.source, point.name)
+                Split(transform, point).load(
+                    splitting_view(self.source, point.name, transform, self._pinned), index
+                )
+            return True
+        return False
+
+    def _kind_of_batches(self) -> Literal["rows", "view", "transform", "own"]:
+        source: Any = self.source
+        if not callable(getattr(type(source), "__getitems__", None)):
+            return "rows"
+        indices, asked = list(self._samples), []
+
+        def read(index: int) -> object:
+            asked.append(index)
+            return source[index]
+
+        def digest(load: Callable[[], Any]) -> str | None:
+            with suppress(Exception), GeneratorWatch(), PrivateGenerators(source).restored():
+                return fingerprint(as_stored(forget_step_addresses(load())))
+            return None
+
+        whole = digest(lambda: batch_view(source, read).__getitems__(indices)) if indices else None
+        if asked:
+            return "view"
+        if whole is not None and whole == digest(lambda: [source[index] for index in indices]):
+            return "rows"
+        return "transform" if isinstance(source, HuggingFaceRows) else "own" if indices else "view"
 
     def _load_as_written(self) -> None:
         stand_ins: dict[str, Any] = {observer.name: observer.stand_in for observer in self._observers}
@@ -175,6 +217,8 @@ class Prober:
             raise CannotSplit("is asked to freeze it")
 
     def _cut_of(self, observer: Observer) -> int:
+        if self._findings.batches == "transform":
+            return 0
         cuts = [cut for cut in observer.with_image if cut <= observer.cut]
         if self._images is None or not cuts:
             return observer.cut

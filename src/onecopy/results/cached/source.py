@@ -1,45 +1,38 @@
-"""The cache of one map-style dataset of the user's."""
+"""The cache of one map-style dataset of the user's, in one state of all that its loads read."""
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from onecopy.datasets.sample_cache import SampleCache
-from onecopy.errors import EditedSourceError, RandomSourceError, warn
-from onecopy.identity.draws.generators import PrivateGenerators
-from onecopy.identity.draws.watching import GeneratorWatch, Watched
-from onecopy.identity.files import path_digest, working_directory
+from onecopy.errors import warn
+from onecopy.identity.checks import Checks
 from onecopy.identity.guard import FirstWarning
-from onecopy.identity.hashing import fingerprint
-from onecopy.identity.probes import forget_step_addresses, probe_indices
-from onecopy.memory.codec import as_stored, encode_sample
+from onecopy.identity.probes import forget_step_addresses
+from onecopy.memory import codec
 from onecopy.memory.libc import Buffer
+from onecopy.memory.segments.header import MOST_DROPS, Identity, State
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.records import RecordStore
 from onecopy.results.cached.advice import memoize_line
-from onecopy.results.cached.inputs import TRANSFORMS, Edit, SourceInputs, rows_of
+from onecopy.results.cached.inputs import TRANSFORMS, SourceInputs
 from onecopy.results.cached.probing import Findings
 from onecopy.results.cached.split.placeholders import CannotSplit
 from onecopy.results.cached.split.splitting import NotCalled, Replay, Split, splitting_view
-from onecopy.results.cached.split.stand_ins import (
-    HuggingFaceRows,
-    quiet_transforms,
-    view_of,
-    with_attribute,
-)
-from onecopy.results.cached.split.step_lists import steps_of
+from onecopy.results.cached.split.stand_ins import batch_view, quiet_transforms, view_of
 from onecopy.results.cached.summaries import AsWritten
 from onecopy.results.images import ResultImages
 from onecopy.samples import Source
 from onecopy.system.open_files import unshare_positions_in_worker
-from onecopy.transforms.fused import unfused
 
-_MOST_LINKS = 8  # Each costs every miss a look at the storage.
-_MISMATCH = "new samples would not match the rest"
+_reader: ContextVar[Callable[[int], Any]] = ContextVar("reader")  # of the batch that is being read
 
 
 @dataclass(frozen=True)
@@ -69,104 +62,199 @@ class SourceOptions:
         return cls(**arguments | parts)
 
 
-class Digests(NamedTuple):
-    """Parts of what finds a cache."""
-
-    recipe: str  # the part of its key that is the same on any machine
+class KeyParts(NamedTuple):
+    recipe: str  # a digest of the part that is the same on any machine
     tables: str
+    number: int  # among the leaves of one call that look alike
+
+
+def spent_store(identity: Identity) -> RecordStore:
+    """Return a store of this process's own, which takes nothing."""
+    identity = replace(
+        identity, evidence=os.urandom(16).hex(), lineage="", form="nothing: it runs as written"
+    )
+    store = RecordStore.open(identity, Placement.of())
+    store.drop(MOST_DROPS)
+    return store
 
 
 class SourceCache(SampleCache):
     """Loads with the transforms that the source had when it was probed, since the key stands for those.
 
-    A miss is stored only if it drew nothing, could be split, and read the files that the key stands for.
+    A miss is stored only if it drew nothing, hid no failed read, could be split, and met no change.
     """
 
     def __init__(
         self,
         store: RecordStore,
-        source: Source,
         options: SourceOptions,
         findings: Findings,
         inputs: SourceInputs,
-        digests: Digests,
+        key_parts: KeyParts,
+        checks: Checks,
     ) -> None:
         super().__init__(store)
-        self.source = source
         self.options = options
         self.findings = findings
-        self.digests = digests
+        self.inputs = inputs
+        self.key_parts = key_parts
+        self.checks = checks
         self.thread_safe = options.thread_safe
-        self._rows = rows = HuggingFaceRows.around(source)
-        point = findings.split
+        point, rows = findings.split, inputs.rows
         self.split = None if point is None else Split(getattr(rows, point.name), point)
         self._probed = {
             name: value for name, value in getattr(rows, "__dict__", {}).items() if name in TRANSFORMS
         }
-        self._probed_steps = self._steps()
-        self._inputs, self.evidence = inputs, inputs.evidence
-        self._directory = working_directory()
-        self._places = {text: path_digest(real) for text, real in inputs.evidence.real_paths.items()}
-        linked = (text for text, real in inputs.evidence.real_paths.items() if os.path.abspath(text) != real)
-        self._links = {text: self._places[text] for text in sorted(linked, key=len)[:_MOST_LINKS]}
+        self._changes = inputs.changes  # how many there had been when the store was opened
+        self._stem = store.segment.identity.stem
         self._warning = FirstWarning()
         self._local: _Local | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_local": None}
 
+    @property
+    def source(self) -> Source:
+        return self.inputs.source
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it stores nothing any more."""
+        return self.store.state[State.DROPS] >= MOST_DROPS
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a change has been seen. See `SourceInputs.look`."""
+        return self.inputs.changes != self._changes
+
+    def is_surely_current(self, slot: int) -> bool:
+        return self.inputs.changes == self._changes and self.inputs.is_intact(slot)
+
     def describe(self, slot: int) -> str:
         return f"sample {slot} of {self.name!r}"
 
-    def source_as_probed(self) -> Source:
-        """Return the source, or a copy of it with the transforms that it had, if they have been replaced."""
-        source = self.source
-        for name, transform in self._probed.items():
-            if self._rows is self.source and getattr(source, name, None) is not transform:
-                source = with_attribute(source, name, transform)
-        return source
+    def for_copy(self, source: Source) -> SourceCache:
+        """Return this cache for a shallow copy of its source. The two share one handle of the store."""
+        twin = copy.copy(self)
+        twin.inputs = self.inputs.of_copy(source)
+        return twin
+
+    def without_store(self, *, stays_outdated: bool = False) -> SourceCache:
+        twin = copy.copy(self)
+        twin.store = spent_store(replace(self.store.segment.identity, slots=self.inputs.length))
+        if stays_outdated:
+            twin.store.state[State.HIT] = self.store.state[State.HIT]
+        else:
+            twin._changes = self.inputs.changes
+        return twin
+
+    def load(self, slot: int) -> Any:
+        payload = self.store.read(slot)
+        if payload is None or (self.checks.is_due(self._stem) and not self._check(slot)):
+            payload = codec.join(self.fill(slot))
+        return codec.decode(payload)
+
+    def confirm(self, slot: int, hits: int = 1) -> bool:
+        return not self.checks.is_due(self._stem, hits) or self._check(slot)
+
+    def repeat_check(self) -> None:
+        """Take the next hit for the first of a pass."""
+        self.checks.repeat(self._stem, self.store.state)
 
     def put_fetched(self, slot: int, fetched: Any) -> list[Buffer]:
         parts, may_be_stored = fetched
         return super().put_fetched(slot, parts) if may_be_stored else list(parts)
 
-    def warn_of_edits(self) -> None:
-        if self._is_reassigned() or self._has_other_steps():
-            warn(
-                f"a transform of the source of {self.name!r} has changed since cache() was called, which "
-                "the cached dataset does not follow. Assign the transform to the cached dataset instead."
-            )
-        with self._own_state().lock:
-            edits = [] if self._own_state().loading else self._inputs.edits(may_hash=False)
-        edited = self._inputs.tables.edited(self.source, probe_indices(len(self.store)))
-        if edited := edited or [edit.label for edit in edits if not edit.is_setup]:
-            warn(self._edit_message(edited[0], "cached samples do not follow it"))
+    def as_written(self, slot: int) -> Any:
+        with self._lock():
+            return self.attempt(slot, self.source.__getitem__, slot)
+
+    def read_batch(self, indices: list[int], read: Callable[[int], Any] | None) -> Any:
+        """Run the source's own `__getitems__`, in which `self[index]` calls `read`, if that is given."""
+        if read is None:
+            with self._lock():
+                return self.source.__getitems__(indices)  # type: ignore[attr-defined]
+        local, token = self._own_state(), _reader.set(read)
+        try:
+            if local.batching is None:
+                local.batching = batch_view(self.source, lambda index: _reader.get()(index))
+            return local.batching.__getitems__(indices)
+        finally:
+            _reader.reset(token)
 
     def replay(self, slot: int, error: Exception | None, result: object) -> Any:
         """Load a sample as written, but for its transform, which raises `error` or gives `result`."""
         local = self._own_state()
         with local.lock:
-            self._point_views(local)
-            return Replay(result, error).run(local.splitting, slot)
+            return Replay(result, error).run(self._views(local)[1], slot)
 
     def _from_storage(self, slot: int) -> tuple[list[Buffer], bool]:
-        local, tables = self._own_state(), self._inputs.tables
-        with nullcontext() if self.thread_safe else local.lock:
-            edited = tables.edited(self.source, [slot])
+        with self._lock():
+            may_store = self.findings.may_store and not self.is_spent and self._is_current(slot)
             try:
-                with local.lock:
-                    self._point_views(local)
-                    if not local.loading:  # Other threads' loads may change values while they last.
-                        self._check_inputs(local)
-                    local.loading.add(threading.get_ident())
-                record, may_be_stored = self._load(local, slot)
-            finally:
-                local.loading.discard(threading.get_ident())
-            if not edited:
-                tables.forget(tables.edited(self.source, [slot]))
-            elif not self.store.has_failed(slot):  # Accept an edited row only if it failed to load before.
-                raise EditedSourceError(self._edit_message(edited[0], _MISMATCH))
-            return encode_sample(record), may_be_stored and not local.doubt and self.findings.may_store
+                record, repeats = self._load(
+                    slot, is_watched=may_store and self.inputs.guard.is_worth_watching()
+                )
+            finally:  # A load that fails may change the source's own state too.
+                if may_store:
+                    self.inputs.absorb(slot)
+            return codec.encode_sample(record), repeats and not self.is_outdated
+
+    def _load(self, slot: int, *, is_watched: bool) -> tuple[Any, bool]:
+        """Return a record, and whether another load would give the same."""
+        views = self._views(self._own_state())
+        try:
+            if not is_watched:
+                return self._record(views, slot), False
+            with self.checks.loading(self.store.state):
+                watched = self.inputs.guard.run(self._record, views, slot)
+        except NotCalled as fault:
+            self._warn_unstored(slot, str(fault))
+            return AsWritten(fault.sample, is_transformed=False), False
+        except CannotSplit as fault:
+            self._warn_unstored(slot, str(fault))
+            return AsWritten(views[0][slot], is_transformed=True), False
+        if watched.drew:
+            self._warn_unstored(slot, f"draws from {watched.drew}", ", or pass allow_random=True")
+        elif watched.failure and self._warning.is_due(self.store.state):
+            warn(f"{self.describe(slot)} is not cached, since one of its reads failed ({watched.failure}).")
+        return watched.result, watched.repeats
+
+    def _record(self, views: tuple[Any, Any], slot: int) -> Any:
+        record = views[0][slot] if self.split is None else self.split.load(views[1], slot)
+        forget_step_addresses(record)
+        images = self.options.images
+        return record if images is None or record is None else images.prepare(record)
+
+    def _is_current(self, slot: int) -> bool:
+        if not self.is_outdated:
+            self.inputs.before_load(slot)
+        return not self.is_outdated
+
+    def _check(self, slot: int) -> bool:
+        store, views = self.store, self._views(self._own_state())
+
+        def read() -> object:
+            if (payload := store.read(slot)) is None:
+                raise LookupError(slot)
+            return codec.decode(payload)
+
+        def load() -> object:
+            try:
+                return codec.as_stored(self.inputs.guard.check(self._record, views, slot))
+            except CannotSplit as fault:  # It could be when it was stored, so this is a difference.
+                return str(fault)
+
+        with self._lock():
+            if not self._is_current(slot):  # Only a pass of `Loader` reads on, as a worker would.
+                return True
+            is_same = self.checks.confirm(self.describe(slot), read, load, store.state, store.drop)
+            self.inputs.absorb(slot)
+        return is_same
+
+    def _lock(self) -> AbstractContextManager[object]:
+        local = self._own_state()
+        return nullcontext() if self.thread_safe else local.lock
 
     def _own_state(self) -> _Local:
         local = self._local
@@ -175,118 +263,24 @@ class SourceCache(SampleCache):
             local = self._local = _Local(os.getpid(), threading.RLock())
         return local
 
-    def _load(self, local: _Local, slot: int) -> tuple[Any, bool]:
-        """Return a record, and whether another load would give the same."""
-        guard = self._inputs.guard()
-        watched: Watched[Any] = Watched(None, repeats=False)
-        try:
-            watched = guard.run(self._record, local, slot)
-        except NotCalled as fault:
-            self._warn_unstored(slot, str(fault), "")
-            watched.result = AsWritten(fault.sample, is_transformed=False)
-        except CannotSplit as fault:
-            self._warn_unstored(slot, str(fault), "")
-            watched.result = AsWritten(local.as_written[slot], is_transformed=True)
-        finally:  # A load that fails may change the source's own state too.
-            places = self._links if self._directory == working_directory() else self._places
-            objection = guard.objection(watched, rows_of(self._rows), places)
-        if objection and objection.kind == "drew":
-            self._warn_unstored(slot, f"draws from {objection.subject}", ", or pass allow_random=True")
-        elif (
-            doubt := f"{objection.subject!r} leads elsewhere"
-            if objection and objection.kind == "moved"
-            else local.doubt
-        ):
-            self._warn_of_doubt(doubt)
-        return watched.result, not objection
-
-    def _record(self, local: _Local, slot: int) -> Any:
-        record = local.as_written[slot] if self.split is None else self.split.load(local.splitting, slot)
-        forget_step_addresses(record)
-        images = self.options.images
-        return record if images is None or record is None else images.prepare(record)
-
-    def _point_views(self, local: _Local) -> None:
-        if self.split is None and self._has_other_steps():
-            raise RandomSourceError(
-                f"the transform of the source of {self.name!r} has been edited in place since cache() was "
-                "called, so new samples would not match the cached ones.",
-                remedy="Assign the new transform to the cached dataset instead.",
-            )
-        held = getattr(self._rows, "__dict__", {})
+    def _views(self, local: _Local) -> tuple[Any, Any]:
+        """Return the source for loads as written, and for those that are split."""
+        rows = self.inputs.rows
+        held = getattr(rows, "__dict__", {})
         replaced = {name: value for name, value in self._probed.items() if held.get(name) is not value}
         if replaced.keys() != local.replaced:
-            pinned = replaced | quiet_transforms(self._rows, replaced)
-            local.as_written, local.replaced = view_of(self._rows, pinned), set(replaced)
-            if self.split is not None:
-                name, transform = self.split.point.name, self.split.pipeline.transform
-                local.splitting = splitting_view(self._rows, name, transform, pinned)
+            pinned, split = replaced | quiet_transforms(rows, replaced), self.split
+            splitting = split and splitting_view(rows, split.point.name, split.pipeline.transform, pinned)
+            local.views, local.replaced = (view_of(rows, pinned), splitting), set(replaced)
+        return local.views
 
-    def _check_inputs(self, local: _Local) -> None:
-        """After an edit or a change of directory, load the probes again, and note any doubt that is left."""
-        edits, directory = self._inputs.edits(), working_directory()
-        if not edits and directory == self._directory:
-            local.checked = local.doubt = None
-        elif local.checked != (edits, directory):
-            agree = self._probes_agree(local)
-            self._inputs.guard().changed_by_call(rows_of(self._rows))
-            if edits and agree is False:
-                raise EditedSourceError(self._edit_message(edits[0].label, _MISMATCH))
-            local.checked, local.doubt = (list(edits), directory), None
-            if edited := [edit.label for edit in edits if not edit.is_setup]:
-                local.doubt = f"{edited[0]!r} has changed"
-            elif directory != self._directory and not agree:  # It may build paths that no value shows.
-                local.doubt = "the working directory has changed"
-            else:
-                self._inputs.accept_setup()
-                local.checked = [], directory
-
-    def _probes_agree(self, local: _Local) -> bool | None:
-        """Load the probes again. Returns None if one fails, which tells nothing."""
-        if self.findings.randomness:  # A random source cannot be probed again.
-            return True
-        with GeneratorWatch(), PrivateGenerators(self._rows).restored():
-            for slot, digest in zip(probe_indices(len(self.store)), self.store.segment.identity.probes):
-                try:
-                    if digest and fingerprint(as_stored(self._record(local, slot))) != digest:
-                        return False
-                except CannotSplit:
-                    return False
-                except Exception:
-                    return None
-        return True
-
-    def _warn_of_doubt(self, what: str) -> None:
-        if self._warning.is_due(self.store.state):
-            warn(
-                f"{what} since cache() was called for {self.name!r}, so new samples are not stored, and "
-                "cached ones stay as they were. Finish editing the source first, and give it real, absolute "
-                "paths, or call cache() again."
-            )
-
-    def _warn_unstored(self, slot: int, fault: str, other_remedy: str) -> None:
-        if self._warning.is_due(self.store.state):
+    def _warn_unstored(self, slot: int, fault: str, other_remedy: str = "") -> None:
+        if not self.is_spent and self._warning.is_due(self.store.state):
             warn(
                 f"{self.describe(slot)} is not cached, and is loaded as written at every read: for it, "
                 f"__getitem__ {fault}. If many samples are like it, cache their reads instead, with "
                 f"{memoize_line(self.source)}{other_remedy}."
             )
-
-    def _edit_message(self, attribute: str, consequence: str) -> str:
-        return (
-            f"the attribute {attribute!r} of the source of {self.name!r} has changed since cache() was "
-            f"called, and {consequence}. Edit it first, or call cache() again."
-        )
-
-    def _is_reassigned(self) -> bool:
-        held = getattr(self._rows, "__dict__", {})
-        return any(unfused(held.get(name)) is not unfused(value) for name, value in self._probed.items())
-
-    def _steps(self) -> list[Any]:
-        return [step for value in self._probed.values() for step in steps_of(value)]
-
-    def _has_other_steps(self) -> bool:
-        return list(map(id, self._steps())) != list(map(id, self._probed_steps))
 
 
 @dataclass
@@ -296,8 +290,5 @@ class _Local:
     pid: int
     lock: threading.RLock
     replaced: set[str] | None = None  # the source's transforms that the views put back
-    as_written: Any = None
-    splitting: Any = None
-    checked: tuple[list[Edit], str] | None = None  # the edits and the working directory at the last probing
-    doubt: str | None = None  # what has changed, if that keeps misses from being stored
-    loading: set[int] = field(default_factory=set)  # the threads that are inside the source
+    views: tuple[Any, Any] = (None, None)
+    batching: Any = None

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset
 
+from onecopy.attributes import package_of
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import UnstableValueError, fingerprint, qualified_name
 
@@ -47,14 +49,24 @@ def tables(source: Any, seen: frozenset[int] = frozenset()) -> dict[str, Any]:
     return found
 
 
-def tables_digest(source: object) -> str:
+def table_digests(source: object) -> dict[str, str]:
     digests = {}
     for name, table in tables(source).items():
         try:
             digests[name] = fingerprint(table)
         except UnstableValueError:  # Rows that hold themselves. The probes still stand for them.
             digests[name] = qualified_name(type(table))
-    return fingerprint(digests)
+    return digests
+
+
+def keyed_digests(source: object, digests: dict[str, str]) -> dict[int, str]:
+    """Return the digests, by id, of the tables of numbers and text. Objects may hold code or files."""
+    return {
+        id(table): digests.get(name, "")
+        for name, table in tables(source).items()
+        if package_of(type(table)) in ("numpy", "torch", "pandas", "pyarrow", "datasets")
+        and not (type(table) is np.ndarray and table.dtype.hasobject)
+    }
 
 
 def relabelling(source: object) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onecopy.attributes import attributes
-from onecopy.identity.draws.unseeded import ThoroughDrawWatch
+from onecopy.identity.draws.watching import DrawWatch
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import forget_step_addresses
 from onecopy.memory import codec
@@ -33,7 +33,7 @@ from onecopy.samples import SCALARS, leaves_of
 class Observer:
     """Runs a source's transform as written, and tries its steps one by one on the side."""
 
-    def __init__(self, name: str, transform: Step, draws: ThoroughDrawWatch) -> None:
+    def __init__(self, name: str, transform: Step, draws: DrawWatch) -> None:
         self.name = name
         self.pipeline = StepList(transform)
         self.stand_in = StandIn(transform, self._on_call, self._on_change)

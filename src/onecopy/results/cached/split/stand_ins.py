@@ -7,11 +7,13 @@ import sys
 import types
 from collections.abc import Callable
 from contextlib import suppress
+from numbers import Integral
+from operator import is_
 from typing import Any
 
 from torchvision.datasets.vision import StandardTransform
 
-from onecopy.attributes import attributes, copy_with
+from onecopy.attributes import ATOMS, attributes, copy_with
 from onecopy.results.cached.split.step_lists import Arguments, Step, without_idle_draws
 from onecopy.samples import Source
 
@@ -78,11 +80,33 @@ def view_of(source: Source, overrides: dict[str, Any]) -> Source:
     return view
 
 
+def batch_view(source: Source, read: Callable[[int], Any]) -> Any:
+    """Return a view of a source in which `self[index]` calls `read`."""
+
+    def get(index: Any) -> Any:
+        return read(int(index)) if isinstance(index, Integral) else source[index]
+
+    return view_of(source, {"__getitem__": get})
+
+
 def shallow_copy(source: Source) -> Source:
     """Copy a source, so that what a load assigns, or opens into an empty dict, is not left on the user's."""
+    return _copied(source, lambda item: {} if type(item) is dict and not item else item)
+
+
+def copy_of(source: Source, assigned: dict[str, Any]) -> Source:
+    """Return a source that holds the very objects that another does, but for some."""
+    twin = _copied(source, lambda item: item)
+    for name, value in assigned.items():
+        twin = copy.copy(source) if twin is source else twin
+        object.__setattr__(twin, name, value)
+    return twin
+
+
+def _copied(source: Source, convert: Callable[[Any], Any]) -> Source:
     if not attributes(source):
         return source
-    twin = copy_with(source, lambda item: {} if type(item) is dict and not item else item)
+    twin = copy_with(source, convert)
     if hasattr(type(source), "__del__") and twin is not source:
         _immortal.append(twin)  # Its destructor would close what it shares with the original.
     return twin
@@ -90,7 +114,7 @@ def shallow_copy(source: Source) -> Source:
 
 def with_attribute(source: Source, name: str, transform: Step | None) -> Source:
     """Return a shallow copy of a source with another `transform` or `transforms`."""
-    twin: Any = shallow_copy(source)
+    twin: Any = copy_of(source, {})
     if twin is source:
         twin = copy.copy(source)
     setattr(twin, name, transform)
@@ -100,6 +124,29 @@ def with_attribute(source: Source, name: str, transform: Step | None) -> Source:
     if name == "transform" and "target_transform" in held and isinstance(joint, StandardTransform | None):
         twin.transforms = StandardTransform(transform, held["target_transform"])
     return twin  # type: ignore[no-any-return]
+
+
+class Attributes:
+    """Notices that an object's attributes are assigned."""
+
+    def __init__(self, holder: object) -> None:
+        self._holder, self._held = holder, attributes(holder)
+
+    def is_intact(self) -> bool:
+        now = getattr(self._holder, "__dict__", None)
+        now = now if now is not None and len(now) == len(self._held) else attributes(self._holder)
+        return len(now) == len(self._held) and all(map(is_, now.values(), self._held.values()))
+
+    def reassigned(self) -> dict[str, Any]:
+        """Return what has been assigned since the last call."""
+        if self.is_intact():
+            return {}
+        before, self._held = self._held, attributes(self._holder)
+        return {name: now for name, now in self._held.items() if not _is_same(now, before.get(name, ...))}
+
+
+def _is_same(first: object, second: object) -> bool:
+    return first is second or (type(first) is type(second) and type(first) in ATOMS and first == second)
 
 
 class StandIn:
@@ -186,6 +233,9 @@ class HuggingFaceRows:
     def __getitem__(self, index: int) -> Any:
         return self.transform(self.rows[index])
 
+    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
+        return self.transform.on_batch([self.rows[index] for index in indices])
+
 
 class OnOneRow:
     """Applies a function of batches, as Hugging Face's transforms are, to some columns of one row."""
@@ -197,3 +247,10 @@ class OnOneRow:
         batch = self.__wrapped__({name: [value] for name, value in row.items() if name in self._columns})
         others = {name: value for name, value in row.items() if name not in self._columns}
         return {name: values[0] for name, values in batch.items()} | others
+
+    def on_batch(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        batch = self.__wrapped__({name: values for name, values in columns.items() if name in self._columns})
+        batch = {**batch, **{name: values for name, values in columns.items() if name not in self._columns}}
+        count = len(next(iter(batch.values())))
+        return [{name: values[at] for name, values in batch.items()} for at in range(count)]

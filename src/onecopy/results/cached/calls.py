@@ -1,0 +1,48 @@
+"""What stays with one source object while its settings, and so its segments, come and go."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from onecopy.identity.hashing import fingerprint
+from onecopy.identity.scope import Scope
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.segments.segment import Segment
+from onecopy.results.cached.source import SourceOptions
+
+_calls: weakref.WeakValueDictionary[tuple[int, bool], SourceCall] = weakref.WeakValueDictionary()
+
+
+class SourceCall:
+    def __init__(self, source: object, scope: Scope) -> None:
+        self.scope = scope
+        self.leaves: weakref.WeakSet[Any] = weakref.WeakSet()  # that read its segments
+        self.files = ""  # a digest of the files that the source names, once one of them has been rewritten
+        self.has_warned = False  # that the source runs as written
+        self._source = source  # So that no other object gets its id.
+        self._first: tuple[str, str] | None = None  # the key and evidence of the first segment
+
+    @classmethod
+    def of(cls, source: object, options: SourceOptions) -> SourceCall:
+        """The same object gets the same one, as long as a dataset holds that."""
+        scope = Scope.of(options.version, options.placement)
+        return _calls.setdefault((id(source), scope.is_shared), cls(source, scope))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("leaves", "_source")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, leaves=weakref.WeakSet(), _source=None)
+
+    def open(self, identity: Identity, placement: Placement) -> Segment:
+        scope, state = self.scope, (identity.key, identity.evidence)
+        self._first = self._first or state
+        if scope.call and (state != self._first or self.files):
+            # Another call may have begun in this state, with other files.
+            scope = replace(
+                scope, call=" ".join([*scope.call.split()[:3], fingerprint([self._first, self.files])])
+            )
+        return scope.open(identity, placement)

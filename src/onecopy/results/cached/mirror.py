@@ -1,0 +1,71 @@
+"""Keeping the `Subset`s and `ConcatDataset`s around cached leaves as those around the user's sources are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import is_
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+from onecopy.datasets import tree
+from onecopy.results.cached.leaf import CachedSource
+from onecopy.results.cached.split.stand_ins import Attributes
+
+_MOST_COMPARED = 8  # nodes, or parts of one, at each read. All are compared when a pass begins.
+
+
+class Mirror:
+    """`inner` is the tree of `source` around other leaves. The two share their lists of indices."""
+
+    def __init__(self, source: Any, inner: Any) -> None:
+        self._nodes: list[Attributes] = []
+        self._lists: list[tuple[list[Any], list[Any]]] = []  # the parts of each `ConcatDataset`, and a copy
+        self._leaves: dict[int, tuple[Any, Any]] = {}  # each part with its twin
+        self._reused: dict[int, list[object]] = {}  # the transforms of the parts that were cached already
+        pending, seen = [(source, inner)], set()
+        while pending:
+            node, twin = pending.pop()
+            if id(node) in seen:
+                continue
+            seen.add(id(node))
+            if tree.is_plain(node, Subset):
+                self._nodes.append(Attributes(node))
+                pending.append((node.dataset, twin.dataset))
+            elif tree.is_plain(node, ConcatDataset):
+                self._nodes.append(Attributes(node))
+                self._lists.append((node.datasets, list(node.datasets)))
+                pending += zip(node.datasets, twin.datasets)
+            else:
+                self._leaves[id(node)] = node, twin
+                if type(twin) is not CachedSource and twin is not node:
+                    self._reused[id(node)] = _settings(node)
+
+    def is_intact(self, *, is_thorough: bool) -> bool:
+        end = None if is_thorough else _MOST_COMPARED
+        for node in self._nodes[:end]:
+            if not node.is_intact():
+                return False
+        for parts, held in self._lists[:end]:
+            if len(parts) != len(held) or not all(map(is_, parts[:end], held)):
+                return False
+        return not self._reused or all(map(self._has_its_settings, list(self._reused)[:end]))
+
+    def rebuilt(self, source: Any, cache: Callable[[list[Any]], list[Any]]) -> Any:
+        """Return the tree of `source` as it is now. `cache` gives the twins of the parts that are new."""
+        parts: list[Any] = []
+        tree.map_leaves(source, parts.append)
+        twins = {key: twin for key, (_, twin) in self._leaves.items() if self._has_its_settings(key)}
+        new = [part for part in parts if id(part) not in twins]
+        twins |= zip(map(id, new), cache(new))
+        return tree.map_leaves(source, lambda part: twins[id(part)])
+
+    def _has_its_settings(self, key: int) -> bool:
+        return key not in self._reused or self._reused[key] == _settings(self._leaves[key][0])
+
+
+def _settings(part: Any) -> list[object]:
+    return [
+        len(part),
+        *(getattr(part, name, None) for name in ("transform", "target_transform", "sample_transform")),
+    ]
