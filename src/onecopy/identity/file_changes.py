@@ -69,7 +69,7 @@ class FileChanges:
     def __init__(self, events: int, memory: int) -> None:
         """Take over two descriptors. `events` is minus the error's number if there is no inotify."""
         self._events, self._memory = events, memory
-        weakref.finalize(self, lambda: [os.close(fd) for fd in (events, memory) if fd >= 0]).atexit = False
+        weakref.finalize(self, _close, events, memory).atexit = False
         mapped = libc.map_file(memory, 0, _JOURNAL_OFFSET, "write")
         self._words, self._flags = mapped[:_FLAGS_OFFSET].data.cast("Q"), mapped[_FLAGS_OFFSET:].data
         self._lock = locks.FileLock(lambda: locks.reopen(memory), 0, name="the list of changed files")
@@ -225,13 +225,19 @@ class FileChanges:
 
 def file_changes() -> FileChanges:
     """Return this process's watch. Hold on to it, and ask for it before workers are started."""
-    changes = _current and _current()
+    changes = _current() if _current else None
     if changes is None:
         memory = libc.memfd_create("changed files")
         os.ftruncate(memory, _JOURNAL_OFFSET)
         events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         changes = _make_current(events if events >= 0 else -ctypes.get_errno(), memory)
     return changes
+
+
+def _close(*fds: int) -> None:
+    for fd in fds:
+        if fd >= 0:
+            os.close(fd)
 
 
 def _cell(path: str) -> int:

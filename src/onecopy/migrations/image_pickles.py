@@ -72,7 +72,7 @@ class FirstCache(SavedCache):
         if not image_stores.when_written(old, options):
             return opening.open_cache(files, options)
         probes = None if options.loader is None else LoaderProbes(files, options.loader)
-        return opening.cache_over(image_stores.take_over(old, files, options, probes), files, options)
+        return opening.cache_over(image_stores.take_over(old, files, options, probes), files, options, probes)
 
 
 def _root_arguments(table: Any, name: str) -> dict[str, object]:

@@ -236,10 +236,10 @@ def test_hidden_entries_are_skipped_with_one_warning(folder):
 
 def test_a_later_construction_sees_changed_files(folder):
     first = ImageFolder(folder)
-    list(first)
+    before = list(first)
     assert stats(ImageFolder(folder)).cached == 12
     photo(99).save(first.samples[0][0])
-    assert ImageFolder(folder)[0][0] == datasets.ImageFolder(folder)[0][0] != first[0][0]
+    assert ImageFolder(folder)[0][0] == datasets.ImageFolder(folder)[0][0] == first[0][0] != before[0][0]
 
 
 def test_the_key_does_not_depend_on_how_the_root_is_spelled(folder, monkeypatch):
@@ -251,12 +251,11 @@ def test_the_key_does_not_depend_on_how_the_root_is_spelled(folder, monkeypatch)
     assert stats(whole).cached == stats(relative).cached == 1
 
 
-def test_a_file_that_changes_after_the_listing_is_not_cached(folder):
+def test_a_file_that_changes_after_the_listing_is_cached_as_it_is_now(folder):
     dataset = ImageFolder(folder)
     photo(99).save(dataset.samples[0][0])
-    with pytest.warns(OnecopyWarning, match="000.jpg.*has changed"):
-        assert dataset[0][0] == datasets.ImageFolder(folder)[0][0]
-    assert stats(dataset).cached == 0
+    assert dataset[0][0] == datasets.ImageFolder(folder)[0][0]
+    assert stats(dataset).cached == stats(ImageFolder(folder)).cached == 1
 
 
 def test_ranks_that_construct_together_share_one_pass(folder):
@@ -268,7 +267,7 @@ def test_ranks_that_construct_together_share_one_pass(folder):
             if event == "os.scandir" and str(arguments[0]).endswith("class0"):
                 print("scanning", flush=True), sys.stdin.readline()
         def trace(frame, event, argument):
-            if frame.f_code is blob.Blob._complete.__code__ and sys.argv[2] == "second":
+            if frame.f_code is blob.Blob.in_segment.__code__ and sys.argv[2] == "second":
                 print("joined", flush=True), sys.setprofile(None)
         ImageFolder = onecopy.ImageFolder
         sys.addaudithook(hook), sys.setprofile(trace)

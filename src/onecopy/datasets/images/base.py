@@ -149,7 +149,10 @@ class ImageDataset(CachedLeaf):
         return Stage(self.transform, self.target_transform)
 
     def _reads_its_cache(self) -> bool:
-        return self.loader is self._machine_cache
+        return self.loader is self._machine_cache and self._machine_cache.is_used
+
+    def _begin_pass_(self) -> None:
+        self._machine_cache.follow()
 
     def _locate(self, indices: Indices) -> tuple[Indices, list[Any]]:
         cache = self._machine_cache
@@ -164,6 +167,7 @@ class ImageDataset(CachedLeaf):
         return slots, labels
 
     def _slots(self, indices: Indices | None) -> Indices | None:
+        self._machine_cache.follow()
         if len(self) != len(self._current_rows):  # A subclass numbers its samples in its own way.
             indices = None
         if self._is_as_listed():

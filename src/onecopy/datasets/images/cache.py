@@ -10,7 +10,7 @@ from onecopy.datasets.images.files.table import NO_FILE, FileTable
 from onecopy.datasets.images.image_store import is_clipped
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.leaf import NO_SLOT
-from onecopy.datasets.sample_cache import SampleCache
+from onecopy.datasets.sample_cache import CacheT, SampleCache
 from onecopy.errors import SampleError, StorageError, warn
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import State, is_first
@@ -31,12 +31,12 @@ class ImageCache(SampleCache):
         self.options = options
         self.image_store = options.image_store
 
-    def __copy__(self) -> ImageCache:
+    def __copy__(self: CacheT) -> CacheT:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
 
-    def __deepcopy__(self, memo: object) -> ImageCache:
+    def __deepcopy__(self, memo: dict[int, object]) -> ImageCache:
         return self.duplicate()
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -52,6 +52,14 @@ class ImageCache(SampleCache):
     @property
     def storage(self) -> Storage:
         return self.files.root.storage
+
+    @property
+    def is_used(self) -> bool:
+        """False while a user's loader runs as written."""
+        return True
+
+    def follow(self) -> None:
+        """Take another store, if what a user's loader reads has changed."""
 
     def path(self, slot: int) -> str:
         return self.files.location(slot)

@@ -117,8 +117,8 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
                 _being_listed.reset(before)
             files = FileTable(opened, listing.rows, options, listing)
             self._use_cache(open_cache(files, options, tidy=True))
-        if isinstance(store := self._machine_cache.store, WatchedStore):
-            store.trust_listing(since)
+        if isinstance(slots := self._machine_cache.store, WatchedStore):
+            slots.trust_listing(since)
         self.imgs = self.samples
         if not (opened.local or filtered):
             warn_of_splits_as_classes(opened.path, self.classes, files.paths)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +18,12 @@ from onecopy.datasets.images.own_loader.cache import CustomLoaderCache
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
 from onecopy.errors import UnsupportedError
 from onecopy.identity.hashing import fingerprint
+from onecopy.identity.readers import is_reader
+from onecopy.identity.scope import Scope
 from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import Identity, State, is_first
 from onecopy.memory.segments.placement import Placement
+from onecopy.memory.segments.segment import Segment
 from onecopy.memory.stores.keyed import KeyedStore, ListedStore
 from onecopy.memory.stores.keyed.index import STAMP
 from onecopy.storage.urls import is_url
@@ -30,13 +33,19 @@ _LEVELS_ABOVE = 3
 
 
 def open_cache(
-    files: FileTable, options: ImageOptions, *, tidy: bool = False, given_rows: object = None
+    files: FileTable,
+    options: ImageOptions,
+    *,
+    tidy: bool = False,
+    given_rows: object = None,
+    scope: Scope | None = None,
 ) -> ImageCache:
     """Open the cache of some files.
 
     Args:
         tidy: Lets dead records make room first. It needs the files to be within reach.
         given_rows: A list's rows, before `is_valid_file` chose among them. Older keys may need them.
+        scope: That of a pickled dataset with a loader of the user's.
     """
     if options.loader is not None and not files.root.local:
         raise UnsupportedError(
@@ -44,19 +53,21 @@ def open_cache(
             remedy="Leave loader out, and convert the images in transform=.",
         )
     ListedStore.check_length(files.root.name, len(files.paths))
-    probes = None if options.loader is None else LoaderProbes(files, options.loader)
+    probes = None if options.loader is None else LoaderProbes(files, options.loader, scope)
     if files.root.local and keeps_older(options.placement.directory, "images", up_to_format=1):
         from onecopy.migrations import image_stores
 
         store = image_stores.open_store(files, options, probes, given_rows, tidy=tidy)
-        return cache_over(store, files, options)
-    return cache_over(open_store(files, options, probes, tidy=tidy), files, options)
+        return cache_over(store, files, options, probes)
+    return cache_over(open_store(files, options, probes, tidy=tidy), files, options, probes)
 
 
-def cache_over(store: ListedStore, files: FileTable, options: ImageOptions) -> ImageCache:
-    if options.loader is None:
+def cache_over(
+    store: ListedStore, files: FileTable, options: ImageOptions, probes: LoaderProbes | None
+) -> ImageCache:
+    if probes is None:
         return ImageCache(store, files, options)
-    return CustomLoaderCache(store, files, options, options.loader)
+    return CustomLoaderCache(store, files, options, probes, open_store)
 
 
 def store_identity(name: str, options: ImageOptions, loader: object = None, number: int = 0) -> Identity:
@@ -69,27 +80,14 @@ def store_identity(name: str, options: ImageOptions, loader: object = None, numb
 def open_store(
     files: FileTable, options: ImageOptions, probes: LoaderProbes | None, *, tidy: bool = False
 ) -> ListedStore:
-    names, number, discarded = _names(files), 0, False
-    if probes and options.placement.keep and probes.evidence.opaque:  # No later run could find it.
-        options = replace(options, placement=replace(options.placement, keep=False))
-    while True:
-        identities = [store_identity(name, options, probes and probes.key, number) for name in names]
-        keyed = _first_or_new(identities, options.placement, probes.note if probes else str)
-        if verdict := probes is None or probes.agree_with(keyed.segment):
-            break
-        keyed.close()
-        # Two loaders may look alike and yet give other samples. The later one then takes the next store.
-        if discarded := verdict is None and not discarded:
-            keyed.segment.discard()
-        else:
-            number += 1
+    keyed = _open_keyed(_names(files), options, probes)
     if _has_older_stamps(keyed):
         from onecopy.migrations import time_stamps
 
         time_stamps.upgrade(keyed, for_list=files.listing is None)
     if tidy and is_first(keyed.state, State.TIDIED) and remove_dead_records(keyed, files.root.storage):
         keyed.close()
-        keyed = KeyedStore.open(keyed.segment.identity, options.placement)
+        keyed = KeyedStore.open(keyed.segment.identity, keyed.segment.placement)
     key = fingerprint([files.digest, files.listing and files.listing.exact_digest])
     listing = replace(keyed.segment.identity, key=key, slots=len(files.paths), keyed=False, note="")
     store = (WatchedStore if files.root.local else ListedStore).over(keyed, listing, files)
@@ -109,11 +107,36 @@ def _has_older_stamps(keyed: KeyedStore) -> bool:
     return False
 
 
-def _first_or_new(identities: list[Identity], placement: Placement, note: Callable[[], str]) -> KeyedStore:
-    for identity in identities:
-        if (found := KeyedStore.find(identity, placement)) is not None:
-            return found
-    return KeyedStore.open(replace(identities[0], note=note()), placement)
+def _open_keyed(names: list[str], options: ImageOptions, probes: LoaderProbes | None) -> KeyedStore:
+    """The results of a user's loader belong to its job, unless the call vouches for them or they are kept."""
+    placement, number, discarded = options.placement, 0, False
+    is_shared = probes is None or is_reader(probes.loader) or Scope.of(options.version, placement).is_shared
+    if probes and probes.evidence.opaque:  # No later run could find it.
+        placement = replace(placement, keep=False)
+    while True:
+        identities = [store_identity(name, options, probes and probes.key, number) for name in names]
+        find = KeyedStore.find if is_shared else _find_kept
+        keyed = next((found for each in identities if (found := find(each, placement)) is not None), None)
+        if keyed is None and probes and not is_shared:
+            own = probes.of_call(store_identity(names[0], options, probes.key))
+            return KeyedStore(probes.scope.open_own(KeyedStore.identity(own), placement))
+        if keyed is None:
+            keyed = KeyedStore.open(replace(identities[0], note=probes.note() if probes else ""), placement)
+        if verdict := probes is None or probes.agree_with(keyed.segment):
+            return keyed
+        keyed.close()
+        # Two loaders may look alike and yet give other samples. The later one then takes the next store.
+        if discarded := verdict is None and is_shared and not discarded:
+            keyed.segment.discard()
+        else:
+            number += 1
+
+
+def _find_kept(identity: Identity, placement: Placement) -> KeyedStore | None:
+    if (segment := Segment.find_kept(KeyedStore.identity(identity), placement)) is None:
+        return None
+    with closing(segment):
+        return KeyedStore.open(segment.identity, placement)
 
 
 def _names(files: FileTable) -> list[str]:

@@ -17,6 +17,8 @@ from onecopy.datasets.images.opening import open_cache
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.own_loader.cache import CustomLoaderCache
 from onecopy.datasets.images.rows import EditableList, is_edited, share_rows
+from onecopy.identity.scope import Scope
+from onecopy.memory.segments.header import Identity
 from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.stored_names import pickled_by_stored_name
 
@@ -27,6 +29,7 @@ State = dict[str, Any]
 Arguments = tuple[State, State, Any]  # those of the root and of the options, and the rows
 
 _ARGUMENTS = "_onecopy_arguments"
+_CALL = "call"  # among the options: whose results a user's loader had
 _PRIVATE = {"_machine_cache", "_listed_rows", "_listed_labels", "_current_rows"}
 
 
@@ -39,8 +42,8 @@ class OpenCache:
     def __reduce__(self) -> tuple[object, ...]:
         return tuple, (list(arguments_of(self.cache)),)
 
-    def __deepcopy__(self, memo: object) -> OpenCache:
-        return OpenCache(self.cache.duplicate())
+    def __deepcopy__(self, memo: dict[int, object]) -> OpenCache:
+        return OpenCache(self.cache.__deepcopy__(memo))
 
 
 @pickled_by_stored_name
@@ -78,7 +81,8 @@ class SavedCache(ABC):  # noqa: B024 (`__class__` changes only between classes w
 
 
 def arguments_of(cache: ImageCache) -> Arguments:
-    return cache.files.root.arguments(), cache.options.arguments(), cache.files.shared_rows
+    call = {_CALL: (cache.scope.call, cache.scope.job)} if isinstance(cache, CustomLoaderCache) else {}
+    return cache.files.root.arguments(), cache.options.arguments() | call, cache.files.shared_rows
 
 
 def _reduce(cache: ImageCache) -> Any:
@@ -130,7 +134,10 @@ def restore(dataset: ImageDataset, state: State) -> None:
 
 
 def _reopen(root_arguments: State, option_arguments: State, rows: Any) -> ImageCache:
+    option_arguments, scope = dict(option_arguments), Scope(is_shared=False)
+    call, job = option_arguments.pop(_CALL, ("", ""))
+    scope.resume(Identity("images", "", "", call=call, job=job))
     options = ImageOptions.from_arguments(option_arguments)
     root = Root.from_arguments(root_arguments, options.placement)
     rows = rows if isinstance(rows, SharedList) else share_rows(rows, options.transient)
-    return open_cache(FileTable(root, rows, options), options)
+    return open_cache(FileTable(root, rows, options), options, scope=scope)

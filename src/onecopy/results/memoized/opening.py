@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
-from onecopy.attributes import attributes
+from onecopy.identity import readers
 from onecopy.identity.checks import Checks
 from onecopy.identity.scope import Scope
 from onecopy.memory.segments.folder import keeps_older
@@ -17,18 +15,6 @@ from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.results.memoized.call_cache import CallCache
 from onecopy.results.memoized.file_stamps import FileStamps
 from onecopy.results.memoized.options import MemoizeOptions
-
-# What these return follows from a file alone, so it belongs to the machine and needs no check.
-_READERS = {
-    "PIL.Image": ("open",),
-    "cv2": ("imread", "imdecode"),
-    "torchvision.datasets.folder": ("default_loader", "pil_loader"),
-    "torchvision.io": ("decode_image", "read_image"),
-    "numpy": ("load",),
-    "soundfile": ("read",),
-    "SimpleITK": ("ReadImage",),
-    "nibabel": ("load",),
-}
 
 
 def identity_of(function: Callable[..., object], options: MemoizeOptions) -> Identity:
@@ -43,7 +29,7 @@ def identity_of(function: Callable[..., object], options: MemoizeOptions) -> Ide
 
 def open_cache(function: Callable[..., object], options: MemoizeOptions, identity: Identity) -> CallCache:
     """`identity` names a call of a job only if it comes from a pickle."""
-    placement, is_reader = options.placement, _is_reader(function)
+    placement, is_reader = options.placement, readers.is_reader(function)
     scope = Scope(is_shared=True) if is_reader else Scope.of(options.version, placement)
     scope.resume(identity)
     wanted = KeyedStore.identity(replace(identity, call="", job="", format_version=FORMAT_VERSION))
@@ -59,17 +45,3 @@ def open_cache(function: Callable[..., object], options: MemoizeOptions, identit
         kind = kept_calls.TakenOverCalls
     checks = Checks(are_on=not (is_reader or options.allow_random))
     return kind(function, options, store, FileStamps(identity, placement.directory), checks)
-
-
-def _is_reader(function: object) -> bool:
-    readers = (
-        getattr(sys.modules.get(module), name, None) for module, names in _READERS.items() for name in names
-    )
-    return any(_inside(function) is _inside(reader) for reader in readers)
-
-
-def _inside(function: object) -> object:
-    """Look through partials, and through our own wrapper, which may have taken a reader's name."""
-    while type(function) is partial or hasattr(type(function), "_count_"):
-        function = function.func if type(function) is partial else attributes(function).get("__wrapped__")
-    return function

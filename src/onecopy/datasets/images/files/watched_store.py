@@ -46,6 +46,7 @@ class _Progress:
     latest: int = -1  # and of the last that has been followed
     links: int = 0  # `State.LINKS`, as it was then
     not_before: float = 0.0
+    turn: object = None  # see `passes`
     is_local: bool = True  # False if every row is a URL
     keys_are_paths: bool = True  # so that a key tells whether its file may have changed
 
@@ -189,10 +190,11 @@ class WatchedStore(ListedStore):
         return 1
 
     def _remove_outdated(self, among: Callable[[Words], NDArray[np.bool_]] | None) -> None:
-        verdicts = map_in_tasks(
-            lambda entry: _is_outdated(decoded(entry[2]), entry[1]) and entry[0], self.keyed.notes(among)
-        )
-        for key in list(filter(None, verdicts)):
+        def judge(entry: tuple[bytes, int, bytes]) -> bytes | None:
+            key, stamp, note = entry
+            return key if _is_outdated(decoded(note), stamp) else None
+
+        for key in list(filter(None, map_in_tasks(judge, self.keyed.notes(among)))):
             self.keyed.remove(key)
 
     def _forget_removed(self) -> None:
@@ -215,8 +217,9 @@ def _is_outdated(path: str, stamp: int) -> bool:
 
 def _begin_pass(datasets: object) -> None:
     """Serve every open store. A dataset may lie hidden in another, and its workers would each do this."""
-    for store in {id(each._progress): each for each in list(_open_stores)}.values():
-        store._catch_up(doubts_all=store._changes.is_blind and not passes.in_worker)
+    for store in list(_open_stores):
+        is_new, store._progress.turn = store._progress.turn is not passes.turn, passes.turn
+        store._catch_up(doubts_all=is_new and store._changes.is_blind and not passes.in_worker)
 
 
 passes.listeners.append(_begin_pass)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -18,9 +19,10 @@ from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import DrawWatch
 from onecopy.identity.evidence import Evidence, warn_of_no_sharing
-from onecopy.identity.hashing import qualified_name
+from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.identity.probes import digest_of, probe_indices
-from onecopy.memory.segments.header import FORMAT_VERSION
+from onecopy.identity.scope import Scope
+from onecopy.memory.segments.header import FORMAT_VERSION, Identity
 from onecopy.memory.segments.segment import Segment
 from onecopy.storage.base import MISSING
 from onecopy.storage.urls import without_credentials
@@ -35,8 +37,9 @@ class _Trial(NamedTuple):
 
 
 class LoaderProbes:
-    def __init__(self, files: FileTable, loader: FileLoader) -> None:
-        self._loader = loader
+    def __init__(self, files: FileTable, loader: FileLoader, scope: Scope | None = None) -> None:
+        self.loader = loader
+        self.scope = scope or Scope(is_shared=False)  # for a store that the machine does not share
         self._files_digest = files.digest
         self._trials: dict[tuple[str, ...], _Trial] = {}
         self._own = tuple(files.root.for_loader(files.paths[row]) for row in probe_indices(len(files.paths)))
@@ -44,16 +47,25 @@ class LoaderProbes:
     @property
     def key(self) -> object:
         """What is known of the loader without calling it."""
-        return qualified_name(self._loader), getattr(self._loader, "__code__", None)
+        return qualified_name(self.loader), getattr(self.loader, "__code__", None)
 
     def digests(self) -> list[str | None]:
         """Return a digest for each of the dataset's own probes, or None where the load failed."""
         return self._trial(self._own).digests
 
     @cached_property
+    def dependencies(self) -> Dependencies:
+        return Dependencies(self.loader)
+
+    @cached_property
     def evidence(self) -> Evidence:
-        found = Evidence.of(Dependencies(self._loader))
+        found = Evidence.of(self.dependencies)
         return found._replace(code=os.urandom(16).hex()) if found.opaque else found
+
+    def of_call(self, identity: Identity) -> Identity:
+        """Turn the identity of the machine's store into one on which the matching calls of a job agree."""
+        key, probes = fingerprint([identity.key, self._own]), tuple(self.digests())
+        return replace(identity, key=key, probes=probes, evidence=self.evidence.digest, note=self.note())
 
     def note(self) -> str:
         """Return what a new store notes of the loader."""
@@ -93,17 +105,17 @@ class LoaderProbes:
             from onecopy.migrations import kept_loaders
 
             digest = None if self.evidence.opaque else self.evidence.digest
-            return kept_loaders.is_same(self._loader, paths, theirs["evidence"], digest, store)
+            return kept_loaders.is_same(self.loader, paths, theirs["evidence"], digest, store)
         return bool(self.evidence.digest == theirs["evidence"])
 
     def _trial(self, paths: tuple[str, ...]) -> _Trial:
         if paths not in self._trials:
             # In a child, so that what the loader opens never reaches a worker.
-            (answer,) = map_in_child(partial(_try, self._loader), [paths])
+            (answer,) = map_in_child(partial(_try, self.loader), [paths])
             if isinstance(answer, Lost):
                 answer = _Trial([None] * len(paths))
             elif not (isinstance(answer, _Trial) and any(answer.digests)):
-                answer = _try(self._loader, paths)  # It may need this process's GPU or connections.
+                answer = _try(self.loader, paths)  # It may need this process's GPU or connections.
             self._trials[paths] = answer
         if self._trials[paths].is_random:
             raise RandomSourceError(
