@@ -5,17 +5,23 @@ import random
 import threading
 import time
 from contextlib import contextmanager
+from random import choice
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import wrapt
+from torchvision import transforms
 
+from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import DrawWatch, GeneratorWatch
+from onecopy.identity.guard import Guard
 
 MODULE_GENERATOR = np.random.default_rng()
+IMAGE, FRAME = torch.zeros(1, 2, 2), pd.DataFrame({"label": [1, 2]})
 
 
 class Holder:
@@ -84,7 +90,7 @@ def test_a_replaced_generator_is_still_watched():
 
 
 def test_another_threads_draws_do_not_keep_results_out():
-    watch = DrawWatch()
+    watch = DrawWatch(may_draw=False)
     with in_another_thread(lambda: (random.random(), np.random.rand(), torch.rand(1))):
         assert sum(watch.call(time.sleep, 0.002).repeats for _ in range(40)) >= 20
 
@@ -120,22 +126,43 @@ def test_a_draw_that_another_thread_undoes_at_once_is_not_stored(name, thread_en
     def load():
         DRAWS[name]()
         turn.drew = True
-        while not turn.rewound:  # It calls nothing, so a profiler gets no look at the generators.
+        while not turn.rewound:
             pass
         if thread_ends:
             thread.join()
 
-    watch = DrawWatch()
-    for _ in "plain", "profiled":
-        turn = SimpleNamespace(drew=False, rewound=False)
-        began, call_ended = threading.Event(), threading.Event()
-        thread = threading.Thread(target=rewind)
-        thread.start()
-        began.wait()
-        watched = watch.call(load)
-        call_ended.set()
-        thread.join()
-        assert not watched.repeats
+    turn = SimpleNamespace(drew=False, rewound=False)
+    began, call_ended = threading.Event(), threading.Event()
+    thread = threading.Thread(target=rewind)
+    thread.start()
+    began.wait()
+    watched = DrawWatch().call(load)
+    call_ended.set()
+    thread.join()
+    assert not watched.repeats
+
+
+class RareStep:
+    def __init__(self, step):
+        self.step = step
+
+    def __call__(self, index):
+        return self.step(IMAGE) if index == 101 else index
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda index: index == 101 and np.random.rand(),
+        lambda index: index == 101 and choice([1, 2]),
+        lambda index: index == 101 and FRAME.sample(),
+        RareStep(transforms.RandomChoice([abs])),
+        RareStep(transforms.RandomHorizontalFlip()),
+    ],
+)
+def test_a_draw_after_many_calls_without_one_is_noticed(load):
+    guard = Guard(Dependencies(load).functions, [load], allow_random=False)
+    assert [index for index in range(110) if not guard.run(load, index).repeats] == [101]
 
 
 def albumentations_flips():

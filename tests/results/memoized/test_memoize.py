@@ -1,6 +1,7 @@
 """`memoize` in one process: what makes a key, what is stored, and bad input."""
 
 import copy
+import cProfile
 import functools
 import io
 import itertools
@@ -18,7 +19,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 from support import photo
 from support.readers import Decorated, Reader, read_text
 from torchvision import transforms
@@ -74,16 +75,16 @@ def test_equal_calls_are_one_entry_and_unequal_values_are_not():
 
 
 def test_a_method_counts_the_attributes_that_its_code_reads(reader, tmp_path):
-    reader.load = onecopy.memoize(reader.load)
+    reader.load = onecopy.memoize(reader.load, version=str(tmp_path))
     path = reader.paths[3]
     assert reader.load(path)[0] == 3
     other = Reader(tmp_path)
     reader.rank = other.rank = 5
-    assert reader.load(path)[0] == onecopy.memoize(other.load)(path)[0] == 3
+    assert reader.load(path)[0] == onecopy.memoize(other.load, version=str(tmp_path))(path)[0] == 3
     reader.scale = 2
     assert reader.load(path)[0] == 6
     reader.scale = 1
-    assert reader.load(path)[0] == 3 and reader.reads() == {"3.txt": 2}
+    assert reader.load(path)[0] == 3 and stats(reader.load).cached == 2
 
 
 @pytest.mark.parametrize("length", [5, 5000])
@@ -206,7 +207,8 @@ def test_counters_and_lists_of_calls_do_not_spoil_the_key():
         return index
 
     load = memoize(load)
-    assert [load(index) for index in (1, 2, 1, 2)] == [1, 2, 1, 2] and (calls, count) == ([1, 2], 2)
+    assert [load(index) for index in (1, 2, 1, 2)] == [1, 2, 1, 2] and stats(load).cached == 2
+    assert (calls, count) == ([1, 2, 1], 3)  # The first hit is checked.
 
 
 def test_a_file_that_is_opened_lazily_or_held_open_counts_by_its_path(tmp_path):
@@ -244,13 +246,13 @@ class TestFiles:
         paths, first = np.array(reader.paths[:2], str), onecopy.memoize(load)
         first(paths)
         Path(paths[1]).write_text("100")
-        assert onecopy.memoize(load)(paths)[1] == "100"
+        assert first(paths)[1] == "100"
 
     def test_a_new_job_sees_a_changed_file_and_reads_no_other(self, reader):
-        first = onecopy.memoize(reader.load_row)
+        first = onecopy.memoize(reader.load_row, version=1, allow_random=True)  # No check reads a file.
         assert [first(index)[0] for index in (1, 2)] == [1, 2]
         Path(reader.paths[1]).write_text("100")
-        second = onecopy.memoize(reader.load_row)
+        second = onecopy.memoize(reader.load_row, version=1, allow_random=True)
         assert [second(index)[0] for index in (1, 2)] == [100, 2]
         assert reader.reads() == {"1.txt": 2, "2.txt": 1} and stats(second).cached == 2
 
@@ -273,9 +275,49 @@ class TestFiles:
         read = onecopy.memoize(load)
         assert read("current/a", 0) == "v1"
         point("v2")
-        assert read("current/a", 1) == "v2"
+        assert read("current/a", 0) == read("current/a", 1) == "v2"
         point("v1")
-        assert onecopy.memoize(load)("current/a", 1) == "v1"
+        assert read("current/a", 1) == "v1"
+
+    @pytest.mark.parametrize("way", ["argument", "setting", "symlink", "hard link", "relative"])
+    def test_a_file_that_is_rewritten_with_its_size_and_time_is_served_new(self, way, tmp_path, monkeypatch):
+        (tmp_path / "links").mkdir()
+        (file := tmp_path / "a").write_text("1")
+        (tmp_path / "links/symlink").symlink_to(file)
+        if way == "hard link":
+            os.link(file, tmp_path / "links" / way)
+        monkeypatch.chdir(tmp_path)
+        path = tmp_path / "links" / way if "link" in way else Path("a") if way == "relative" else file
+        read = onecopy.memoize(
+            (lambda _: path.read_text()) if way == "setting" else lambda at: at.read_text()
+        )
+        argument = 0 if way == "setting" else path
+        for text in "234":
+            assert read(argument) == read(argument) == file.read_text()
+            before = file.stat()
+            file.write_text(text)
+            os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert read(argument) == "4" and stats(read).cached == 1
+
+    def test_a_hit_asks_the_storage_nothing(self, reader, monkeypatch):
+        load = onecopy.memoize(reader.load_row)
+        assert [load(index)[0] for index in (1, 2, 1)] == [1, 2, 1]
+        with monkeypatch.context() as patch:
+            patch.delattr(os, "lstat")
+            assert load(2)[0] == 2
+
+    def test_a_read_that_failed_unseen_is_not_stored(self, tmp_path):
+        def load(name):
+            try:
+                return (tmp_path / f"{name}.txt").read_text()
+            except OSError:
+                return "blank"
+
+        read = onecopy.memoize(load)
+        with pytest.warns(OnecopyWarning, match="a read had failed.*FileNotFoundError"):
+            assert read("a") == "blank"
+        (tmp_path / "a.txt").write_text("a")
+        assert read("a") == "a" and stats(read).cached == 1
 
     def test_a_missing_file_is_not_remembered(self, tmp_path):
         read, load, path = memoize(cv2.imread), memoize(Image.open), str(tmp_path / "late.png")
@@ -292,7 +334,6 @@ class TestDraws:
         [
             lambda _: random.random(),
             lambda _: torch.rand(()).item(),
-            lambda _: np.random.default_rng().random(),
             lambda _, rng=np.random.default_rng(0): rng.random(),  # noqa: B008
         ],
     )
@@ -303,6 +344,21 @@ class TestDraws:
         assert len(caught) == 1 and stats(draw).cached == 0
         frozen = memoize(function, allow_random=True)
         assert frozen(0) == frozen(0)
+
+    @pytest.mark.parametrize(
+        "function", [lambda _: np.random.default_rng().random(), lambda _: os.urandom(8)]
+    )
+    def test_a_draw_that_no_generator_shows_is_found_by_the_checks(self, function):
+        draw = onecopy.memoize(function)
+        with pytest.warns(OnecopyWarning, match="differs from what was stored") as caught:
+            assert len({draw(0) for _ in range(6)}) == 6
+        assert len(caught) == 2 and stats(draw).cached == 0
+
+    def test_a_profiler_hides_no_draw(self):
+        draw = onecopy.memoize(lambda _: random.random())
+        with pytest.warns(OnecopyWarning, match="draws from"), cProfile.Profile():
+            assert len({draw(0) for _ in range(40)}) == 40
+        assert stats(draw).cached == 0
 
     def test_calls_that_do_not_draw_are_stored_beside_it(self):
         load = memoize(lambda index: index or random.random())
@@ -319,6 +375,23 @@ def test_size_and_store_act_on_the_one_image(convert, store):
     for image, label in (load(2), load(2)):
         assert type(image) is type(convert(photo(0))) and label == 2
         assert np.abs(np.array(image, int) - expected).mean() <= (12 if store == "jpeg" else 0)
+
+
+def test_interpolation_chooses_the_filter():
+    load = onecopy.memoize(photo, size=(7, 9), interpolation="nearest")
+    expected = photo(2).resize((9, 7), Image.NEAREST).tobytes()
+    assert load(2).tobytes() == expected
+    assert pickle.loads(pickle.dumps(load))(3).tobytes() == photo(3).resize((9, 7), Image.NEAREST).tobytes()
+    with pytest.raises(OnecopyError, match="interpolation"):
+        onecopy.memoize(photo, size=8, interpolation="sharp")
+
+
+def test_an_image_keeps_its_frames(tmp_path):
+    first, *others = (Image.new("L", (8, 8), shade) for shade in range(3))
+    first.save(path := tmp_path / "stack.tif", save_all=True, append_images=others)
+    read = memoize(Image.open)
+    for _ in range(2):
+        assert [frame.getpixel((0, 0)) for frame in ImageSequence.Iterator(read(path))] == [0, 1, 2]
 
 
 class TestWarm:
@@ -363,7 +436,9 @@ def test_every_kind_of_wrapper_is_copied_with_its_cache(duplicate, reader, tmp_p
         functools.partial(duplicate(Decorated.load), decorated),
     ):
         assert load(path)[0] == 2
-    assert reader.reads() == {"2.txt": 2} and duplicate(read_text) is read_text
+    assert duplicate(read_text) is read_text
+    own = onecopy.memoize(Reader(tmp_path, 5).load_row)
+    assert duplicate(own)(2)[0] == 2 and stats(own).cached == stats(reader.load).cached == 1
     read = memoize(Path.read_text)
     assert duplicate(read)(Path(path)) == "2" and stats(read).cached == 1
 

@@ -1,9 +1,14 @@
 """`memoize` across workers, ranks and runs."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import run
 from support.readers import Decorated, Reader
@@ -25,7 +30,8 @@ def test_a_second_epoch_touches_no_file_and_draws_anew(method, kind, tmp_path):
         Path(path).unlink()
     (second,) = loader
     assert first.long()[:, 0].tolist() == second.long()[:, 0].tolist() == list(range(12))
-    assert not first.equal(second) and set(dataset.reads().values()) == {1}
+    # A check of the first hit tries to read.
+    assert not first.equal(second) and set((dataset.reads() - Counter({"0.txt": 3})).values()) == {1}
 
 
 def test_unrelated_ranks_hold_one_copy(tmp_path):
@@ -35,7 +41,7 @@ def test_unrelated_ranks_hold_one_copy(tmp_path):
         "from support.readers import Reader\n"
         "dist.init_process_group('gloo')\n"
         "reader = Reader(sys.argv[1]); reader.rank = dist.get_rank()\n"
-        "load = onecopy.memoize(reader.load, version=sys.argv[1])\n"  # Other tests use `Reader.load` too.
+        "load = onecopy.memoize(reader.load)\n"
         "dist.barrier()\n"
         "for turn in (reader.rank, 1 - reader.rank):\n"
         "    assert [load(path)[0] for path in reader.paths[turn::2]] == list(range(turn, 12, 2))\n"
@@ -44,7 +50,52 @@ def test_unrelated_ranks_hold_one_copy(tmp_path):
         "dist.destroy_process_group()\n"
     )
     run(tmp_path / "rank.py", tmp_path, ranks=2)
-    assert list(reader.reads().values()) == [1] * 12
+    assert reader.reads().total() == 12 + 2  # Each rank checks its first hit.
+
+
+JOB = """if True:
+    import os, pickle, sys, numpy, onecopy
+    from pathlib import Path
+    def own(path):
+        return numpy.load(path)
+    reads = [onecopy.memoize(own), onecopy.memoize(own, version=1), onecopy.memoize(numpy.load)]
+    if (saved := Path(sys.argv[1] + ".pickle")).exists():
+        reads.append(pickle.loads(saved.read_bytes()))
+    print(*[read._count_()[0] for read in reads], flush=True)
+    [read(sys.argv[1]) for read in reads]
+    saved.write_bytes(pickle.dumps(reads[0]))
+    print("saved", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_another_job_shares_only_versions_and_readers(tmp_path):
+    np.save(tmp_path / "a.npy", 1)
+    command = [sys.executable, "-W", "ignore", "-c", JOB, tmp_path / "a.npy"]
+    options = {"text": True, "env": {**os.environ, "ONECOPY_DIR": str(tmp_path)}}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options) as first:
+        assert [first.stdout.readline(), first.stdout.readline()] == ["0 0 0\n", "saved\n"]
+        assert subprocess.check_output(command, input="", **options) == "0 1 1 0\nsaved\n"
+
+
+def test_without_inotify_a_rewritten_file_is_still_served_new(tmp_path):
+    program = """if True:
+        import ctypes, errno, sys, warnings, pathlib, onecopy
+        from onecopy.identity import file_changes
+        def refuse(flags):
+            ctypes.set_errno(errno.EMFILE)
+            return -1
+        file_changes._libc.inotify_init1, path = refuse, pathlib.Path(sys.argv[1])
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            read = onecopy.memoize(pathlib.Path.read_text)
+            for text in "abc":
+                path.write_text(text)
+                print(read(path), read(path))
+        print(read._count_()[0], *[each.message for each in said])
+    """
+    output = run("-c", program, tmp_path / "a")
+    assert output.split()[:7] == list("aabbcc1") and output.count("no inotify instances") == 1
 
 
 def test_a_kept_cache_serves_later_runs_and_follows_files_and_code(tmp_path):
@@ -53,7 +104,7 @@ def test_a_kept_cache_serves_later_runs_and_follows_files_and_code(tmp_path):
     def job(expression):
         program = f"""if True:
             import sys, onecopy
-            @onecopy.memoize(keep=True, directory={str(kept)!r})
+            @onecopy.memoize(keep=True, allow_random=True, directory={str(kept)!r})
             def load(path):
                 print("read", end=" ")
                 return {expression}

@@ -5,10 +5,12 @@ import random
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support import run
 from torchvision import transforms
 
 from onecopy import OnecopyError, OnecopyWarning, RandomSourceError, SharedList, once, share
@@ -32,7 +34,7 @@ def script(tmp_path, text):
 
 def test_a_call_is_known_by_its_arguments_and_the_plain_values_it_reads(name, monkeypatch):
     def make(offset):
-        @once
+        @once(version=1)
         def build(tag, size=2, **options):
             with LOCK:
                 LOG.debug("building")
@@ -57,6 +59,63 @@ def test_source_version_and_transforms_count(name):
         != build(name, transforms.Resize(9))
     )
     assert once(draw, version=name)() == once(draw, version=name)() != once(draw, version=name + "2")()
+
+
+def test_a_cell_that_runs_again_computes_afresh_and_the_old_result_goes(name):
+    def cell():
+        build = once(lambda tag: draw())
+        assert build(name) == build(name)
+        return build(name)
+
+    assert len({cell() for _ in range(3)}) == 3
+    mine = [entry for entry in inventory() if "runs_again" in entry.name and os.getpid() in entry.pids]
+    assert len(mine) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*starts afresh")
+def test_two_wrappers_and_a_copy_each_keep_their_result():
+    first, second = once(draw), once(draw)
+    results = first(), second()
+    assert (first(), second()) == results and results[0] != results[1]
+    assert pickle.loads(pickle.dumps(first))() == results[0]
+
+
+def test_a_folder_that_has_changed_is_read_again(tmp_path):
+    listing = once(lambda root: (sorted(os.listdir(root)), Path(root, "labels").read_text(), draw()))
+    (tmp_path / "labels").write_text("cat")
+    assert listing(tmp_path) == listing(tmp_path)
+    (tmp_path / "new").touch()
+    assert listing(tmp_path)[0] == ["labels", "new"]
+    (tmp_path / "labels").write_text("dog")
+    assert listing(tmp_path)[1] == "dog"
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_function_that_changes_its_arguments_runs_as_written(is_lazy):
+    def rows(classes):
+        classes["cat"] = 0
+        yield 7
+
+    build, tables = once(rows if is_lazy else lambda classes: list(rows(classes))), [{}, {}, {}]
+    with pytest.warns(OnecopyWarning, match="changes its arguments") as caught:
+        assert [list(build(classes)) for classes in tables] == [[7]] * 3
+    assert tables == [{"cat": 0}] * 3 and len(caught) == 1
+
+
+def test_ranks_compute_once_and_another_job_afresh(tmp_path):
+    (tmp_path / "rank.py").write_text(
+        "import os, sys, onecopy, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "build = onecopy.once(lambda: os.urandom(8).hex())\n"
+        "os.write(1, f'{build()} '.encode())\n"
+        "dist.barrier()\n"
+        "dist.destroy_process_group()\n"
+    )
+    first, second = run(tmp_path / "rank.py", ranks=2).split()
+    assert first == second
+    command = script(tmp_path, "print(onecopy.once(os.urandom)(8).hex(), flush=True); sys.stdin.read()")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() != subprocess.check_output(command, input=b"")
 
 
 def test_cache_clear_lets_go(name):
@@ -144,7 +203,8 @@ def test_random_draws_are_refused_unless_allowed(name):
     with pytest.raises(RandomSourceError, match="allow_random=True"):
         once(shuffled)(name)
     assert random.getstate() == state
-    assert once(shuffled, allow_random=True)(name) == once(allow_random=True)(shuffled)(name)
+    frozen = once(allow_random=True)(shuffled)
+    assert frozen(name) == frozen(name)
 
 
 def test_a_wrapped_library_function_pickles():
@@ -169,6 +229,7 @@ sys.stdin.read()
 def test_one_process_builds_and_the_next_takes_over_if_it_fails(tmp_path, name, end):
     command = [*script(tmp_path, TAKEOVER), name]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "bufsize": 0}
+    pipes["env"] = {**os.environ, "ONECOPY_JOB": name}
     with subprocess.Popen(command, **pipes) as first:
         assert [first.stdout.readline(), first.stdout.readline()] == [b"calling\n", b"building\n"]
         with subprocess.Popen(command, **pipes) as second:
@@ -234,17 +295,17 @@ print(result["token"], result["rows"][-1])
 def test_a_kept_result_serves_later_runs_until_a_new_version_replaces_it(tmp_path):
     command, home = script(tmp_path, KEPT), str(tmp_path / "kept")
 
-    def run(*arguments):
+    def job(*arguments):
         return subprocess.check_output([*command, *arguments], env={**os.environ, "ONECOPY_DIR": home})
 
     def kept():
         return [(entry.name, entry.kind) for entry in inventory(home) if (entry.path or "").startswith(home)]
 
-    train = run("1", "train", "keep")
-    assert run("1", "val", "keep").endswith(b"val\n")
-    assert run("1", "train", "") == train
+    train = job("1", "train", "keep")
+    assert job("1", "val", "keep").endswith(b"val\n")
+    assert job("1", "train", "") == train
     assert kept() == [("__main__.build", "once")] * 2
-    assert run("2", "train", "keep") != train
+    assert job("2", "train", "keep") != train
     assert len(kept()) == 1
 
 

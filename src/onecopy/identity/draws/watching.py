@@ -84,12 +84,14 @@ class DrawWatch:
         if self._is_thinned and self._calls % _THINNING:
             del shared[:2]
         rewind, others_ns, private = _last_rewind, _other_threads_ns(), self._private.current()
+        had_threads = threading.active_count() > 1
         marks = [(each, mark(each)) for each in (*shared, *private.values())]
         result = function(*arguments, **named)
         moved = [each for each, before in marks if mark(each) != before]
         # The call may have made a generator, or replaced one, and then drawn from it.
         made = [each for key, each in self._private.current().items() if key not in private]
-        is_alone = threading.active_count() == 1 or _other_threads_ns() - others_ns < _IDLE_THREADS_NS
+        has_threads = had_threads or threading.active_count() > 1
+        is_alone = not has_threads or _other_threads_ns() - others_ns < _IDLE_THREADS_NS
         if made or (moved and is_alone):
             self._may_draw, self._is_thinned = True, False
             return Watched(result, repeats=False, drew=_name((made or moved)[0]))

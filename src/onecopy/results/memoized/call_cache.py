@@ -152,7 +152,7 @@ class CallCache:
 
     def context(self, instance: object) -> Context:
         earlier = self._contexts.get(id(instance))
-        edition = earlier and earlier.edition
+        edition = earlier.edition if earlier else None
         context = self._current(self.function, instance, earlier)
         if context is not earlier:
             self._remember(instance, context)

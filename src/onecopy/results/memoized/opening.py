@@ -38,7 +38,7 @@ def open_cache(function: Callable[..., object], options: MemoizeOptions, identit
     else:
         with closing(segment):  # The first user of a kept file may replace it with a compact one.
             store = KeyedStore.open(segment.identity, placement)
-    kind = CallCache
+    kind: type[CallCache] = CallCache
     if store.segment.identity.format_version < FORMAT_VERSION:
         from onecopy.migrations import kept_calls
 

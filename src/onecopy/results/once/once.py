@@ -123,9 +123,7 @@ class Once:
             )
 
         given = *args, *kwargs.values()
-        own: list[
-            Any
-        ] = []  # Empty unless this process builds. It starts with the result if that is not stored.
+        own: list[Any] = []  # the result as the call gave it, if this process has made the call
 
         def build(writer: BlobWriter) -> bytes:
             draws, root, before = GeneratorWatch(), b"", state_of(given)
@@ -133,7 +131,7 @@ class Once:
                 own.append(run())
                 if state_of(given) == before:
                     is_lazy = is_a(own[0], Iterator)  # Then its code has yet to run.
-                    root = write_result(writer, own.pop(), identity.name, definitions)
+                    root = write_result(writer, own[0], identity.name, definitions)
                     root = CHANGES_ARGUMENTS + root if is_lazy and state_of(given) != before else root
             if moved := moved_among(links_among(key.files)):
                 raise StorageError(
@@ -143,12 +141,11 @@ class Once:
                 )
             if draws.moved:
                 raise RandomSourceError(
-                    f"{identity.name} draws random numbers ({' and '.join(draws.moved)} moved), so once would give "
-                    "every process and every later call the same draw.",
+                    f"{identity.name} draws random numbers ({' and '.join(draws.moved)} moved), so once "
+                    "would give every process and every later call the same draw.",
                     remedy="Use a generator of its own with a seed as an argument, such as "
                     "random.Random(seed), or pass allow_random=True.",
                 )
-            own.append(None)
             return root or CHANGES_ARGUMENTS
 
         def open_blob() -> Blob:
