@@ -3,6 +3,7 @@
 Each can be built from one string, because that is how `DataLoader` rebuilds a worker's error.
 """
 
+import contextlib
 import sys
 import warnings
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ class OnecopyWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the nearest line outside this package."""
-    package, frame, level = f"{Path(__file__).parent}/", sys._getframe(), 1
+    package, frame, level = (f"{Path(__file__).parent}/", contextlib.__file__), sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, OnecopyWarning, stacklevel=level)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from onecopy.datasets.tree import Selection, selections
-from onecopy.identity import passes
 from onecopy.memory.sizes import format_size
 from onecopy.stored_names import public
 
@@ -36,7 +35,6 @@ def stats(dataset: object) -> Stats:
     if count := getattr(type(dataset), "_count_", None):
         cached, nbytes = count(dataset)
         return Stats(cached, cached, 0, nbytes)
-    passes.look_at(dataset)
     return stats_of(selections(dataset))
 
 

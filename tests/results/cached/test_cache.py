@@ -44,11 +44,11 @@ def test_each_sample_is_loaded_once_whatever_the_workers(method, source, name):
     for arrays, labels in loader:
         assert arrays[:, 0, 0].tolist() == labels.tolist()
     assert [label for _, label in read_all(dataset)] == list(range(24))
-    assert source.take_loads() == dict.fromkeys(range(24), 1)
+    assert source.take_loads() == dict.fromkeys(range(24), 1) | {0: 2}  # The first hit is checked.
     assert (stats(dataset).total, stats(dataset).cached, stats(dataset).failed) == (24, 24, 0)
 
 
-def test_unrelated_ranks_share_one_cache(source, name, tmp_path):
+def test_ranks_share_one_cache(source, name, tmp_path):
     script = tmp_path / "rank.py"
     script.write_text(
         "import pathlib, sys, onecopy, support, torch.distributed as dist\n"
@@ -63,8 +63,8 @@ def test_unrelated_ranks_share_one_cache(source, name, tmp_path):
         "dist.destroy_process_group()\n"
     )
     run(script, tmp_path, name, ranks=2)
-    assert source.take_loads() == dict.fromkeys(range(24), 1)
-    assert len(source.pids) == 2
+    loads = source.take_loads()
+    assert len(loads) == 24 and 24 + 2 <= loads.total() <= 24 + 2 * 2  # Each rank checks a hit or two.
 
 
 def _report(dataset, queue):
@@ -149,19 +149,19 @@ def test_leaves_that_look_alike_are_not_mixed_up(name):
     assert read_all(dataset) == first + second
 
 
-def test_attributes_read_through_and_refuse_assignment(name):
-    dataset = cache(Photos(None), name)
-    assert dataset.targets == [0, 1, 2] * 4
-    with pytest.raises(OnecopyError, match="on the source"):
-        dataset.targets = []
+def test_attributes_are_read_and_assigned_on_the_source(name):
+    dataset = cache(source := Photos(None), name)
+    assert dataset.targets == [0, 1, 2] * 4 and dataset[1][1] == 1
+    dataset.targets = [7] * 12
+    assert source.targets == [7] * 12 and dataset[1][1] == 7
 
 
 class TestKeys:
     @staticmethod
-    def shares(name, first, second, **options):
-        one = cache(first, name)
+    def shares(name, first, second, version=1):
+        one = cache(first, name, version=1)
         one[1]
-        return stats(cache(second, name, **options)).cached == 1
+        return stats(cache(second, name, version=version)).cached == 1
 
     @pytest.mark.parametrize(
         "table", [list, np.array, torch.tensor, pd.Series, lambda v: pd.DataFrame({"a": v})]
@@ -258,16 +258,6 @@ class TestSplitting:
         with pytest.warns(OnecopyWarning, match="sample 1 .* is not cached.*draws from torch"):
             assert len({dataset[1][0].tobytes() for _ in range(10)}) > 1
 
-    def test_a_transform_assigned_later_never_reaches_the_cache(self, name):
-        source = Photos(v1.Compose([]))
-        fold = cache(Subset(source, [0, 1, 2]), name)
-        original, source.transform = source.transform, v1.RandomCrop(8)
-        with pytest.warns(OnecopyWarning, match="does not follow"):
-            assert fold[0][0].size == (80, 60)
-        original.transforms.append(v1.RandomCrop(8))
-        with pytest.raises(OnecopyError, match="edited in place"):
-            fold[1]
-
     def test_a_wrapper_that_delegates_its_attributes(self, name):
         class Wrapper(Values):
             def __getattr__(self, attribute):
@@ -341,8 +331,8 @@ def test_a_random_source_is_refused_and_the_generators_stay(draw, name):
     with pytest.raises(RandomSourceError, match=r"transform=.*allow_random=True"):
         cache(Noisy(range(5)), name)
     assert states() == before
-    frozen = cache(Noisy(range(5)), name, allow_random=True)
-    assert frozen[0] == frozen[0] == cache(Noisy(range(5)), name, allow_random=True)[0]
+    frozen, same = (cache(Noisy(range(5)), name, allow_random=True, version=1) for _ in range(2))
+    assert frozen[0] == frozen[0] == same[0]
 
 
 class TestFailures:
@@ -392,7 +382,7 @@ def test_a_full_cache_warns_once_and_still_gives_every_sample(source, name):
         read_all(dataset)
     assert ["is full" in str(note.message) for note in caught] == [True]
     assert stats(dataset).cached == 5 and stats(dataset).nbytes <= 30_000
-    assert sorted(source.take_loads()) == list(range(5, 24))
+    assert sorted(source.take_loads()) == [0, *range(5, 24)]  # The first hit is checked.
 
 
 def test_indices_behave_as_a_lists(name):
@@ -450,82 +440,6 @@ def relabel(table, row, label):
     return table
 
 
-@pytest.mark.parametrize("in_place", [True, False])
-@pytest.mark.parametrize("kind", [list, np.array, torch.tensor, pd.Series, pd.DataFrame])
-def test_a_table_edited_after_caching_is_never_stored_under_the_old_key(kind, in_place, name):
-    source = Labelled(kind(range(40)))
-    dataset = cache(source, name)
-    source.targets = relabel(source.targets if in_place else kind(range(40)), 2, 99)
-    assert dataset[1][1] == 1
-    for read in (lambda: dataset[2], lambda: onecopy.warm(dataset, workers=1, progress=False)):
-        with pytest.raises(OnecopyError, match="'targets' of the source.*has changed.*cache\\(\\) again"):
-            read()
-    assert cache(Labelled(kind(range(40))), name)[2][1] == 2
-    assert cache(source, name)[2][1] == 99
-
-
-def test_an_edit_that_only_hits_would_meet_is_warned_of(name):
-    source = Labelled(list(range(40)))
-    read_all(dataset := cache(source, name))
-    source.targets.reverse()
-    with pytest.warns(OnecopyWarning, match="'targets'.*cached samples do not follow"):
-        assert dataset[0][1] == 0
-
-
-@pytest.mark.parametrize("setting", ["mode", "size"])
-def test_a_setting_that_only_hits_would_meet_is_warned_of(setting, name):
-    resize = v1.Resize(8)
-    source = Photos(v1.Compose([resize, v1.RandomHorizontalFlip()]))
-    source.mode, source.rank = "RGB", 0
-    read_all(dataset := cache(source, name))
-    source.rank, resize.training = 1, False
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        dataset[0]
-    setattr(*{"mode": (source, "mode", "L"), "size": (resize, "size", 4)}[setting])
-    with pytest.warns(OnecopyWarning, match=f"{setting}' .*cached samples do not follow"):
-        dataset[0]
-
-
-def test_a_new_setting_is_refused_only_if_it_changes_samples(name):
-    source = Photos(None)
-    source.rank = 0
-    dataset = cache(source, name)
-    source.rank = 1
-    assert dataset[2][0].mode == "RGB"
-    source.mode = "L"
-    with pytest.raises(OnecopyError, match="'mode' of the source.*has changed"):
-        dataset[3]
-    source.mode = "RGB"
-    assert dataset[3][0].mode == "RGB"
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda source: setattr(source, "limit", 5),
-        lambda source: setattr(source, "scale", 2),
-        lambda source: setattr(source.transform.transforms[0], "size", 12),
-        lambda source: source.transform.transforms.__setitem__(0, v1.Resize(12)),
-    ],
-    ids=["was None", "was the class's", "of a step", "another step"],
-)
-def test_every_kind_of_setting_is_watched(edit, name):
-    class Configured(Photos):
-        scale = 1
-
-        def __getitem__(self, index):
-            return super().__getitem__(index)[0], index * self.scale, self.limit
-
-    source = Configured(v1.Compose([v1.Resize(8)]))
-    source.limit = None
-    dataset = cache(source, name)
-    edit(source)
-    with pytest.raises(OnecopyError, match=r"since cache\(\) was called"):
-        dataset[2]
-    assert stats(dataset).cached == 0
-
-
 def test_harmless_changes_cost_no_load_and_no_error(source, name):
     source.nodata, source.frame = np.nan, pd.DataFrame({"label": range(len(source))})
     dataset = cache(source, name)
@@ -560,14 +474,18 @@ def test_a_table_that_the_source_itself_fills_is_no_edit(name):
 
 def test_a_target_transform_counts_for_labels_that_no_probe_has(name):
     first, same, other = (
-        cache(Labelled(list(range(20)) * 2, lambda label, lost=lost: -1 if label == lost else label), name)
+        cache(
+            Labelled(list(range(20)) * 2, lambda label, lost=lost: -1 if label == lost else label),
+            name,
+            version=1,
+        )
         for lost in (2, 2, 3)
     )
     assert (first[2][1], other[2][1], stats(same).cached) == (-1, 2, 1)
 
 
 def test_targets_that_are_no_classes_neither_split_the_cache_nor_are_all_read(source, name):
-    gaps = [cache(Labelled(np.array([1, 2, 0, 3, 1, np.nan] * 10), str), name) for _ in range(4)]
+    gaps = [cache(Labelled(np.array([1, 2, 0, 3, 1, np.nan] * 10), str), name, version=1) for _ in range(4)]
     gaps[0][1]
     assert [stats(each).cached for each in gaps] == [1] * 4
     cache(Labelled(list(range(500)), lambda label: source[0][1]), name)

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import tracemalloc
+from functools import partial
 
 import h5py
 import lmdb
@@ -17,6 +18,8 @@ from torchvision import transforms
 
 from onecopy import OnecopyWarning, cache, share, stats
 from onecopy.results.cached.probing import Prober
+
+shared = partial(cache, version=1)  # Only the key then keeps two calls apart.
 
 
 class Patient:
@@ -42,11 +45,12 @@ def test_sources_that_no_probe_can_load_are_told_apart_by_their_files(tmp_path, 
         with h5py.File(tmp_path / f"{number}.h5", "w") as file:
             file["scan"] = np.full(4, number)
     splits = [(0, 1), (2, 3), (3, 0)]
-    folds = [cache(ConcatDataset([Patient(tmp_path / f"{n}.h5") for n in each]), name) for each in splits]
+    folds = [shared(ConcatDataset([Patient(tmp_path / f"{n}.h5") for n in each]), name) for each in splits]
     for fold, numbers in zip(folds[:2], splits):
         batches = DataLoader(fold, 4, num_workers=1, worker_init_fn=open_files)
         assert tuple(batch[0].item() for batch in batches) == numbers
-    assert stats(folds[2]).cached == 8 and (folds[2][0], folds[2][4]) == (3, 0)
+    with pytest.warns(OnecopyWarning, match="unchecked"):
+        assert stats(folds[2]).cached == 8 and (folds[2][0], folds[2][4]) == (3, 0)
 
 
 ROWS = """
@@ -66,7 +70,7 @@ def test_an_edit_that_no_probe_meets_gets_a_cache_of_its_own(edit, name):
     def define(**edits):
         names = {"__name__": "notebook"}
         exec(ROWS.format(**dict.fromkeys(["limit", "helper", "attribute", "constant"], 999) | edits), names)
-        return cache(names["Rows"](), name)
+        return shared(names["Rows"](), name)
 
     first = define()
     assert first[3] == 3 and stats(define()).cached == 1
@@ -91,7 +95,7 @@ class Annotated:
     "kind", [list, np.array, pd.Series, lambda rows: np.array(rows, str), lambda rows: share(list(rows))]
 )
 def test_a_table_of_any_length_counts_in_full(kind, length, name):
-    first, same, other = (cache(Annotated(kind([0, 0, label] + [0] * length)), name) for label in (1, 1, 2))
+    first, same, other = (shared(Annotated(kind([0, 0, label] + [0] * length)), name) for label in (1, 1, 2))
     assert (first[2], stats(same).cached, other[2]) == (1, 1, 2)
 
 
@@ -113,7 +117,7 @@ def test_settings_count_that_are_read_under_another_name(kind, name):
     def cached(special, extra, gpu):
         source = Rows(range(40))
         source.options, source.extra = kind(special=special, gpu=gpu), extra
-        return cache(source, name)
+        return shared(source, name)
 
     first = cached(1, 1, gpu=0)
     assert not first[2] and stats(cached(1, 1, gpu=1)).cached == 1
@@ -148,7 +152,7 @@ def test_folders_count_and_ranks_logs_and_counters_do_not(versions, tmp_path, na
     for rank, source in enumerate(sources):
         source.rank, source.reads, source.log_file = rank, rank, tmp_path / f"{rank}.txt"
         source.log_file.write_text("x" * rank)
-    first, same, other = (cache(source, name) for source in sources)
+    first, same, other = (shared(source, name) for source in sources)
     assert (first[2], stats(same).cached, other[2]) == ("v1", 1, "v2")
 
 
@@ -156,21 +160,20 @@ def test_folders_count_and_ranks_logs_and_counters_do_not(versions, tmp_path, na
 def test_a_path_that_leads_elsewhere_stores_nothing_under_the_old_key(change, versions, tmp_path, name):
     os.symlink("v1", "current")
     os.chdir("." if change == "link" else "v1")
-    dataset = cache(Files("current/data" if change == "link" else "data"), name)
+    dataset = shared(Files("current/data" if change == "link" else "data"), name)
     dataset[1]
     os.remove(tmp_path / "current")
     os.symlink("v2", tmp_path / "current")
     os.chdir(tmp_path if change == "link" else tmp_path / "v2")
-    with pytest.warns(OnecopyWarning, match="leads elsewhere"):
-        assert dataset[2] == "v2"
-    later = cache(Files(tmp_path / "v1" / "data"), name)
+    later = shared(Files(tmp_path / "v1" / "data"), name)
+    assert dataset[2] == dataset[2] == "v2"
     assert (stats(later).cached, later[2]) == (1, "v1")
 
 
 def test_another_working_directory_is_harmless_to_absolute_paths(versions, tmp_path, name):
-    dataset = cache(Files(tmp_path / "v1" / "data"), name)
+    dataset = shared(Files(tmp_path / "v1" / "data"), name)
     os.chdir("v2")
-    assert (dataset[2], stats(dataset).cached) == ("v1", 1)
+    assert (dataset[2], dataset[2], stats(dataset).cached) == ("v1", "v1", 1)
 
 
 def test_probes_leave_no_thread_and_no_open_database(tmp_path, name):

@@ -202,12 +202,16 @@ def test_monai_caches_all_steps_before_its_first_random_one(is_random, tmp_path,
         np.save(row["image"], np.arange(512, dtype=np.uint8).reshape(8, 8, 8))
     steps = [transforms.LoadImaged("image", ensure_channel_first=True), transforms.ScaleIntensityd("image")]
     steps += [transforms.RandSpatialCropd("image", 4)] * is_random
-    dataset = cache(data.Dataset(rows, transforms.Compose(steps)), name)
+    dataset = cache(data.Dataset(rows, transforms.Compose(steps)), name, version=1)
     list(dataset)
-    assert stats(cache(data.Dataset(rows, transforms.Compose(copy.deepcopy(steps))), name)).cached == 4
+    assert (
+        stats(cache(data.Dataset(rows, transforms.Compose(copy.deepcopy(steps))), name, version=1)).cached
+        == 4
+    )
     for path in tmp_path.iterdir():
         path.unlink()
-    assert isinstance(dataset[2]["image"], data.MetaTensor) and dataset[2]["label"] == 2
+    with pytest.warns(OnecopyWarning, match="unchecked"):
+        assert isinstance(dataset[2]["image"], data.MetaTensor) and dataset[2]["label"] == 2
     assert (len({dataset[2]["image"].numpy().tobytes() for _ in range(20)}) > 1) == is_random
 
 
@@ -300,8 +304,8 @@ def test_a_draw_that_one_sample_takes_is_never_stored(draw, name):
     source.rng = np.random.default_rng(0)
     dataset = cache(source, name)
     with pytest.warns(OnecopyWarning, match="sample 1 .* not cached") as caught:
-        assert variants(dataset) == 30
-    assert len(caught) == 1 and dataset[2] == 2 and stats(dataset).cached == 1
+        assert dataset[2] == 2 and variants(dataset) == 30
+    assert len(caught) == 1 and stats(dataset).cached == 1
 
 
 @pytest.mark.parametrize("loader", [DataLoader, onecopy.Loader])
@@ -425,11 +429,11 @@ class TestAssigning:
     STEPS = v1.Compose([v1.Resize(20), v1.RandomCrop(8)])
 
     def test_it_acts_as_cache_on_the_source_with_that_transform(self, name):
-        dataset = cache(source := Photos(None), name)
+        dataset = cache(source := Photos(None), name, version=1)
         dataset.transform = self.STEPS
         assert dataset.transform is self.STEPS and source.transform is None
         assert dataset[1][0].size == (8, 8) and variants(dataset) > 1
-        assert stats(cache(Photos(self.STEPS), name)).cached == 1
+        assert stats(cache(Photos(self.STEPS), name, version=1)).cached == 1
         assert pickle.loads(pickle.dumps(dataset))[2][0].size == (8, 8)
 
     def test_it_reaches_through_subsets_and_leaves_copies_alone(self, name):
@@ -468,8 +472,6 @@ class TestNothingIsDroppedInSilence:
             with pytest.warns(OnecopyWarning, match="neither the cache nor"):
                 method()
         assert pickle.loads(pickle.dumps(dataset.unique))("x") == list(range(10))
-        with pytest.warns(OnecopyWarning, match="has changed the source"):
-            dataset.set_format("numpy")
 
     def test_options_for_a_dataset_that_is_cached_already(self, source, name):
         inner = cache(source, name, max_bytes="1MB")

@@ -153,7 +153,8 @@ class CachedSource(CachedLeaf):
                 warn(
                     f"{inputs.latest} {'differs in a worker' if is_new_worker else 'keeps changing'}, so the "
                     f"source of {cache.name!r} runs as written as long as that is so. To keep the speed, "
-                    f"move what changes to transform=, or cache the reads instead: {memoize_line(cache.source)}"
+                    "move what changes to transform=, or cache the reads instead: "
+                    + memoize_line(cache.source)
                 )
             self._is_paused = True
             if not inputs.has_new_transforms:

@@ -15,7 +15,8 @@ from typing import Any, Literal
 from onecopy.attributes import attributes
 from onecopy.errors import UnsupportedError
 from onecopy.identity.draws.generators import PrivateGenerators
-from onecopy.identity.draws.watching import DrawWatch, GeneratorWatch
+from onecopy.identity.draws.unseeded import ProbeDrawWatch
+from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import forget_step_addresses, probe_indices
 from onecopy.memory.codec import as_stored
@@ -77,7 +78,7 @@ class Prober:
         self._indices = probe_indices(length)
         self._images = images
         self._allow_random = allow_random
-        self._draws = DrawWatch(self.source)
+        self._draws = ProbeDrawWatch(self.source)
         distinct = {id(value): (name, value) for name, value in reversed(transforms_of(self.source).items())}
         self._observers = [Observer(name, value, self._draws) for name, value in distinct.values()]
         self._pinned = quiet_transforms(self.source)
