@@ -133,6 +133,8 @@ class WatchedStore(ListedStore):
         return bool(self._changes.may_have_changed(digests, progress.latest + 1)[0])
 
     def _look_again(self, index: int) -> None:
+        if self._changes.is_blind or self._changes.all_changed_at > self._progress.latest:
+            self.entries.root.forget_links()
         key = self._key(index)
         _, stamp, word = self.keyed.index.find(*KEY.unpack(key))
         if word > FAILED and _is_outdated(self.entries.location(index), stamp):
