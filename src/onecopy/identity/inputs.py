@@ -6,10 +6,11 @@ also hash the large values again, which is worth it once for each pass.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Mapping
-from operator import is_
-from typing import NamedTuple
+from operator import attrgetter, is_
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,7 +69,20 @@ class Inputs:
 
     def is_intact(self, index: int | None = None) -> bool:
         """If it is False, ask for the `changes`, of which there may be none."""
-        return self._is_same(index) and (self._expires is None or not self._has_expired())
+        instance, (attributes, held, reads, tests, rows) = self.instance, self._quick
+        try:
+            is_same = all(map(is_, attributes(instance), held))
+            for read, value in reads:
+                is_same = is_same and read(instance) is value
+        except Exception:  # What held a value is gone.
+            is_same = False
+        if not is_same:  # An equal number is no change.
+            is_same = not any(self._differs(value, index) for value in self.values)
+        for is_unedited in tests:
+            is_same = is_same and is_unedited()
+        if rows and index is not None and is_same:
+            is_same = has_row(rows, index)
+        return is_same and (time.monotonic() < self._expires or time.monotonic() < _not_before)
 
     def changes(
         self, index: int | None = None, *, hashing: bool = False, inspect: Inspect = contents_of
@@ -76,7 +90,7 @@ class Inputs:
         """Return each value that is not as it was. What is in its place now counts from here on."""
         global _not_before
         started = time.monotonic()
-        has_expired = self._has_expired() and not passes.in_worker
+        has_expired = started >= max(self._expires, _not_before) and not passes.in_worker
         hashing |= has_expired
         found = []
         for value, columns in list(self._columns.items()):
@@ -95,7 +109,7 @@ class Inputs:
 
     def absorb(self, index: int | None = None) -> list[Change]:
         """After a load, return what it has changed itself. Of that, only first values are still watched."""
-        if self._is_same(index):
+        if self.is_intact(index):
             return []
         found = []
         for value in [each for each in self._columns if self._differs(each, index)]:
@@ -107,22 +121,6 @@ class Inputs:
                 self._columns[later] = self._columns_of(later)
         self._gather()
         return found
-
-    def _has_expired(self) -> bool:
-        return self._expires is not None and time.monotonic() >= max(self._expires, _not_before)
-
-    def _is_same(self, index: int | None) -> bool:
-        instance, (reads, held, tests, rows) = self.instance, self._quick
-        try:
-            is_in_place = all(map(is_, [read(instance) for read in reads], held))
-        except Exception:  # What held a value is gone.
-            is_in_place = False
-        if not is_in_place:  # An equal number is no change.
-            return not any(self._differs(value, index) for value in self.values)
-        for is_unedited in tests:
-            if not is_unedited(instance):
-                return False
-        return index is None or not rows or has_row(rows, index)
 
     def _differs(self, value: WatchedValue, index: int | None) -> bool:
         columns = self._columns.get(value)
@@ -138,21 +136,29 @@ class Inputs:
         return columns_of(value.value, self._length) if is_large and self._length else []
 
     def _gather(self) -> None:
-        present = [each for each in self._columns if each.read and each.value is not ABSENT]
+        """Lay out for `is_intact` what takes the fewest calls."""
+        values = [each for each in self._columns if each.slot != (id(each.value), None)]  # Not the constants.
+        named = [each for each in values if type(each.read) is attrgetter and each.value is not ABSENT]
+        names = ["__class__", "__class__", *(each.label.partition(".")[2] for each in named)]
         # A frame's rows do not show that a column has been replaced.
-        compared = [
-            each
+        snapshots = [
+            each.snapshot
             for each, columns in self._columns.items()
-            if each.value is ABSENT or (each.snapshot and (not columns or hasattr(each.value, "iloc")))
+            if each.snapshot and (not columns or hasattr(each.value, "iloc"))
         ]
-        self._quick = (  # In one assignment, since other threads may be reading.
-            [each.read for each in present if each.read],
-            [each.value for each in present],
-            [each.is_intact for each in compared],
+        self._quick: tuple[Any, ...] = (  # In one assignment, since other threads may be reading.
+            attrgetter(*names),
+            [self.instance.__class__] * 2 + [each.value for each in named],
+            [
+                (each.now if each.value is ABSENT else each.read, each.value)
+                for each in values
+                if each.read and each not in named
+            ],
+            [each.is_intact for each in snapshots],
             [column for columns in self._columns.values() for column in columns],
         )
         due = [each.expires for each in self._columns if each.expires and _may_hide_edits(each, [])]
-        self._expires = None if passes.in_worker or not due else min(due)
+        self._expires = min(due) if due and not passes.in_worker else math.inf
 
 
 def _may_hide_edits(value: WatchedValue, columns: list[Column]) -> bool:

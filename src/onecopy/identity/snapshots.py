@@ -152,6 +152,11 @@ class Snapshot:
             self._readers.append(values.tobytes)
         elif values.size and not is_shared(values):
             self.is_complete = False
+            if values.flags.c_contiguous and not holds_text:
+                self._readers.append(
+                    values.reshape(-1)[:: max((values.size - 1) // (_SPOT_ROWS - 1), 1)].tobytes
+                )
+                return
             spots = np.array(_spot_rows(values.size), np.intp)
             self._readers.append(
                 lambda: values.flat[spots].tolist() if holds_text else values.flat[spots].tobytes()

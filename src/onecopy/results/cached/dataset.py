@@ -74,7 +74,8 @@ class CachedDataset(tree.Wrapper):
         inner = self._inner
         if type(inner) is not CachedSource or type(index) is not int or self._on_error != "raise":
             inner = self._followed()
-            index = check_index(index, len(inner))
+            if type(index) is not int or not 0 <= index < len(inner):
+                index = check_index(index, len(inner))
         if self._on_error == "substitute":
             sample = read_or_substitute(inner.__getitem__, index, len(inner))
         else:

@@ -6,7 +6,6 @@ import copy
 import os
 import threading
 from contextlib import suppress
-from operator import is_
 from typing import TYPE_CHECKING, Any
 
 from torchvision.datasets.vision import StandardTransform
@@ -22,7 +21,7 @@ from onecopy.identity.values import Inspect, WatchedValue
 from onecopy.results.cached.paths import Paths
 from onecopy.results.cached.split.splitting import SplitPoint
 from onecopy.results.cached.split.stand_ins import Attributes, HuggingFaceRows, transforms_of
-from onecopy.results.cached.split.step_lists import StepList, steps_of
+from onecopy.results.cached.split.step_lists import StepList, lists_of_steps, steps_of
 from onecopy.results.cached.tables import keyed_digests, table_digests
 from onecopy.samples import Source
 from onecopy.transforms.fused import unfused
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from onecopy.results.cached.probing import Findings
 
 TRANSFORMS = ("transform", "target_transform", "transforms")
+_NO_LOOK: tuple[Any, ...] = {}, (..., ..., ...), [], []
 
 
 def steps_before_cache(source: Source, split: SplitPoint | None) -> dict[str, Any]:
@@ -116,6 +116,7 @@ class SourceInputs:
         self._is_unprobed = bool(self.length) and not any(findings.digests)
         self._transforms = cached_transforms(rows, findings.split)
         self._steps = _steps(rows)
+        self._quick = _quick_look(rows)
         self._format = None if rows is source else Attributes(source)  # `set_format` changes it in place.
         self._has_loaded = False  # since the last hashing
         self._expected: set[tuple[str, str, bytes]] = set()  # in another process, until it has looked
@@ -129,7 +130,13 @@ class SourceInputs:
 
     def __getstate__(self) -> dict[str, Any]:
         expected = set(map(_summary, self._values.values)) if self._values else self._expected
-        return vars(self) | {"_values": None, "guard": None, "_lock": (0, None), "_expected": expected}
+        return vars(self) | {
+            "_values": None,
+            "guard": None,
+            "_quick": _NO_LOOK,
+            "_lock": (0, None),
+            "_expected": expected,
+        }
 
     def of_copy(self, source: Source) -> SourceInputs:
         twin, values = object.__new__(SourceInputs), self._watched()
@@ -138,6 +145,7 @@ class SourceInputs:
             twin.rows = source
         else:
             twin._format = Attributes(source)
+        twin._quick = _NO_LOOK
         twin._values = values.of_copy(rows_of(twin.rows))
         return twin
 
@@ -146,9 +154,14 @@ class SourceInputs:
         return self._values is not None and self._values.is_intact(index) and self.has_its_transforms()
 
     def has_its_transforms(self) -> bool:
-        steps = _steps(self.rows)
-        is_same = len(steps) == len(self._steps) and all(map(is_, steps, self._steps))
-        return is_same and (self._format is None or self._format.is_intact())
+        held, (first, second, third), lists, copies = self._quick
+        return (
+            held.get("transform") is first
+            and held.get("target_transform") is second
+            and held.get("transforms") is third
+            and (not lists or [getattr(holder, name) for holder, name in lists] == copies)
+            and (self._format is None or self._format.is_intact())
+        )
 
     def look(self, index: int | None, inspect: Inspect = contents_of, *, is_thorough: bool = False) -> None:
         """Count what has changed since the last look. A thorough one also sees large values and files."""
@@ -158,6 +171,7 @@ class SourceInputs:
                     self._count(change.before.label)
                     self.was_late |= change.is_late and self._has_loaded
             before, self._steps = self._steps, _steps(self.rows)
+            self._quick = _quick_look(self.rows)
             is_other = list(map(id, self._steps)) != list(map(id, before))
             if is_other or (self._format and self._format.reassigned()):
                 self.has_new_transforms = True
@@ -249,6 +263,14 @@ def _steps(source: object) -> list[object]:
             transform = unfused(transform)  # `Loader` may have put its twin there for one batch.
             found += name, transform, *steps_of(transform)
     return found
+
+
+def _quick_look(source: object) -> tuple[Any, ...]:
+    """Return what shows, sooner than `_steps` would, that a source's transforms are as they were."""
+    held = getattr(source, "__dict__", {})
+    transforms = [held.get(name) for name in TRANSFORMS]
+    lists = [each for transform in transforms for each in lists_of_steps(transform)]
+    return held, transforms, lists, [copy.copy(getattr(holder, name)) for holder, name in lists]
 
 
 def _summary(value: WatchedValue) -> tuple[str, str, bytes]:

@@ -69,10 +69,16 @@ class CachedSource(CachedLeaf):
         return split if split is not None and split.point.is_random else None
 
     def __getitem__(self, index: int) -> Any:
-        index = self._follow(index)
+        if self._origin_attributes is not None:
+            self._sync()
         cache = self._machine_cache
-        if cache.is_spent and not self._needs_records():
-            return cache.as_written(index)
+        is_usual = type(index) is int and 0 <= index < self._length and self._reads_left > 0
+        if is_usual and self._turn is passes.turn and cache.is_surely_current(index):
+            self._reads_left -= 1
+        else:
+            index, cache = self._follow(index), self._machine_cache
+            if not self._reads_its_cache():
+                return cache.as_written(index)
         record = cache.load(index)
         return record if cache.split is None else self._stage().run(record, index, current_caller.get())
 
@@ -83,7 +89,7 @@ class CachedSource(CachedLeaf):
             return self._machine_cache.read_batch(indices, self.__getitem__)
         slots = [self._follow(index) for index in indices]
         cache, after = self._machine_cache, self.split and self.split.after
-        if cache.is_spent and not self._needs_records():
+        if not self._reads_its_cache():
             return cache.read_batch(slots, None)
         if type(after) is OnOneRow:
             return after.on_batch([cache.load(slot) for slot in slots])

@@ -10,16 +10,15 @@ from torch.utils.data import ConcatDataset, Subset
 
 from onecopy.datasets import tree
 from onecopy.results.cached.leaf import CachedSource
-from onecopy.results.cached.split.stand_ins import Attributes
 
-_MOST_COMPARED = 8  # nodes, or parts of one, at each read. All are compared when a pass begins.
+_MOST_COMPARED = 16  # attributes, or parts of a list, at each read. All are compared when a pass begins.
 
 
 class Mirror:
     """`inner` is the tree of `source` around other leaves. The two share their lists of indices."""
 
     def __init__(self, source: Any, inner: Any) -> None:
-        self._nodes: list[Attributes] = []
+        self._nodes: list[tuple[Any, str, object]] = []  # with the name and value of an attribute
         self._lists: list[tuple[list[Any], list[Any]]] = []  # the parts of each `ConcatDataset`, and a copy
         self._leaves: dict[int, tuple[Any, Any]] = {}  # each part with its twin
         self._reused: dict[int, list[object]] = {}  # the transforms of the parts that were cached already
@@ -30,10 +29,12 @@ class Mirror:
                 continue
             seen.add(id(node))
             if tree.is_plain(node, Subset):
-                self._nodes.append(Attributes(node))
+                self._nodes += [(node, name, getattr(node, name)) for name in ("dataset", "indices")]
                 pending.append((node.dataset, twin.dataset))
             elif tree.is_plain(node, ConcatDataset):
-                self._nodes.append(Attributes(node))
+                self._nodes += [
+                    (node, name, getattr(node, name)) for name in ("datasets", "cumulative_sizes")
+                ]
                 self._lists.append((node.datasets, list(node.datasets)))
                 pending += zip(node.datasets, twin.datasets)
             else:
@@ -43,8 +44,8 @@ class Mirror:
 
     def is_intact(self, *, is_thorough: bool) -> bool:
         end = None if is_thorough else _MOST_COMPARED
-        for node in self._nodes[:end]:
-            if not node.is_intact():
+        for node, name, held in self._nodes[:end]:
+            if getattr(node, name) is not held:
                 return False
         for parts, held in self._lists[:end]:
             if len(parts) != len(held) or not all(map(is_, parts[:end], held)):

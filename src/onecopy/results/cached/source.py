@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import warn
 from onecopy.identity.checks import Checks
@@ -32,6 +34,7 @@ from onecopy.results.images import ResultImages
 from onecopy.samples import Source
 from onecopy.system.open_files import unshare_positions_in_worker
 
+_DROPS = int(State.DROPS)
 _reader: ContextVar[Callable[[int], Any]] = ContextVar("reader")  # of the batch that is being read
 
 
@@ -66,6 +69,12 @@ class KeyParts(NamedTuple):
     recipe: str  # a digest of the part that is the same on any machine
     tables: str
     number: int  # among the leaves of one call that look alike
+
+
+class _Miss(NamedTuple):
+    parts: list[Buffer]
+    may_be_stored: bool
+    record: Any
 
 
 def spent_store(identity: Identity) -> RecordStore:
@@ -128,7 +137,13 @@ class SourceCache(SampleCache):
         return self.inputs.changes != self._changes
 
     def is_surely_current(self, slot: int) -> bool:
-        return self.inputs.changes == self._changes and self.inputs.is_intact(slot)
+        """Tell, as soon as can be, that it stores and that nothing has changed."""
+        inputs = self.inputs
+        return (
+            self.store.state[_DROPS] < MOST_DROPS
+            and inputs.changes == self._changes
+            and inputs.is_intact(slot)
+        )
 
     def describe(self, slot: int) -> str:
         return f"sample {slot} of {self.name!r}"
@@ -150,9 +165,14 @@ class SourceCache(SampleCache):
 
     def load(self, slot: int) -> Any:
         payload = self.store.read(slot)
-        if payload is None or (self.checks.is_due(self._stem) and not self._check(slot)):
-            payload = codec.join(self.fill(slot))
-        return codec.decode(payload)
+        if payload is not None and (not self.checks.is_due(self._stem) or self._check(slot)):
+            return codec.decode(payload)
+        miss: _Miss = super().fetch(slot)
+        parts, record = self.put_fetched(slot, miss), miss.record
+        # The split has made a copy of this image already, and rebuilding it would cost a tenth of a load.
+        if self.split is not None and type(record) is tuple and record and type(record[0]) is Image.Image:
+            return record[0], *codec.as_stored(record[1:])
+        return codec.decode(codec.join(parts))
 
     def confirm(self, slot: int, hits: int = 1) -> bool:
         return not self.checks.is_due(self._stem, hits) or self._check(slot)
@@ -161,9 +181,12 @@ class SourceCache(SampleCache):
         """Take the next hit for the first of a pass."""
         self.checks.repeat(self._stem, self.store.state)
 
-    def put_fetched(self, slot: int, fetched: Any) -> list[Buffer]:
-        parts, may_be_stored = fetched
-        return super().put_fetched(slot, parts) if may_be_stored else list(parts)
+    def fetch(self, slot: int) -> _Miss:
+        miss: _Miss = super().fetch(slot)
+        return miss._replace(record=None)  # It may wait in a queue.
+
+    def put_fetched(self, slot: int, fetched: _Miss) -> list[Buffer]:
+        return super().put_fetched(slot, fetched.parts) if fetched.may_be_stored else fetched.parts
 
     def as_written(self, slot: int) -> Any:
         with self._lock():
@@ -188,7 +211,7 @@ class SourceCache(SampleCache):
         with local.lock:
             return Replay(result, error).run(self._views(local)[1], slot)
 
-    def _from_storage(self, slot: int) -> tuple[list[Buffer], bool]:
+    def _from_storage(self, slot: int) -> _Miss:
         with self._lock():
             may_store = self.findings.may_store and not self.is_spent and self._is_current(slot)
             try:
@@ -198,7 +221,7 @@ class SourceCache(SampleCache):
             finally:  # A load that fails may change the source's own state too.
                 if may_store:
                     self.inputs.absorb(slot)
-            return codec.encode_sample(record), repeats and not self.is_outdated
+            return _Miss(codec.encode_sample(record), repeats and not self.is_outdated, record)
 
     def _load(self, slot: int, *, is_watched: bool) -> tuple[Any, bool]:
         """Return a record, and whether another load would give the same."""

@@ -261,5 +261,5 @@ def snapshot(arguments: Arguments) -> Arguments:
 
 def _copy_pixels(value: Any) -> Any:
     if codec.is_image(value):
-        return value.copy()
+        return as_stored(value) if getattr(value, "is_animated", False) else value.copy()
     return as_stored(value) if isinstance(value, np.ndarray | torch.Tensor) else value

@@ -89,6 +89,21 @@ def steps_of(transform: Any) -> list[Any]:
     return [transform]
 
 
+def lists_of_steps(transform: Any) -> list[tuple[Any, str]]:
+    """Return each `Compose` that `steps_of` may look into, with the name under which it holds its steps."""
+    if type(transform) is torch.nn.Sequential:
+        name, steps = "_modules", list(transform)
+    elif (
+        type(transform) in _TORCH_CONTAINERS
+        or _is_albumentations_compose(transform)
+        or _is_monai_compose(transform)
+    ):
+        name, steps = "transforms", transform.transforms
+    else:
+        return []
+    return [(transform, name), *(each for step in steps for each in lists_of_steps(step))]
+
+
 def without_idle_draws(transform: Any) -> Any:
     """Return an equal transform that draws only where a step does."""
     return (
