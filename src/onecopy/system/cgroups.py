@@ -52,13 +52,13 @@ def limited_groups() -> Iterator[tuple[Path, MemoryLimit]]:
 
 
 def read_memory_limit(folder: Path) -> MemoryLimit | None:
-    used = min(_number(folder / name) for name in ("memory.current", "memory.usage_in_bytes"))
+    used = min(_number(f"{folder}/{name}") for name in ("memory.current", "memory.usage_in_bytes"))
     if used >= _UNLIMITED:
         return None
     counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
     limit = min(
         int(counts.get("hierarchical_memory_limit", _UNLIMITED)),  # v1: of ancestors that a container hides
-        *(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")),
+        *(_number(f"{folder}/{name}") for name in ("memory.max", "memory.high", "memory.limit_in_bytes")),
     )
     if limit >= _UNLIMITED:
         return None
@@ -87,13 +87,14 @@ def cpu_quota() -> float | None:
     return min(quotas, default=None)
 
 
-def _read(path: Path) -> str:
+def _read(path: Path | str) -> str:
     try:
-        return os.fsdecode(path.read_bytes()).strip()
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read()).strip()
     except OSError:
         return ""
 
 
-def _number(path: Path) -> int:
+def _number(path: str) -> int:
     text = _read(path)
     return int(text) if text.isdigit() else _UNLIMITED

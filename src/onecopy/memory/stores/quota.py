@@ -49,7 +49,9 @@ class Quota:
             if end - start > spare or end > self._most_offset:
                 return False
             # In step with the cache's size: hundreds of caches may each hold a grant of the same free RAM.
-            grant = min(max(_LEAST_GRANT_BYTES, start // 16), _MOST_GRANT_BYTES, spare)
+            # Where RAM is plentiful they may be larger, since asking takes as long as a load.
+            least, most = max(_LEAST_GRANT_BYTES, spare >> 13), max(_MOST_GRANT_BYTES, spare >> 10)
+            grant = min(max(least, start // 16), most, spare)
             self._state[State.GRANTED] = min(max(end, start + grant), self._most_offset)
         return True
 
