@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import marshal
 import os
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
@@ -112,11 +112,14 @@ class CallCache:
         context = self._contexts.get(id(instance))
         if self._has_given_up(context):
             return self._unstored(self.function(*_with(instance, args), **kwargs))
-        polled = self.stamps.poll()
-        if context is None or context.polled != polled or not context.is_current(instance):
+        started_ns = time.monotonic_ns()
+        if (
+            context is None
+            or not context.is_current(instance)
+            or (context.files and context.polled != self.stamps.poll())
+        ):
             context = self.context(instance)
-        asked: Files = {}
-        key, stamp, old_stamp, _ = self._find(context, instance, args, kwargs, partial(self._look, asked))
+        key, stamp, old_stamp, _ = self._find(context, instance, args, kwargs, self.stamps.get)
         payload = self.store.get(key, stamp)
         if payload is None and self._restamp(key, stamp, old_stamp):
             payload = self.store.get(key, stamp)
@@ -133,17 +136,17 @@ class CallCache:
                     return result
         if self._has_given_up(context) or not context.guard.is_worth_watching():
             return self._unstored(self.function(*_with(instance, args), **kwargs))
-        return self._run(self._prepare(context, instance, args, kwargs, asked))
+        return self._run(self._prepare(context, instance, args, kwargs, started_ns))
 
     def fill(self, instance: object, item: object) -> tuple[bool, Any]:
         """Make the call with one argument unless it is cached. Returns whether it is now, and any result."""
         if self._has_given_up(self._contexts.get(id(instance))):
             return False, ...
-        context, asked = self.context(instance), Files()
-        key, stamp, old_stamp, _ = self._find(context, instance, (item,), {}, partial(self._look, asked))
+        started_ns, context = time.monotonic_ns(), self.context(instance)
+        key, stamp, old_stamp, _ = self._find(context, instance, (item,), {}, self.stamps.get)
         if self.store.has(key, stamp) or self._restamp(key, stamp, old_stamp):
             return True, ...
-        miss = self._prepare(context, instance, (item,), {}, asked)
+        miss = self._prepare(context, instance, (item,), {}, started_ns)
         result = self._run(miss)
         return miss.is_stored, result
 
@@ -244,19 +247,15 @@ class CallCache:
         self._contexts.pop(number, None)
         self._watchers.pop(number, None)
 
-    def _look(self, asked: Files, path: str) -> NamedFile:
-        found = self.stamps.known(path)
-        if found is None:
-            found = asked[path] = self.stamps.ask(path)
-        return found
-
     def _locate(self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look) -> Address:
         parameters = self._parameters[instance is not UNBOUND]
         values, names = parameters.values(args, kwargs)
         texts: list[str] = []
         code: list[object] = []
         try:
-            parts = [context.key, names, *[plain(value, texts, code) for value in values]]
+            parts: list[object] = [context.key, names]
+            for value in values:
+                parts.append(plain(value, texts, code))
         except UnstableValueError as error:
             raise UnstableValueError(
                 f"memoize cannot tell calls of {self.name} apart by its argument "
@@ -270,6 +269,8 @@ class CallCache:
         for other in contexts.values():
             parts.append(other.key)
             stamp, changed = xxh3_64_intdigest(b"%d" % other.stamp, stamp), changed + other.changed
+        if texts and not context.files:  # Otherwise the call has begun with it.
+            self.stamps.poll()
         for text in texts:
             if (
                 could_be_path(text)
@@ -281,17 +282,17 @@ class CallCache:
         key, stamp = xxh3_128_digest(marshal.dumps(parts, _MARSHAL_VERSION)), stamp or 1
         return key, exact_stamp(stamp, changed), stamp, contexts
 
-    def _find(self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look) -> Address:
-        """Return where to look for a result, which need not be where a new one is stored."""
-        return self._locate(context, instance, args, kwargs, look)
+    _find = _locate  # where to look for a result, which need not be where a new one is stored
 
-    def _prepare(self, context: Context, instance: object, args: Args, kwargs: Kwargs, asked: Files) -> _Miss:
+    def _prepare(
+        self, context: Context, instance: object, args: Args, kwargs: Kwargs, started_ns: int
+    ) -> _Miss:
         """Name a call by its files as they are now, since those are what it will read."""
         unshare_positions_in_worker()
         files: Files = {}
 
         def look(path: str) -> NamedFile:
-            files[path] = asked.get(path) or self.stamps.ask(path, self.stamps.known(path))
+            files[path] = self.stamps.fresh(path, started_ns)
             return files[path]
 
         if not context.has_run:

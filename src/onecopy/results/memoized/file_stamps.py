@@ -1,6 +1,6 @@
 """Which file a text names, asked of the storage only when it may have changed.
 
-1. The answers lie in a table that the machine shares, each with the time at which it was asked.
+1. The answers lie in a table that the machine shares, each stamped with the time at which it was asked.
 2. A process accepts an answer if it has watched the file's folder since before then, and seen no change.
    So workers and ranks ask once between them, while a later job asks again.
 3. The table is only a shortcut. When it is full, or a folder cannot be watched, every call asks the storage.
@@ -24,9 +24,12 @@ from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.keyed import KeyedStore
+from onecopy.memory.stores.keyed.index import KEY
+from onecopy.memory.stores.log import HEAD_BYTES
 from onecopy.system.processes import boot_id
 
-_ANSWER = struct.Struct("<16sQQqQ")  # a `NamedFile` and the time. The paths that a link leads through follow.
+# A `NamedFile`, and the length of the paths that a link leads through, which follow.
+_ANSWER = struct.Struct("<16sQQqI")
 _MOST_ABSENT, _MOST_LINKS = 256, 40
 
 # A thousand datasets may each wrap the same function.
@@ -54,19 +57,25 @@ class FileStamps:
         latest = changes.poll()
         return time.monotonic_ns() if changes.is_blind else latest
 
-    def known(self, path: str) -> NamedFile | None:
+    def known(self, path: str, since_ns: int = 1) -> NamedFile | None:
         """Return what an absolute path named at the last `poll`, if that takes no look at the storage."""
         is_unchanged = self._changes.is_unchanged
-        if path in self._absent and is_unchanged(path, self._absent.get(path, 0)):
+        if (at := self._absent.get(path, 0)) >= since_ns and is_unchanged(path, at):
             return NOTHING
-        if (answer := self.table.get(path_digest(path))) is None:
+        # The table loses no record, so it is read in place, in half the time that `get` takes.
+        _, asked_ns, word = self.table.index.find(*KEY.unpack(path_digest(path)))
+        if (
+            asked_ns < since_ns
+            or not is_unchanged(path, asked_ns)
+            or (record := self.table.log.view(word)) is None
+        ):
             return None
-        place, stamp, size, changed, asked_ns = _ANSWER.unpack_from(answer)  # type: ignore[arg-type]
-        if len(answer) > _ANSWER.size:
-            targets = os.fsdecode(answer[_ANSWER.size :].tobytes()).split("\0")
+        place, stamp, size, changed, length = _ANSWER.unpack_from(record, HEAD_BYTES)  # type: ignore[arg-type]
+        if length:
+            targets = os.fsdecode(record[HEAD_BYTES + _ANSWER.size :][:length].tobytes()).split("\0")
             if not all(is_unchanged(target, asked_ns) for target in targets):
                 return None
-        return NamedFile(place, stamp, size, changed) if is_unchanged(path, asked_ns) else None
+        return tuple.__new__(NamedFile, (place, stamp, size, changed))
 
     def ask(self, path: str, expected: NamedFile | None = None) -> NamedFile:
         """Ask the storage, and tell the machine the answer unless it is the expected one."""
@@ -81,9 +90,13 @@ class FileStamps:
         elif len(self._absent) < _MOST_ABSENT or path in self._absent:
             self._absent[path] = asked_ns
         if found != expected and all(self._changes.is_unchanged(each, asked_ns) for each in paths):
-            answer = [_ANSWER.pack(*found, asked_ns), os.fsencode("\0".join(paths[1:]))]
-            self.table.put(path_digest(path), answer, asked_ns)
+            targets = os.fsencode("\0".join(paths[1:]))
+            self.table.put(path_digest(path), [_ANSWER.pack(*found, len(targets)), targets], asked_ns)
         return found
+
+    def fresh(self, path: str, since_ns: int) -> NamedFile:
+        """Return what the storage has said since some time."""
+        return self.known(path, since_ns) or self.ask(path, self.known(path))
 
     def get(self, path: str) -> NamedFile:
         return self.known(path) or self.ask(path)
