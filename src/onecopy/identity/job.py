@@ -73,7 +73,7 @@ def forerunners() -> list[int]:
         # Lightning's rank 0 starts the others as copies of itself, and gives them no RANK.
         given = psutil.Process().environ()
         is_copy = given.get("LOCAL_RANK", "0") != "0" and "RANK" not in given
-        script = os.path.basename(sys.argv[0].removesuffix("/__main__.py")).removesuffix(".py")
+        script = os.path.basename("".join(sys.argv[:1]).removesuffix("/__main__.py")).removesuffix(".py")
         if is_copy and _of_rendezvous() and any(script in word for word in parent.cmdline()):
             return [parent.pid]
     return []
