@@ -1,7 +1,8 @@
 """`cache`, `memoize`, `once` and `loader=` agree on what makes two computations the same.
 
 A way to hold a setting is a constructor's body and the body of a method that returns the setting. There `S`
-is the setting and `RANK` a rank. The setting bears on sample 1 alone, which is no probe.
+is the setting and `RANK` a rank. The setting bears on sample 1 alone, which is no probe. Each call gives a
+`version`, without which it would share nothing.
 """
 
 import os
@@ -261,23 +262,23 @@ UNREAD_RANKS = {
 
 
 def with_cache(source, tmp_path):
-    dataset = onecopy.cache(source, tmp_path.name, directory=tmp_path)
+    dataset = onecopy.cache(source, tmp_path.name, version=1, directory=tmp_path)
     return dataset, lambda: dataset[1]
 
 
 def with_memoize(source, tmp_path):
-    read = onecopy.memoize(source.__getitem__, directory=tmp_path)
+    read = onecopy.memoize(source.__getitem__, version=1, directory=tmp_path)
     return read, lambda: read(1)
 
 
 def with_once(source, tmp_path):
-    build = onecopy.once(source.__getitem__, directory=tmp_path)
+    build = onecopy.once(source.__getitem__, version=1, directory=tmp_path)
     return None, lambda: build(1)
 
 
 def with_loader(source, tmp_path):
     rows = [(f"{number}.bin", 0) for number in range(40)]
-    dataset = onecopy.ImageList(rows, tmp_path / "files", loader=source.load, directory=tmp_path)
+    dataset = onecopy.ImageList(rows, tmp_path / "files", loader=source.load, version=1, directory=tmp_path)
     return dataset, lambda: dataset[1][0]
 
 
@@ -335,7 +336,7 @@ def test_an_object_that_cannot_be_looked_into_is_not_shared(job):
         assert [job(way, setting)[0] for setting in (1, 2, 1)] == [1, 2, 1]
 
 
-@pytest.mark.filterwarnings("ignore:.*which it also reads")
+@pytest.mark.filterwarnings("ignore::onecopy.OnecopyWarning")
 @pytest.mark.parametrize(
     "way",
     [
