@@ -134,6 +134,7 @@ def machine(rank, options, root, caches):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{root}/store", rank=rank, world_size=MACHINES)
     directory = caches / str(rank)
+    warnings.filterwarnings("ignore", ".*another directory")  # which is what makes each rank a machine
     if rank:  # Every rank has the same figures, or nearly.
         sys.stdout = io.StringIO()
 

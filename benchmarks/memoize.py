@@ -127,12 +127,13 @@ def copies(_, nbytes=100_000):
         write_arrays(folder, SAMPLES, nbytes)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         command = [sys.executable, __file__, "--rank", folder]
-        ranks = [subprocess.Popen(command, **pipes) for _ in range(RANKS)]
+        environment = os.environ | {"ONECOPY_JOB": folder}
+        ranks = [subprocess.Popen(command, env=environment, **pipes) for _ in range(RANKS)]
         assert all(process.stdout.readline() == b"done\n" for process in ranks)
         ratio = shared_bytes(process.pid for process in ranks) / (SAMPLES * nbytes)
         for process in ranks:
             process.communicate()
-    check(f"{RANKS} unrelated ranks with 2 workers each", f"{ratio:.3f} copies", ratio <= 1.03, 1.03)
+    check(f"{RANKS} ranks with 2 workers each", f"{ratio:.3f} copies", ratio <= 1.03, 1.03)
 
 
 def many_keys(args):

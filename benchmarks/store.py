@@ -54,10 +54,11 @@ def rank_main(way, length, rank):
 
 
 def job_bytes(way, length):
-    """Return the RAM after each epoch of four unrelated ranks, and what is left after killing them all."""
+    """Return the RAM after each epoch of four ranks, and what is left after killing them all."""
     before, readings = kernel_bytes(), []
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
+        pipes["env"] = os.environ | {"ONECOPY_JOB": f"benchmark {os.getpid()}"}
         commands = ([sys.executable, __file__, "rank", way, str(length), str(rank)] for rank in range(4))
         ranks = [stack.enter_context(subprocess.Popen(command, **pipes)) for command in commands]
         for epoch in range(3):

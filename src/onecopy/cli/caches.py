@@ -20,7 +20,7 @@ Directory = Annotated[
     typer.Option(metavar="FOLDER", help="What the job passed as directory=. Default: $ONECOPY_DIR."),
 ]
 
-_TABLE_COLUMNS = 100  # Narrower than this, a table leaves no room for names.
+_TABLE_COLUMNS = 120  # Narrower than this, a table leaves no room for names.
 _MOST_PIDS = 8
 
 

@@ -99,9 +99,10 @@ def _total(reading: Reading) -> Text:
 
 def _cache(cache: CacheEntry) -> Text:
     size = f"{format_size(cache.nbytes)}{'' if cache.in_ram else ' on disk'}"
+    name = printable(f"{cache.name} ({cache.job})" if cache.job else cache.name)
     if cache.cached is None:
-        return Text(f"Shared {printable(cache.name)}: {size}")
-    return Text(f"Cache {printable(cache.name)}: {size}, samples {format_fill(cache)}")
+        return Text(f"Shared {name}: {size}")
+    return Text(f"Cache {name}: {size}, samples {format_fill(cache)}")
 
 
 def _signed(nbytes: float | None) -> str:

@@ -63,7 +63,7 @@ def _rank_copies(ranks: list[Row]) -> str | None:
         return None
     return (
         f"{len(sizes)} ranks hold similar private copies, of about {format_size(median_low(sizes))} each "
-        "with their libraries and model. If each builds the dataset, build it once for the machine: "
+        "with their libraries and model. If each builds the dataset, build it once for all of them: "
         "`dataset = onecopy.once(MyDataset)(...)`. onecopy.audit(dataset) says how much that saves."
     )
 
