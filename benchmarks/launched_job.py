@@ -46,6 +46,7 @@ class Arrays:
         return Image.fromarray(read_array(path, self.side))
 
 
+@onecopy.once
 def read_all(source):
     return np.stack([source[index] for index in range(len(source))])
 
@@ -58,7 +59,7 @@ class FourWays:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", onecopy.OnecopyWarning)
             self.cached = onecopy.cache(self.source, "arrays")
-            self.whole = onecopy.once(read_all)(self.source)
+            self.whole = read_all(self.source)
             self.images = onecopy.ImageFolder(Path(folder, "files"), loader=self.source.read_image)
         self.warnings = [str(each.message) for each in caught if each.category is onecopy.OnecopyWarning]
 

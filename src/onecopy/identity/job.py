@@ -63,6 +63,11 @@ def serves_parent() -> bool:
     return is_worker() or is_importing_parent()
 
 
+def is_sent_whole(definition: object) -> bool:
+    """Tell a `__reduce__` whether a name will not do: Ray's ranks get the script's code by cloudpickle."""
+    return definition.__module__ == "__main__" and "cloudpickle" in sys._getframe(2).f_code.co_filename
+
+
 def forerunners() -> list[int]:
     """Return the processes whose calls this one repeats, and which have therefore made them already."""
     with suppress(psutil.Error):

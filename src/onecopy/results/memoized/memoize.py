@@ -17,6 +17,7 @@ from onecopy.attributes import is_a
 from onecopy.errors import UnsupportedError
 from onecopy.identity.dependencies import UNBOUND
 from onecopy.identity.hashing import fingerprint
+from onecopy.identity.job import is_sent_whole
 from onecopy.memory.segments.header import Identity
 from onecopy.results.memoized.opening import identity_of, open_cache
 from onecopy.results.memoized.options import MemoizeOptions
@@ -47,11 +48,11 @@ class Memoized(Generic[R]):
         unbound = function.__func__ if isinstance(function, types.MethodType) else function
         self._cache = open_cache(unbound, options, identity)
         self._instance = function.__self__ if isinstance(function, types.MethodType) else UNBOUND
-        self._cache.instance = self._instance
+        self._cache.contexts.instance = self._instance
 
     def __set_name__(self, owner: type, name: str) -> None:
         if type(self.__wrapped__) is types.FunctionType:
-            self._cache.owner = owner
+            self._cache.contexts.owner = owner
 
     def __call__(self, /, *args: object, **kwargs: object) -> R:
         if args and self._is_instance(args[0]):
@@ -119,7 +120,7 @@ class Memoized(Generic[R]):
             declared = inspect.getattr_static(type(function.__self__), function.__name__, None)
             if getattr(declared, "_cache", None) is cache:
                 return getattr, (function.__self__, function.__name__)
-        else:  # A decorated function has given its name to this object.
+        elif not is_sent_whole(self):  # A decorated function has given its name to this object.
             *path, last = name.split(".")
             holder = reduce(
                 lambda value, part: getattr(value, part, None), path, sys.modules.get(self.__module__)

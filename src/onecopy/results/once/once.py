@@ -25,6 +25,7 @@ from onecopy.identity.evidence import warn_of_no_sharing
 from onecopy.identity.files import links_among
 from onecopy.identity.guard import moved_among
 from onecopy.identity.hashing import fingerprint
+from onecopy.identity.job import is_sent_whole
 from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
@@ -201,7 +202,7 @@ class Once:
         return isinstance(instance, self._target)
 
     def __reduce__(self) -> Any:
-        if look_up(self) is self:
+        if look_up(self) is self and not is_sent_whole(self):
             return vars(self)["__qualname__"]
         return Once, (self._target, self._version, self._allow_random, self._placement), self._calls.saved()
 
