@@ -1,6 +1,7 @@
 """What the second release kept with `memoize`, the same calls find, and no other call does."""
 
 import importlib
+import os
 
 import pytest
 from support import photo
@@ -55,6 +56,15 @@ def test_only_a_file_that_has_changed_is_read_again(name, project, second_releas
     found = today(use, name)
     assert found["loaded"] == {"003.jpg"}
     assert [n for n in range(COUNT) if found["results"][n] != written["results"][n]] == [1]
+
+
+def test_a_file_that_is_later_replaced_with_its_size_and_time_is_read_again(project, second_release, today):
+    second_release(use, "pathlib's")
+    assert today(use, "pathlib's")["loaded"] == set()
+    before = (path := project / "data/photos/class0/003.jpg").stat()
+    path.write_bytes(path.read_bytes()[::-1])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert today(use, "pathlib's")["loaded"] == {"003.jpg"}
 
 
 PROGRAM = """

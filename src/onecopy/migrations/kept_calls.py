@@ -21,6 +21,7 @@ from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.migrations.format_2.dependencies import Dependencies
 from onecopy.results.memoized.call_cache import Address, Args, CallCache, Kwargs
 from onecopy.results.memoized.context import Context
+from onecopy.results.memoized.contexts import Contexts
 from onecopy.results.memoized.memoize import Memoized
 from onecopy.results.memoized.options import MemoizeOptions
 
@@ -48,17 +49,18 @@ class _OldDependencies(Dependencies):
     assigned = appended = ()  # No call is made under an old key.
 
 
-class _OldKeys(CallCache):
+class _OldContexts(Contexts):
     _analyse = _OldDependencies
 
-    def _contexts_of_arguments(self, code: list[object]) -> dict[object, Context]:
+    def of_arguments(self, code: list[object]) -> dict[object, Context]:
         return {}
 
 
 class TakenOverCalls(CallCache):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._old = _OldKeys(*arguments)
+        self._old = CallCache(*arguments)
+        self._old.contexts = _OldContexts(self.function, self.store, self.stamps, self.options.allow_random)
 
     def count(self) -> int:
         claims = self.store.stamp(_CLAIMS)
@@ -68,7 +70,7 @@ class TakenOverCalls(CallCache):
         key, _, _, in_arguments = address = self._locate(context, instance, args, kwargs, look)
         if self.store.has(key):
             return address
-        old_context = self._old.context(instance)
+        old_context = self._old.contexts.current(instance)
         old_key, stamp, old_stamp, _ = self._old._locate(old_context, instance, args, kwargs, look)
         if (stored := self.store.stamp(old_key)) is None:
             return address
@@ -84,10 +86,7 @@ class TakenOverCalls(CallCache):
         ours = xxh3_128_digest(repr([[each.key for each in contexts], list(filter(None, stamps))]).encode())
         if not self._claim(xxh3_128_digest(b"claim" + old_context.key + code.encode()), ours):
             return address
-        if stored not in (
-            stamp,
-            old_stamp,
-        ):  # Its file has changed. The new result gets today's key.
+        if stored not in (stamp, old_stamp):  # Its file has changed. A new result gets today's key.
             self.store.remove(old_key)
         return old_key, stamp, old_stamp, in_arguments
 

@@ -49,7 +49,7 @@ class Context:
         self.has_run = False  # whether a call has shown which of the files it writes
         self.files: dict[str, NamedFile] = {}
         self.polled = -1  # what `FileStamps.poll` gave before the files were looked at
-        self.key, self.stamp, self.changed = b"", 0, 0  # The stamp has sizes and times, and the last ctimes.
+        self.key, self.stamp, self.changed = b"", 0, 0  # `stamp` is of sizes and mtimes, `changed` of ctimes.
         self.edition = self.hit_edition = self.stored_edition = b""
 
     @cached_property
@@ -63,14 +63,11 @@ class Context:
         """Whether it reads only plain data, and no object that may have a position or a buffer."""
         return not any(value.holds_objects for value in self._values)
 
-    def look_at_files(self, look: Look, ignored: Collection[str]) -> dict[str, NamedFile]:
-        found: dict[str, NamedFile] = {}
+    def look_at_files(self, look: Look, ignored: Collection[str]) -> None:
+        files: dict[str, NamedFile] = {}
         for text in self._texts:
             if (path := os.path.join(self._directory, text)) not in ignored:
-                found.update(named_by(text, path, look))
-        return found
-
-    def set_files(self, files: dict[str, NamedFile]) -> None:
+                files.update(named_by(text, path, look))
         present = [found for found in files.values() if found != NOTHING]
         self.files = files
         self.key = xxh3_128_digest(b"".join([self._digest, *(found.place for found in present)]))

@@ -22,7 +22,8 @@ from onecopy.identity.passes import is_worker
 from onecopy.memory.segments.header import MOST_DROPS, State
 from onecopy.memory.stores.keyed import KeyedStore
 
-_MOST_WASTED = 4
+_MOST_WASTED, _MOST_REFUSALS = 4, 3
+_DROPS = int(State.DROPS)
 _LATEST = struct.Struct("<8sI")  # an instance's edition, and how many in a row before it were never hit
 
 Mark = Literal[b"stored", b"hit", b"removed", b"returned"]
@@ -42,6 +43,11 @@ class Editions:
         """The marks that processes leave for each other lie in `table`, which other stores may use too."""
         self._store, self._table = store, table
         self.are_followed = bool(store.segment.identity.call)
+
+    def has_given_up(self, history: History | None) -> bool:
+        """Tell whether calls run as written: all, or those of one instance."""
+        is_refused = history is not None and history.refusals >= _MOST_REFUSALS
+        return is_refused or self._store.state[_DROPS] >= MOST_DROPS
 
     def mark(self, edition: bytes, mark: Mark) -> None:
         if self.are_followed and not self._has(edition, mark):

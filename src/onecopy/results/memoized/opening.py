@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
-from onecopy.identity import readers
 from onecopy.identity.checks import Checks
+from onecopy.identity.readers import is_reader
 from onecopy.identity.scope import Scope
 from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import FORMAT_VERSION, Identity
@@ -29,8 +29,8 @@ def identity_of(function: Callable[..., object], options: MemoizeOptions) -> Ide
 
 def open_cache(function: Callable[..., object], options: MemoizeOptions, identity: Identity) -> CallCache:
     """`identity` names a call of a job only if it comes from a pickle."""
-    placement, is_reader = options.placement, readers.is_reader(function)
-    scope = Scope(is_shared=True) if is_reader else Scope.of(options.version, placement)
+    placement, only_reads = options.placement, is_reader(function)
+    scope = Scope(is_shared=True) if only_reads else Scope.of(options.version, placement)
     scope.resume(identity)
     wanted = KeyedStore.identity(replace(identity, call="", job="", format_version=FORMAT_VERSION))
     if (segment := scope.open(wanted, placement)).identity.call:
@@ -43,5 +43,5 @@ def open_cache(function: Callable[..., object], options: MemoizeOptions, identit
         from onecopy.migrations import kept_calls
 
         kind = kept_calls.TakenOverCalls
-    checks = Checks(are_on=not (is_reader or options.allow_random))
+    checks = Checks(are_on=not (only_reads or options.allow_random))
     return kind(function, options, store, FileStamps(identity, placement.directory), checks)

@@ -36,7 +36,7 @@ def warm_calls(
     fill.__name__ = cache.name.rpartition(".")[2]
     for item in listed[:1]:  # It may open a file that all calls then use, which threads must not share.
         fill(item)
-    if workers is None and not cache.context(instance).is_thread_safe:
+    if workers is None and not cache.contexts.current(instance).is_thread_safe:
         workers = 0
     for shown in (progress, False):
         counts.clear()
