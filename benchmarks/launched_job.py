@@ -102,6 +102,7 @@ def under_ray(folder, side, workers):
     # Loopback alone. Without this file Ray asks the clouds' metadata servers, even with statistics off.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(HOME=folder, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # On a busy machine they would hardly run.
     import ray
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer

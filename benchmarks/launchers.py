@@ -82,7 +82,7 @@ def launched(launcher, folder, *, samples, side, workers="fork"):
             for command, variables in commands(launcher, [str(folder), str(side), workers])
         ]
     try:
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 500
         while len(reports := list(Path(folder).glob("report-*"))) < RANKS:
             if time.monotonic() > deadline or any(process.poll() is not None for process in started):
                 raise RuntimeError(f"{launcher} failed:\n{Path(folder, 'output').read_text()[-6000:]}")

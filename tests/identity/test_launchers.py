@@ -21,6 +21,7 @@ def launchers(monkeypatch):
         *((name, "fork") for name in ("fabric", "mpirun", "ray", "file-store")),
     ],
 )
+@pytest.mark.timeout(600)  # Ray starts eight processes that each import torch.
 def test_ranks_and_workers_hold_one_copy(launcher, workers, launchers, tmp_path):
     if not launchers.is_installed(launcher):
         pytest.skip(f"needs {launcher}")
