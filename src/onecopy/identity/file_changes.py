@@ -43,6 +43,7 @@ _JOURNAL_OFFSET = _FLAGS_OFFSET + 2 * _CELLS
 
 _EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
 _WRITTEN, _APPEARED, _OVERFLOW, _MASK_ADD = 0x2 | 0x8, 0x80 | 0x100, 0x4000, 0x2000_0000
+_IS_FOLDER = 0x4000_0000
 _NO_BYTES = bytes(4)
 _MOST_LINKS = 40
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -92,10 +93,10 @@ class FileChanges:
 
     def poll(self) -> int:
         """Take note of all that has happened so far, and return the time of the latest change."""
-        words = self._words
-        if self._events >= 0 and (
-            fcntl.ioctl(self._events, termios.FIONREAD, _NO_BYTES) != _NO_BYTES or words[_BUSY]
-        ):
+        words, waiting = self._words, bytearray(4)
+        if self._events >= 0:
+            fcntl.ioctl(self._events, termios.FIONREAD, waiting)
+        if waiting != _NO_BYTES or words[_BUSY]:
             self._lock.call(self._drain)
         return words[_LATEST]
 
@@ -161,10 +162,14 @@ class FileChanges:
         error = errno.ENOSPC if words[_BLIND] == errno.ENOSPC else max(0, -self._events)
         if not error:
             mask = _MASK_ADD | _APPEARED | _WRITTEN * has_files
-            watch = _libc.inotify_add_watch(self._events, os.fsencode(path or "/"), mask)
-            error = ctypes.get_errno() if watch < 0 else 0
-        # A folder on the way may be one that the user can enter but not list.
-        is_blind = error and error not in _MISSING and (has_files or error != errno.EACCES)
+            try:
+                watch = _libc.inotify_add_watch(self._events, os.fsencode(path or "/"), mask)
+                error = ctypes.get_errno() if watch < 0 else 0
+            except UnicodeError:
+                error = errno.ENOENT
+        # A folder that the user cannot list matters only if files in it can be read.
+        is_denied = error == errno.EACCES and not (has_files and os.access(path, os.X_OK))
+        is_blind = error and error not in _MISSING and not is_denied
         data = marshal.dumps((path, real, watch, 0 if is_blind else time.monotonic_ns(), has_files))
         end = self._words[_JOURNAL_END]
         self._words[_JOURNAL_END] = end + os.pwrite(self._memory, data, _JOURNAL_OFFSET + end)
@@ -211,8 +216,9 @@ class FileChanges:
             is_lost |= mask & _WRITTEN and not length  # a hard link
             name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
             for real, has_files in self._by_watch.get(watch, {}).items() if name else ():
-                cell = _cell(f"{real}/{name}")
-                is_lost |= mask & _APPEARED and self._flags[cell]
+                cell = _cell(path := f"{real}/{name}")
+                if mask & _APPEARED and self._flags[cell]:  # A plain file only shares the cell of a folder.
+                    is_lost |= mask & _IS_FOLDER or os.path.islink(path)
                 if has_files:
                     is_lost |= self._flags[_LINK_FLAGS + cell]
                     words[_FIRST_CELL + cell], has_changed = now, True

@@ -57,7 +57,7 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
         interpolation: The filter of that resize, as a name or an `InterpolationMode`.
         store: `"file"` keeps the bytes on disk, and is the default without `size`. `"pixels"` keeps the
             decoded image, and is the default with it. `"jpeg"` encodes the resized image again, with loss.
-        version: Any value. Change it to start a new cache.
+        version: Any value. Change it to start a new cache. With one, other jobs share what `loader` returns.
         on_error: `"raise"`, or `"substitute"` to warn of an image that fails and return the next one.
         max_bytes: The most that the cache may take, such as `"80GB"`. The default is what can be spared.
         keep: Leave the cache for later runs, until `onecopy rm` or a reboot.

@@ -53,7 +53,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         size: Cache the pixels of `Resize(size)`: the shorter side, or (height, width).
         interpolation: The filter of that resize, as a name or an `InterpolationMode`.
         store: `"file"`, `"pixels"` or `"jpeg"`, as for `ImageFolder`.
-        version: Any value. Change it to start a new cache.
+        version: Any value. Change it to start a new cache. With one, other jobs share what `loader` returns.
         on_error: `"raise"`, or `"substitute"` to warn of an image that fails and return the next one.
         max_bytes: The most that the cache may take, such as `"80GB"`. The default is what can be spared.
         keep: Leave the cache for later runs, until `onecopy rm` or a reboot.

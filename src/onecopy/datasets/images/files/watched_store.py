@@ -84,12 +84,14 @@ class WatchedStore(ListedStore):
         progress.first, progress.latest, progress.token = since, since, self._changes.token
 
     def read(self, index: int) -> Bytes | None:
-        if self._is_behind() or self._changes.is_blind:
-            if time.monotonic() >= self._progress.not_before:
+        changes, progress = self._changes, self._progress
+        is_blind = changes.is_blind and not passes.in_worker  # A worker's parent has looked at all files.
+        if changes.poll() != progress.latest or self.state[_LINKS] != progress.links or is_blind:
+            if time.monotonic() >= progress.not_before:
                 self._catch_up()
             if self._may_have_changed(index):
                 self._look_again(index)
-        return super().read(index)
+        return ListedStore.read(self, index)  # Quicker than `super`.
 
     def count(self, indices: Integers | None = None, *, look: bool = True) -> tuple[int, int]:
         if look:
@@ -122,9 +124,6 @@ class WatchedStore(ListedStore):
         if self.entries.has_links:
             self.state[_LINKS] = 1
 
-    def _is_behind(self) -> bool:
-        return self._changes.poll() != self._progress.latest or self.state[_LINKS] != self._progress.links
-
     def _may_have_changed(self, index: int) -> bool:
         progress = self._progress
         if self.state[_LINKS] != progress.links or not progress.keys_are_paths:
@@ -145,10 +144,10 @@ class WatchedStore(ListedStore):
 
     def _catch_up(self, *, doubts_all: bool = False) -> None:
         with self._log.lock.threads:
-            if not (doubts_all or self._is_behind()):
-                return
             changes, progress, started = self._changes, self._progress, time.monotonic()
             latest, since = changes.poll(), progress.latest + 1
+            if not doubts_all and (latest, self.state[_LINKS]) == (progress.latest, progress.links):
+                return
             doubts_all |= changes.all_changed_at >= since or not progress.keys_are_paths
             if doubts_all := doubts_all or self.state[_LINKS] != progress.links:
                 self.entries.root.forget_links()
@@ -221,6 +220,8 @@ def _begin_pass(datasets: object) -> None:
     """Serve every open store. A dataset may lie hidden in another, and its workers would each do this."""
     for store in list(_open_stores):
         is_new, store._progress.turn = store._progress.turn is not passes.turn, passes.turn
+        if store._changes.is_blind:
+            store.entries.root.forget_links()
         store._catch_up(doubts_all=is_new and store._changes.is_blind and not passes.in_worker)
 
 
