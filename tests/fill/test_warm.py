@@ -76,7 +76,8 @@ _RANK = """
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_ranks_split_the_work_and_cover_for_one_that_dies(source, name, tmp_path, killed):
+def test_ranks_split_the_work_and_cover_for_one_that_dies(source, name, tmp_path, killed, monkeypatch):
+    monkeypatch.setenv("ONECOPY_JOB", name)
     with ExitStack() as stack:
         ranks = [stack.enter_context(start(_RANK, tmp_path, name, stderr=subprocess.PIPE)) for _ in range(2)]
         assert [rank.stdout.readline() for rank in ranks] == ["loading\n"] * 2

@@ -16,6 +16,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 import onecopy
 from onecopy.fill.cluster import exchange, transfer
+from onecopy.memory import codec
 
 
 def warm(dataset, **options):
@@ -39,10 +40,9 @@ def forget_loads(source):
 def cached_and_right(dataset):
     store = dataset._inner._machine_cache.store
     held = [index for index in range(len(dataset)) if store.has(index)]
-    for index in held:
-        assert dataset[index][1] == index and np.array_equal(
-            dataset[index][0], support.Logged.expected(index)[0]
-        )
+    for index in held:  # Not through the dataset, whose checks would count as loads.
+        array, label = codec.decode(store.read(index))
+        assert label == index and np.array_equal(array, support.Logged.expected(index)[0])
     return len(held)
 
 

@@ -51,6 +51,7 @@ class CachedDataset(tree.Wrapper):
     _leaves_call_it = False  # whether `_transform` runs in the leaves, on the arguments of the source's own
     _arguments: dict[str, Any] | None = None  # with which a dataset that joins the source later is cached
     _mirror: Mirror | None = None
+    _no_tables_ = frozenset({"_arguments"})  # for the key of a source that holds this one
 
     def __init__(
         self,

@@ -39,6 +39,7 @@ class CachedSource(CachedLeaf):
     """A source's cached records, completed by the steps that were split off its transform."""
 
     _machine_cache: SourceCache
+    _no_tables_ = frozenset({"origin", "assigned", "after"})  # for the key of a source that holds this one
 
     def __init__(self, cache: SourceCache, call: SourceCall) -> None:
         self.origin = cache.source  # The cache's source is a copy of it, once `assigned` differs from it.

@@ -89,7 +89,8 @@ def relabelling(source: object) -> str | None:
 
 def _attributes(source: object) -> dict[str, Any]:
     slots = (name for kind in type(source).__mro__ for name in getattr(kind, "__slots__", ()))
-    return {name: getattr(source, name, None) for name in slots} | dict(getattr(source, "__dict__", {}))
+    found = {name: getattr(source, name, None) for name in slots} | dict(getattr(source, "__dict__", {}))
+    return {name: found[name] for name in found.keys() - getattr(type(source), "_no_tables_", set())}
 
 
 def _length(value: Any) -> int | None:
