@@ -134,13 +134,12 @@ class CustomLoaderCache(ImageCache):
 
         def load() -> object:
             path = self.files.root.for_loader(self.files.paths[slot])
-            return self.decode(
-                slot, codec.join(self._encode(self._run(self._guard.check, self._loader, path)))
-            )
+            return self.decode(slot, codec.join(self._encode(self._guard.check(self._loader, path))))
 
         self.follow()
-        return self.store is store and self._checks.confirm(
-            self.describe(slot), read, load, store.verdicts, store.drop
+        # Changes are looked for here, since the check's thread lacks this one's thread-local values.
+        return self.store is store and self._run(
+            self._checks.confirm, self.describe(slot), read, load, store.verdicts, store.drop
         )
 
     def decode(self, slot: int, payload: Bytes) -> object:
