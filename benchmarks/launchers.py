@@ -110,7 +110,7 @@ def job_bytes(launcher, samples, side):
         return total
 
 
-def main(small=100, large=1600, side=256):
+def main(small=16, large=516, side=256):
     for launcher in sys.argv[1:] or LAUNCHERS:
         if not is_installed(launcher):
             print(f"       {launcher} is not installed")

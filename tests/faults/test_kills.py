@@ -60,7 +60,7 @@ def rows(name, number):
 
 def build(directory, name, number, started):
     started.ring()
-    return list(onecopy.once(directory=directory)(rows)(name, number)) == list(rows(name, number))
+    return list(onecopy.once(directory=directory, version=1)(rows)(name, number)) == list(rows(name, number))
 
 
 def kill_builders(name, directory, kills):

@@ -19,7 +19,7 @@ from onecopy.memory.stores.records import RecordStore
 def job(name, directory, seed, go, opened, leave):
     source = Numbered(16, seed)
     go.wait()
-    dataset = onecopy.cache(source, name, directory=directory)
+    dataset = onecopy.cache(source, name, directory=directory, version=1)
     source.check(dataset)
     inode = dataset._inner._machine_cache.store.segment.inode()
     opened.ring()

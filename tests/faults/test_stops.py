@@ -61,7 +61,7 @@ def build(name, test_pid):
 
 def test_a_stopped_builder(name):
     def obtain(test_pid):
-        assert list(onecopy.once(build)(name, test_pid)) == [name, "rows"]
+        assert list(onecopy.once(build, version=1)(name, test_pid)) == [name, "rows"]
 
     with stopped(obtain, os.getpid()):
         obtain(os.getpid())

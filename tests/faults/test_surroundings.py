@@ -14,6 +14,11 @@ from onecopy.memory.segments.folder import folder_path
 STRANGER = 54321
 
 
+@pytest.fixture(autouse=True)
+def _one_job(name, monkeypatch):
+    monkeypatch.setenv("ONECOPY_JOB", name)
+
+
 def count_cached(name, placement):
     return onecopy.stats(onecopy.cache(Numbered(), name, **placement)).cached
 

@@ -55,7 +55,7 @@ def test_a_later_run_reads_no_source_with_or_without_keep(place):
 
 
 def test_without_keep_the_file_goes_with_its_last_user(place):
-    first, second = (onecopy.cache(Numbered(), "train", directory=place) for _ in range(2))
+    first, second = (onecopy.cache(Numbered(), "train", directory=place, version=1) for _ in range(2))
     first.close()
     assert len(files(place)) == 1
     second.close()

@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -32,13 +33,13 @@ class Numbered:
 
     def __init__(self, length=64, seed=0, nbytes=8000):
         self.length, self.seed, self.nbytes = length, seed, nbytes
-        self.loads = 0
+        self.loads = 0  # without those that check a hit
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        self.loads += 1
+        self.loads += threading.current_thread().name != "onecopy-check"
         return self.expected(index), index
 
     def expected(self, index):

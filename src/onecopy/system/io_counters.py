@@ -1,5 +1,6 @@
 """How much the calling thread has read and written, through any file and any library."""
 
+import os
 import threading
 from typing import NamedTuple
 
@@ -22,3 +23,6 @@ def bytes_moved() -> BytesMoved:
         return BytesMoved(int(words[1]) and int(words[1]) - own, int(words[3]))
     except (OSError, IndexError):
         return BytesMoved(0, 0)
+
+
+os.register_at_fork(after_in_child=lambda: vars(_own).clear())  # A child's counters start at 0.
