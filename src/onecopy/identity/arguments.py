@@ -38,6 +38,7 @@ class Parameters:
             parameters = []
         kinds = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD
         self._positional = [parameter for parameter in parameters if parameter.kind in kinds][is_bound:]
+        self.sees_order = any(each.kind is _Parameter.VAR_KEYWORD for each in parameters)  # of its keywords
         self._keywords = [each.name if each.kind is kinds[1] else None for each in self._positional]
         self._defaults: dict[object, object] = {  # by name and by position
             key: each.default

@@ -547,3 +547,8 @@ class TestBadInput:
         with pytest.warns(OnecopyWarning, match="is full"):
             assert [load(index)[0] for index in [*range(20)] * 2] == [*range(20)] * 2
         assert 0 < stats(load).cached < 7
+
+
+def test_the_order_of_keywords_counts_where_the_function_can_see_it():
+    joined = onecopy.memoize(lambda **parts: "".join(parts.values()))
+    assert [joined(a="x", b="y"), joined(a="x", b="y"), joined(b="y", a="x")] == ["xy", "xy", "yx"]

@@ -51,6 +51,7 @@ class State(IntEnum):
     LOAD_MS = 17  # how long the slowest of the processes' first loads took, rounded up
     UNTIDY = 18  # a load has left something open, or changed
     UNCHECKED = 19  # someone has warned of a check that could not load
+    PAUSED = 20  # someone has warned that a source changes too often
     LINKS = 23  # some file of a listing is a link, or has a second name
 
 

@@ -168,6 +168,8 @@ class CallCache:
                 f"{parameters.name_unstable(values, names)}: {error}.",
                 remedy="Pass plain values, such as a path or seed, and make the object inside the function.",
             ) from error
+        if names[1:] and parameters.sees_order and self.store.segment.identity.call:  # Kept keys lack it.
+            parts.append(list(kwargs))
         if context.rows:
             parts += context.selected_rows(values, texts)
         stamp, changed = context.stamp, context.changed
