@@ -255,8 +255,8 @@ def values_read(function: types.FunctionType) -> dict[str, object]:
     return values
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    own = (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names(each))
+    return (*own, *inner)

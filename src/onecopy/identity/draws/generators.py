@@ -18,6 +18,7 @@ import numpy as np
 from xxhash import xxh64_intdigest
 
 from onecopy.attributes import ATOMS, instance_dict, package_of
+from onecopy.identity.hashing import values_read
 
 if TYPE_CHECKING:
     import torch
@@ -217,7 +218,7 @@ def _function_referents(function: types.FunctionType) -> Iterator[object]:
     yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
     if is_users_module(function.__module__):
         names = names_in(function.__code__)
-        for value in (function.__globals__[name] for name in names if name in function.__globals__):
+        for value in values_read(function).values():
             yield value
             if isinstance(value, types.ModuleType) and is_users_module(value.__name__):  # as in `utils.rng`
                 yield from (vars(value)[name] for name in names if name in vars(value))
