@@ -48,7 +48,8 @@ class Arrays:
 
 @onecopy.once
 def read_all(source):
-    return np.stack([source[index] for index in range(len(source))])
+    samples = (source[index] for index in range(len(source)))  # malloc might keep the room of a list
+    return np.fromiter(samples, (np.uint8, source[0].shape), len(source))
 
 
 class FourWays:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -223,3 +224,36 @@ def test_a_rank_that_calls_before_its_group_exists_shares_with_one_that_calls_af
 
     first, second = succeed(2, main, init=False)
     assert first == second
+
+
+WAITING_RANK = """
+import os, sys, time
+from onecopy.identity.scope import Scope
+from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+
+segment = Scope(is_shared=False).open(Identity("samples", "test", sys.argv[1], 4), Placement())
+os.write(1, b"%d\\n" % segment.inode()[1])
+while os.path.exists(sys.argv[0]):
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_two_real_launches_at_once_share_nothing(launcher, identity, tmp_path):
+    if launcher == "torchrun":
+        words = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        words += ["--nproc-per-node=2"]
+    elif shutil.which("mpirun"):
+        words = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", sys.executable]
+    else:
+        pytest.skip("needs mpirun")
+    (script := tmp_path / "rank.py").write_text(WAITING_RANK)
+    options = {"env": support.environment(), "stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with ExitStack() as stack:
+        seen = []
+        for _ in range(2):
+            launch = stack.enter_context(subprocess.Popen([*words, script, identity.key], **options))
+            stack.callback(script.unlink, missing_ok=True)
+            seen.append({int(launch.stdout.readline()) for _ in range(2)})
+    assert len(seen[0]) == len(seen[1]) == 1 and seen[0] != seen[1]
