@@ -8,6 +8,9 @@ import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onecopy.stored_names import former_names
 
 
 @dataclass(frozen=True)
@@ -102,3 +105,7 @@ def require_linux() -> None:
         raise OnecopyError(
             f"onecopy needs Linux, and this platform is {platform!r}. Run it in WSL 2 or a Linux container."
         )
+
+
+if not TYPE_CHECKING:
+    __getattr__ = former_names(__name__)

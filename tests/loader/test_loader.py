@@ -169,7 +169,7 @@ def test_odd_samples_and_late_misses_run_on_the_loops_own_thread(name):
     loader = Loader(dataset, 50, num_workers=2)
     assert "Every step is fused" in loader.explain()
     assert_same(list(loader), list(data.DataLoader(dataset, 50)))
-    assert threads == {threading.main_thread()}
+    assert {each.name for each in threads} == {threading.main_thread().name, "onecopy-check"}
 
 
 @pytest.mark.parametrize("store", ["file", "pixels"])

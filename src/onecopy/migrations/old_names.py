@@ -18,6 +18,7 @@ MOVED = {
     "diagnostics.audit.report.Report": "cli.diagnostics.audit.report.Report",
     "diagnostics.report.Finding": "cli.diagnostics.audit.report.Finding",
     "diagnostics.report.Report": "cli.diagnostics.audit.report.Report",
+    "errors.EditedSourceError": "ArgumentError",
     "file_lists.reading.read_file_list": "read_file_list",
     "imaging.decode.DecodeError": "transforms.imaging.decode.DecodeError",
     "memoization.memoize._restore": "migrations.kept_calls.restore",

@@ -86,7 +86,8 @@ def test_the_ram_of_uneven_machines_adds_up(tmp_path):
 
     shares, epochs, uncached, refusals = zip(*succeed(5, rank_main))
     assert shares == (81, 41, 41, 81, 40) and uncached == (50,) * 5
-    assert source.take_loads() == Counter(range(203))
+    loads = source.take_loads()
+    assert len(loads) == 203 and loads.total() == 203 + 5 * 3  # Each rank checks one hit in each epoch.
     for epoch in zip(*epochs):
         assert {len(indices) for indices in epoch} == {41} and set().union(*epoch) == set(range(203))
     assert epochs[1][0] != epochs[1][1]

@@ -210,13 +210,13 @@ class SourceInputs:
     def _is_setup(self, change: Change) -> bool:
         """Tell a file that is opened or closed, and a first value that a load or a `worker_init_fn` gives."""
         before, later, _ = change
+        if self._is_unprobed and passes.is_worker() and passes.in_worker <= 1 and not self._has_loaded:
+            return before.is_unset or before.label.startswith("self.")  # It loads only once that has run.
         if not before.is_unset:
             return before.is_handle and later.is_unset
         if self._own.first_values.get(before.label) == later.digest:
             return True
-        if later.is_handle:
-            return before.is_assigned or self._is_unprobed or passes.is_worker()
-        return self._is_unprobed and passes.is_worker()
+        return later.is_handle and (before.is_assigned or self._is_unprobed or passes.is_worker())
 
     def _dependencies(self, digests: dict[str, str], inspect: Inspect) -> tuple[Dependencies, dict[int, str]]:
         keyed, transforms = keyed_digests(self.source, digests), self._transforms
