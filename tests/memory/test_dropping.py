@@ -201,17 +201,6 @@ def test_a_listing_takes_entries_that_an_earlier_release_stamped():
     assert store.count() == (1, 0) and store.keyed.stamp(key_of(0)) == 1
 
 
-def test_each_listing_follows_what_another_has_removed():
-    identity = new_identity()
-    store, other = by_key(identity), by_key(identity, SLOTS - 1)
-    put_all(store)
-    assert other.count() == (SLOTS - 1, 0)
-    store.remove([key_of(2)])
-    for listing in store, other:
-        listing.follow_removals()
-        assert listing.read(2) is None and listing.count() == (len(listing) - 1, 0)
-
-
 @pytest.mark.parametrize("in_directory", [False, True])
 def test_a_segment_knows_of_equal_ones_of_other_calls(in_directory, tmp_path):
     place = Placement.of(directory=tmp_path if in_directory else None)

@@ -46,7 +46,7 @@ class State(IntEnum):
     STAMPS_CHECKED = 12  # someone has looked whether a store of images needs a migration
     DROPS = 13  # how often all records have been dropped. From `MOST_DROPS` on, nothing is stored.
     DEAD_END = 14  # the offset up to which the body holds only dropped records
-    REMOVALS = 15  # how often outdated entries have left a keyed store; in a listing, how many it has seen
+    REMOVALS = 15  # how often outdated entries have left a keyed store
     HIT = 16  # someone has read a record back
     LOAD_MS = 17  # how long the slowest of the processes' first loads took, rounded up
     UNTIDY = 18  # a load has left something open, or changed

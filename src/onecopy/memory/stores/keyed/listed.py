@@ -28,7 +28,6 @@ from onecopy.memory.stores.records import RecordStore
 
 _BLOCK_SLOTS = 1 << 18
 _SLOW_SEARCH_SECONDS = 0.2
-_REMOVALS = int(State.REMOVALS)
 
 
 class Entries(Protocol):
@@ -107,23 +106,8 @@ class ListedStore(RecordStore):
 
     def drop(self, drops: int) -> bool:
         is_first = self.keyed.drop(drops)
-        self.follow_removals()
+        self.recheck()
         return is_first
-
-    def remove(self, keys: list[bytes]) -> None:
-        """Remove outdated entries. Each listing sees that in its next `follow_removals`."""
-        for key in keys:
-            self.keyed.remove(key)
-        if keys:
-            self._log.lock.call(self._count_removal)
-
-    def follow_removals(self) -> None:
-        if (removals := self.keyed.state[_REMOVALS]) != self.state[_REMOVALS]:
-            self.recheck()
-            self.state[_REMOVALS] = removals
-
-    def _count_removal(self) -> None:
-        self.keyed.state[_REMOVALS] += 1
 
     def recheck(self) -> None:
         """Empty the slots, so that each row's stamp is compared with its entry's again."""
