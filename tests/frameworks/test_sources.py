@@ -142,7 +142,7 @@ def test_machines_agree_on_a_hugging_face_dataset_under_other_mounts():
 
     def rank_main(rank):
         source = datasets.load_from_disk(shutil.copytree("data/arrow", f"mount{rank}")).shuffle(seed=0)
-        warnings.filterwarnings("ignore", "rank 1 does not share")  # One machine plays two here.
+        warnings.filterwarnings("ignore", "rank . does not share")  # One machine plays two here.
         train = onecopy.cache(source, "arrow", directory=f"machine{rank}")
         cached = onecopy.warm(train, group=dist.group.WORLD, workers=0, progress=False).cached
         return cached, [train[index]["label"] for index in range(COUNT)] == list(source["label"])

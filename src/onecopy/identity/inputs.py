@@ -19,7 +19,7 @@ from onecopy.identity import passes
 from onecopy.identity.contents import Contents, contents_of
 from onecopy.identity.hashing import UnstableValueError, fingerprint
 from onecopy.identity.places import ABSENT
-from onecopy.identity.rows import Column, columns_of, has_row
+from onecopy.identity.rows import Column, columns_of, has_its_constants, has_row
 from onecopy.identity.values import Inspect, WatchedValue
 from onecopy.memory.codec import is_plain_tensor
 
@@ -95,7 +95,8 @@ class Inputs:
         found = []
         for value, columns in list(self._columns.items()):
             is_seen = self._differs(value, index)
-            if is_seen or (hashing and _may_hide_edits(value, columns)):
+            may_differ = hashing and _may_hide_edits(value, columns)
+            if is_seen or (may_differ and not has_its_constants(value.value, columns)):
                 later = self._again(value, inspect)
                 is_equal = later.equals(value)
                 if not is_equal:

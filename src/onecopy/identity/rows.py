@@ -6,18 +6,21 @@ import marshal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from operator import is_
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from onecopy.attributes import is_a
+from onecopy.identity.snapshots import is_constant
 from onecopy.memory.codec import is_plain_tensor
 from onecopy.memory.stores.blob import is_shared
 
 _MOST_COPIED_BYTES = 32_000_000  # of one table. A list's rows are not copied, so it may have 4 million.
 _MOST_HASHED_ROWS, _MOST_ROW_BYTES = 100_000, 512
 _MOST_COLUMNS = 16
+_SPOT_ROWS = 64
 _MARSHAL_VERSION = 2  # Later ones record which equal values are one object.
 
 Cell = Callable[[int], object]
@@ -52,6 +55,14 @@ def has_row(columns: list[Column], index: int) -> bool:
     except Exception:  # The table is shorter, or has an array in the place of a number.
         return False
     return True
+
+
+def has_its_constants(table: Any, columns: list[Column]) -> bool:
+    """Tell a list whose rows cannot be edited and are all in place, far sooner than hashing it would."""
+    held = getattr(columns[0][1], "__self__", None) if columns else None
+    if type(held) is not list or len(held) != len(table) or not all(map(is_, table, held)):
+        return False
+    return all(map(is_constant, held[:: len(held) // _SPOT_ROWS + 1]))
 
 
 def _of_list(rows: list[Any]) -> list[Column]:

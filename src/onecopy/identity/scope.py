@@ -143,7 +143,11 @@ def _explain_copy(segment: Segment, number: int, *, is_new: bool) -> None:
     if difference := _difference_from_first_rank(segment, number):
         if _count("differs", name) == 1:
             warn(difference)
-    elif may_pass_over and Segment.has_equal(segment.identity, segment.placement) and _count("afresh") == 1:
+    elif (
+        may_pass_over
+        and Segment.has_equal(segment.identity, segment.placement)
+        and _count("afresh", name) == 1
+    ):
         warn(
             f"{name!r} starts afresh, although another call or job holds an equal cache. If their files are "
             "as they were, give both the same version= to reuse it. If they are ranks of one job, make the "

@@ -80,7 +80,7 @@ class Snapshot:
 
     def _visit(self, value: Any) -> bool:
         """Take note of one value, and tell whether to go on to what it holds."""
-        if type(value) is not tuple and _is_constant(value):
+        if type(value) is not tuple and is_constant(value):
             return False
         if self._budget < 0 or not (is_shared(value) or self._enter(value)):
             self.is_complete = False
@@ -116,7 +116,7 @@ class Snapshot:
                 self._note_text(item)
         elif base is not set:
             self._add_table(partial(dict.get if base is dict else base.__getitem__, value))
-        objects = sum(not _is_constant(item) for item in items) if length <= self._budget else length
+        objects = sum(not is_constant(item) for item in items) if length <= self._budget else length
         if objects <= _MOST_OBJECTS:
             if base is not tuple:
                 self._watch(value, base)
@@ -211,18 +211,18 @@ class _Length(int):
     """That of a dict or set."""
 
 
-def _is_constant(value: object) -> bool:
+def is_constant(value: object) -> bool:
     if type(value) is tuple:
-        return len(value) <= _MOST_OBJECTS and all(map(_is_constant, value))
+        return len(value) <= _MOST_OBJECTS and all(map(is_constant, value))
     return type(value) in ATOMS or is_a(value, _CONSTANTS)
 
 
 def _is_object(value: object) -> bool:
-    return not (_is_constant(value) or is_a(value, (*_MOST_SETTINGS, np.ndarray)))
+    return not (is_constant(value) or is_a(value, (*_MOST_SETTINGS, np.ndarray)))
 
 
 def _pinned(value: object) -> object:
-    return value if _is_constant(value) else _Same(value)
+    return value if is_constant(value) else _Same(value)
 
 
 def _identity_of(holder: object, name: str) -> object:

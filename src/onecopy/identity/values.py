@@ -70,7 +70,8 @@ class WatchedValue:
     def again(self, instance: object, inspect: Inspect = contents_of) -> WatchedValue:
         """Return what is in its place now."""
         place = Place(self.label, self.now(instance), self.read, self.slot)
-        later = WatchedValue(place, inspect if self.is_data else None, self.by_key)
+        is_data = self.is_data or (self.is_assigned and self.is_unset)  # A `cached_property` becomes that.
+        later = WatchedValue(place, inspect if is_data else None, self.by_key)
         later.is_assigned = self.is_assigned
         return later
 

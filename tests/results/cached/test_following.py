@@ -217,6 +217,56 @@ def test_a_file_that_an_attribute_names_is_read_anew_in_the_next_pass(tmp_path, 
         assert one_pass(DataLoader, dataset) == labels.tolist()
 
 
+def test_of_the_files_in_a_config_only_those_that_loads_read_count(tmp_path, name):
+    class Configured(Scaled):
+        def __getitem__(self, index):
+            return np.load(dict(self.config)["labels"])[index].item()
+
+    source, labels = Configured(), np.arange(40)
+    source.config = {"labels": tmp_path / "labels.npy", "log": tmp_path / "log.txt"}
+    np.save(source.config["labels"], labels)
+    source.config["log"].write_text("")
+    read_all(dataset := cache(source, name))
+    source.config["log"].write_text("one epoch")
+    iter(DataLoader(dataset))
+    assert stats(dataset).cached == 40
+    labels[17] = -1
+    np.save(source.config["labels"], labels)
+    assert one_pass(DataLoader, dataset) == labels.tolist()
+
+
+def test_a_transform_in_a_slot_is_followed(name):
+    class Slotted:
+        __slots__ = ("transform",)
+
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            return self.transform(index)
+
+    source = Slotted()
+    source.transform = str
+    read_all(dataset := cache(source, name))
+    source.transform = float
+    assert dataset[3] == 3.0
+
+
+def test_the_transform_of_a_hugging_face_dataset_inside_is_followed(name):
+    import datasets
+
+    class Around(Scaled):
+        def __getitem__(self, index):
+            return self.labels[index]["x"]
+
+    factor = 1
+    rows = datasets.Dataset.from_dict({"x": range(10)})
+    dataset = cache(Around(rows.with_transform(lambda batch: {"x": [factor * x for x in batch["x"]]})), name)
+    assert dataset[3] == dataset[3] == 3
+    factor = 2
+    assert dataset[3] == 6
+
+
 def test_subsets_and_their_parts_are_followed(name):
     whole = ConcatDataset([Scaled(), Scaled(range(100, 110))])
     dataset = cache(fold := Subset(whole, [0, 41]), name)
@@ -250,9 +300,11 @@ def test_an_assigned_transform_holds_while_the_rest_of_the_source_is_followed(na
     validation = train.with_transform(v1.CenterCrop(6))
     other = cache(source, name)
     other.transform = v1.CenterCrop(5)
-    source.transform, source.mode = v1.CenterCrop(4), "L"
+    source.mode = "L"
     images = [each[1][0] for each in (train, validation, other)]
-    assert [(image.width, image.mode) for image in images] == [(4, "L"), (6, "L"), (5, "L")]
+    assert [(image.width, image.mode) for image in images] == [(8, "L"), (6, "L"), (5, "L")]
+    source.transform = v1.CenterCrop(4)  # The later assignment holds, but not against `with_transform`.
+    assert [each[1][0].width for each in (train, validation, other)] == [4, 6, 4]
 
 
 def test_a_format_that_is_set_in_place_is_followed(name):
@@ -267,14 +319,53 @@ def test_a_format_that_is_set_in_place_is_followed(name):
 
 
 class TestOwnState:
-    def test_a_counter_that_decides_something_is_refused(self, name):
+    def test_a_counter_that_decides_something_runs_as_written(self, name):
         class WarmsUp(Scaled):
             def __getitem__(self, index):
                 self.scale += 1
-                return index if self.scale < 500 else -index
+                return index if self.scale < 50 else -index
 
-        with pytest.raises(RandomSourceError, match=r"changes self\.scale, which later loads read"):
-            cache(WarmsUp(), name)
+        with pytest.warns(OnecopyWarning, match=r"changes self\.scale, which later loads read"):
+            dataset = cache(WarmsUp(), name)
+        assert (read_all(dataset)[-1], read_all(dataset)[-1]) == (39, -39)
+
+    @pytest.mark.parametrize("workers", [0, 1])
+    @pytest.mark.parametrize("length", [40, 400])
+    def test_a_table_that_loads_write_notes_into_is_followed(self, length, workers, name):
+        class Notes(Scaled):
+            def __getitem__(self, index):
+                self.labels[index]["seen"] = True
+                return self.labels[index]["label"]
+
+        source = Notes([{"label": index} for index in range(length)])
+        dataset = cache(source, name)
+        one_pass(DataLoader, dataset, num_workers=workers)
+        source.labels[17]["label"] = -1
+        for _ in range(2):
+            assert one_pass(DataLoader, dataset, num_workers=workers) == [
+                row["label"] for row in source.labels
+            ]
+        assert stats(dataset).cached == length
+
+    def test_a_cached_property_is_followed_once_it_has_a_value(self, name):
+        class Lazy(Scaled):
+            table = cached_property(lambda self: list(range(40)))
+
+            def __getitem__(self, index):
+                return self.table[index]
+
+        read_all(dataset := cache(source := Lazy(), name))
+        source.table[17] = -1
+        assert dataset[17] == -1
+
+    def test_a_scratch_attribute_is_no_change(self, name):
+        class Scratch(Scaled):
+            def __getitem__(self, index):
+                self.latest = np.full(3, index)
+                return self.latest.sum()
+
+        dataset = cache(Scratch(), name)
+        assert one_pass(DataLoader, dataset, num_workers=1)[2] == 6 and stats(dataset).cached == 40
 
     def test_a_buffer_that_a_random_step_reads_is_refused(self, name):
         class Mosaics(Scaled):
@@ -384,13 +475,25 @@ class TestScope:
         first, second = Scaled(), Scaled()
         first.scale = 2
         read_all(old := cache(first, name))
-        with pytest.warns(OnecopyWarning, match="starts afresh"):
-            new = cache(second, name)
+        new = cache(second, name)
         second.scale = 2
         assert new[3] == 6 and (stats(old).cached, stats(new).cached) == (40, 1)
 
 
 class TestBatches:
+    def test_a_setting_that_only_getitems_reads_is_followed(self, name):
+        class Optional(Scaled):
+            def __getitems__(self, indices):
+                return sorted(indices) if self.sorts else indices
+
+        source = Optional()
+        source.sorts = False
+        loader = DataLoader(cache(source, name), 3, sampler=[2, 0, 1])
+        assert next(iter(loader)).tolist() == [2, 0, 1]
+        source.sorts = True
+        with pytest.warns(OnecopyWarning, match="__getitems__"):
+            assert next(iter(loader)).tolist() == [0, 1, 2]
+
     class Mixed(Scaled):
         def __getitems__(self, indices):
             return [self[index] + 1000 * len(indices) for index in indices]

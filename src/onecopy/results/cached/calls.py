@@ -6,7 +6,6 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from onecopy.identity.hashing import fingerprint
 from onecopy.identity.scope import Scope
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
@@ -23,7 +22,6 @@ class SourceCall:
         self.files = ""  # a digest of the files that the source names, once one of them has been rewritten
         self.has_warned = False  # that the source runs as written
         self._source = source  # So that no other object gets its id.
-        self._first: tuple[str, str] | None = None  # the key and evidence of the first segment
 
     @classmethod
     def of(cls, source: object, options: SourceOptions) -> SourceCall:
@@ -38,11 +36,7 @@ class SourceCall:
         vars(self).update(state, leaves=weakref.WeakSet(), _source=None)
 
     def open(self, identity: Identity, placement: Placement) -> Segment:
-        scope, state = self.scope, (identity.key, identity.evidence)
-        self._first = self._first or state
-        if scope.call and (state != self._first or self.files):
-            # Another call may have begun in this state, with other files.
-            scope = replace(
-                scope, call=" ".join([*scope.call.split()[:3], fingerprint([self._first, self.files])])
-            )
+        scope = self.scope
+        if scope.call and self.files:
+            scope = replace(scope, call=" ".join([*scope.call.split()[:3], self.files]))
         return scope.open(identity, placement)

@@ -6,6 +6,7 @@ import copy
 import os
 import threading
 from contextlib import suppress
+from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 from torchvision.datasets.vision import StandardTransform
@@ -13,8 +14,9 @@ from torchvision.datasets.vision import StandardTransform
 from onecopy.attributes import ATOMS
 from onecopy.identity import passes
 from onecopy.identity.contents import Contents, contents_of
+from onecopy.identity.definitions import is_users
 from onecopy.identity.dependencies import Dependencies
-from onecopy.identity.evidence import Evidence
+from onecopy.identity.evidence import Evidence, unhashed
 from onecopy.identity.guard import Guard
 from onecopy.identity.inputs import Change, Inputs
 from onecopy.identity.values import Inspect, WatchedValue
@@ -31,7 +33,8 @@ if TYPE_CHECKING:
     from onecopy.results.cached.probing import Findings
 
 TRANSFORMS = ("transform", "target_transform", "transforms")
-_NO_LOOK: tuple[Any, ...] = {}, (..., ..., ...), [], []
+_MOST_REHASHED_ROWS = 256
+_NO_LOOK: tuple[Any, ...] = [("__class__", None)], [], []
 
 
 def steps_before_cache(source: Source, split: SplitPoint | None) -> dict[str, Any]:
@@ -118,13 +121,14 @@ class SourceInputs:
         self._steps = _steps(rows)
         self._quick = _quick_look(rows)
         self._format = None if rows is source else Attributes(source)  # `set_format` changes it in place.
+        self._edited: Inputs | None = None
         self._has_loaded = False  # since the last hashing
         self._expected: set[tuple[str, str, bytes]] = set()  # in another process, until it has looked
         self._lock = os.getpid(), threading.RLock()
         found, keyed = self._dependencies(digests, inspect)
         self.evidence = Evidence.of(found)
         self.paths = Paths(
-            self.evidence.real_paths, [text for text in found.texts if text not in own.written]
+            self.evidence.real_paths, [text for text in found.texts if text not in own.other_files]
         )
         self._values: Inputs | None = self._watch(found, keyed)
 
@@ -132,6 +136,7 @@ class SourceInputs:
         expected = set(map(_summary, self._values.values)) if self._values else self._expected
         return vars(self) | {
             "_values": None,
+            "_edited": None,
             "guard": None,
             "_quick": _NO_LOOK,
             "_lock": (0, None),
@@ -147,6 +152,7 @@ class SourceInputs:
             twin._format = Attributes(source)
         twin._quick = _NO_LOOK
         twin._values = values.of_copy(rows_of(twin.rows))
+        twin._edited = self._edited and self._edited.of_copy(rows_of(twin.rows))
         return twin
 
     def is_intact(self, index: int) -> bool:
@@ -154,13 +160,12 @@ class SourceInputs:
         return self._values is not None and self._values.is_intact(index) and self.has_its_transforms()
 
     def has_its_transforms(self) -> bool:
-        held, (first, second, third), lists, copies = self._quick
-        return (
-            held.get("transform") is first
-            and held.get("target_transform") is second
-            and held.get("transforms") is third
-            and (not lists or [getattr(holder, name) for holder, name in lists] == copies)
-            and (self._format is None or self._format.is_intact())
+        rows, (held, lists, copies) = self.rows, self._quick
+        for name, transform in held:
+            if getattr(rows, name, None) is not transform:
+                return False
+        return (not lists or [getattr(holder, name) for holder, name in lists] == copies) and (
+            self._format is None or self._format.is_intact()
         )
 
     def look(self, index: int | None, inspect: Inspect = contents_of, *, is_thorough: bool = False) -> None:
@@ -182,6 +187,10 @@ class SourceInputs:
                     self._count(None if self.length == before_length else "the length")
             if is_thorough:
                 self._has_loaded = False
+                for change in (
+                    self._edited.changes(hashing=True) if self._edited and not passes.in_worker else ()
+                ):
+                    self._count(change.before.label)
                 self._count(self.paths.moved())
                 if file := self.paths.rewritten():
                     self.has_new_files = True
@@ -200,8 +209,17 @@ class SourceInputs:
                 has_grown = (
                     later.value is before.value and before.snapshot and before.snapshot.has_only_grown()
                 )
-                if not (has_grown or (before.is_assigned and (before.is_unset or later.is_handle))):
+                is_opened = before.is_assigned and (before.is_unset or later.is_handle)
+                if not (has_grown or is_opened or before.label in self._own.first_values):
                     self._count(before.label)
+                elif later.value is before.value:
+                    edited = [*(self._edited.values if self._edited else ()), later]
+                    self._edited = Inputs(edited, rows_of(self.rows))
+            # A large table that loads have edited counts as changed instead, which costs one more fill.
+            if self._edited and all(
+                length_hint(each.value) <= _MOST_REHASHED_ROWS for each in self._edited.values
+            ):
+                self._edited.changes(hashing=True)
 
     def _count(self, change: str | None) -> None:
         if change:
@@ -213,7 +231,7 @@ class SourceInputs:
         if self._is_unprobed and passes.is_worker() and passes.in_worker <= 1 and not self._has_loaded:
             return before.is_unset or before.label.startswith("self.")  # It loads only once that has run.
         if not before.is_unset:
-            return before.is_handle and later.is_unset
+            return before.is_assigned and before.is_handle and later.is_unset
         if self._own.first_values.get(before.label) == later.digest:
             return True
         return later.is_handle and (before.is_assigned or self._is_unprobed or passes.is_worker())
@@ -231,8 +249,29 @@ class SourceInputs:
     def _watch(self, found: Dependencies, keyed: dict[int, str]) -> Inputs:
         holders = [self.rows, *transforms_of(self.rows).values()]
         self.guard = Guard(found.functions, holders, allow_random=self._allow_random)
-        values = [each for each in found.values if each.label not in self._own.changed]
-        return Inputs(values, rows_of(self.rows), self.length, keyed)
+        instance, own, values = (
+            rows_of(self.rows),
+            self._own,
+            [*found.values, *self._values_outside_the_key(found)],
+        )
+        # What loads edit themselves is compared only when a pass begins.
+        edited = [each for each in values if each.label in own.edited and not _is_blank(each.value)]
+        self._edited = Inputs(edited, instance, 0, keyed) if edited else None
+        unwatched = own.edited | own.replaced
+        return Inputs([each for each in values if each.label not in unwatched], instance, self.length, keyed)
+
+    def _values_outside_the_key(self, found: Dependencies) -> list[WatchedValue]:
+        """Return what the source's `__getitems__` reads, and the transform of a Hugging Face set in it."""
+        held = (HuggingFaceRows.around(each.value) for each in found.values if each.is_data)
+        inner = [each.transform.__wrapped__ for each in held if type(each) is HuggingFaceRows]
+        calling = {f"the transform of dataset {number}": each for number, each in enumerate(inner)}
+        has_batches = is_users(getattr(type(self.source), "__getitems__", None))
+        if not (has_batches or calling):
+            return []
+        start: Any = ("__getitems__", rows_of(self.rows)) if has_batches else (len,)
+        more = Dependencies(*start, calling=calling, skipping=TRANSFORMS, inspect_value=unhashed)
+        slots = {each.slot for each in found.values}
+        return [each.again(rows_of(self.rows)) for each in more.values if each.slot not in slots]
 
     def _watched(self, inspect: Inspect = contents_of) -> Inputs:
         """A spawned process has globals of its own, so it compares all values once."""
@@ -254,23 +293,33 @@ class SourceInputs:
         return self._lock[1]
 
 
+def _held_transforms(source: object) -> dict[str, Any]:
+    """Return the attributes in `TRANSFORMS`, but for those that code makes or picks, which is followed."""
+    names = [name for name in TRANSFORMS if not isinstance(getattr(type(source), name, None), property)]
+    held = {name: getattr(source, name, None) for name in names}
+    return {name: value for name, value in held.items() if value is getattr(source, name, None)}
+
+
 def _steps(source: object) -> list[object]:
-    """List a source's transforms, and their steps."""
-    held = getattr(source, "__dict__", {})
-    found: list[object] = []
-    for name in TRANSFORMS:
-        if (transform := held.get(name)) is not None:
-            transform = unfused(transform)  # `Loader` may have put its twin there for one batch.
-            found += name, transform, *steps_of(transform)
-    return found
+    """List a source's transforms, and their steps. `Loader` may have put a fused twin there for one batch."""
+    held = {name: unfused(value) for name, value in _held_transforms(source).items() if value is not None}
+    return [each for name, transform in held.items() for each in (name, transform, *steps_of(transform))]
 
 
 def _quick_look(source: object) -> tuple[Any, ...]:
     """Return what shows, sooner than `_steps` would, that a source's transforms are as they were."""
-    held = getattr(source, "__dict__", {})
-    transforms = [held.get(name) for name in TRANSFORMS]
-    lists = [each for transform in transforms for each in lists_of_steps(transform)]
-    return held, transforms, lists, [copy.copy(getattr(holder, name)) for holder, name in lists]
+    held = _held_transforms(source)
+    lists = [each for transform in held.values() for each in lists_of_steps(transform)]
+    return list(held.items()), lists, [copy.copy(getattr(holder, name)) for holder, name in lists]
+
+
+def _is_blank(value: Any) -> bool:
+    """Tell a place that loads fill as a cache of their own."""
+    return (
+        not value
+        if type(value) in (dict, set)
+        else type(value) is list and all(each is None for each in value)
+    )
 
 
 def _summary(value: WatchedValue) -> tuple[str, str, bytes]:

@@ -106,7 +106,7 @@ class CachedSource(CachedLeaf):
         if self._reads_left < 0 or self._turn is not passes.turn:
             begin_pass([self], is_announced=self._turn is not passes.turn)
             self._reads_left -= 1
-        elif self.assigned:
+        else:
             self._sync()
         if type(index) is not int or not 0 <= index < self._length:
             index = check_index(index, len(self))
@@ -133,6 +133,9 @@ class CachedSource(CachedLeaf):
         if self._origin_attributes is None or not (news := self._origin_attributes.reassigned()):
             return
         cache = self._machine_cache
+        if not (self.after or news.keys().isdisjoint(self.assigned)):  # The later assignment holds.
+            held = attributes(self.origin)
+            news, self.assigned = news | {name: held.get(name) for name in self.assigned}, {}
         if cache.source is not self.origin:
             for name in news.keys() - self.assigned.keys():
                 object.__setattr__(cache.source, name, news[name])
@@ -230,8 +233,8 @@ class CachedSource(CachedLeaf):
     def _copy(self) -> CachedSource:
         """Return a duplicate that reads a shallow copy of the source."""
         twin = self._duplicate()
-        twin.pin(copy_of(self._machine_cache.source, {}), {})
-        twin._machine_cache = twin._machine_cache.for_copy(twin.origin)
+        twin._machine_cache = twin._machine_cache.for_copy(copy_of(self._machine_cache.source, {}))
+        twin.pin(twin._machine_cache.source, {})
         return twin
 
     def _bare(self) -> CachedSource:
@@ -243,7 +246,8 @@ class CachedSource(CachedLeaf):
 
     def pin(self, origin: Source, assigned: dict[str, Any]) -> None:
         self.origin, self.assigned = origin, assigned
-        self._origin_attributes = Attributes(origin) if assigned else None
+        is_apart = assigned or self._machine_cache.source is not origin
+        self._origin_attributes = Attributes(origin) if is_apart else None
 
 
 def open_sources(sources: Sequence[Source], options: SourceOptions) -> list[CachedSource]:

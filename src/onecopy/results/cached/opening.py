@@ -99,11 +99,13 @@ class Opener:
 
     def open(self, trial: Trial, seen: Counter[tuple[object, ...]]) -> SourceCache:
         options, findings = self.options, trial.findings
-        fault = None if options.allow_random else findings.randomness or trial.own.fault
+        fault = None if options.allow_random else findings.randomness or trial.own.to_steps
         if fault and self.refuses:
             raise refusal(self.source, fault)
         if findings.unfit:
             raise findings.unfit
+        if not (fault or options.allow_random) and trial.own.to_loads:  # It may be a mere count of progress.
+            fault = f"{trial.own.to_loads} (if no sample depends on that, pass allow_random=True)"
         if findings.batches == "own":
             fault = self._own_batches()
         recipe, inputs = self._recipe(trial), self.inputs(trial)

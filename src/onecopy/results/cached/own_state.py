@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sized
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
-from onecopy.attributes import ATOMS, walk
+from onecopy.attributes import ATOMS, is_a, walk
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.evidence import unhashed
 from onecopy.identity.inputs import Change, Inputs
 from onecopy.identity.places import Place
 from onecopy.identity.probes import probe_indices
 from onecopy.results.cached.inputs import cached_transforms, dependencies_of, rows_of
-from onecopy.results.cached.paths import files_named
+from onecopy.results.cached.paths import ReadWatch, files_named
 from onecopy.results.cached.probing import Findings, Prober
 from onecopy.results.cached.split.step_lists import steps_of
 from onecopy.samples import Source
@@ -26,12 +27,13 @@ _MOST_SEARCHED_ITEMS = 64
 
 @dataclass
 class OwnState:
-    changed: set[str] = field(default_factory=set)  # the labels of values that are not worth watching
+    replaced: set[str] = field(default_factory=set)  # the labels of the values that loads assign anew
+    edited: set[str] = field(default_factory=set)  # and of those that they change in place
     first_values: dict[str, bytes] = field(default_factory=dict)  # the digest that an unset one gets
-    written: set[str] = field(
-        default_factory=set
-    )  # the texts that name files which loads write, such as a log
-    fault: str | None = None  # what `__getitem__` does, if a hit may not leave it undone
+    other_files: set[str] = field(default_factory=set)  # the texts that name a file which is no input
+    # What `__getitem__` does, if a hit may not leave it undone:
+    to_loads: str | None = None
+    to_steps: str | None = None
 
 
 def probe(prober: Prober, source: Source, length: int) -> tuple[Findings, OwnState]:
@@ -40,11 +42,16 @@ def probe(prober: Prober, source: Source, length: int) -> tuple[Findings, OwnSta
     found = dependencies_of(prober.source, cached_transforms(prober.source, None), unhashed)
     inputs, files = Inputs(found.values, rows, length), files_named(found.texts)
     lengths = [len(place.value) for place in found.appended]
-    findings, own = prober.run(), OwnState()
+    with ReadWatch(files) as reads:
+        findings, own = prober.run(), OwnState()
     changes = [change for index in probe_indices(length) for change in inputs.absorb(index)]
     own.first_values = {each.before.label: each.later.digest for each in changes if each.before.is_unset}
-    own.changed = {each.before.label for each in changes if not each.before.is_unset}
-    own.written = {text for text, file in files_named(found.texts).items() if file != files.get(text)}
+    own.edited = {each.before.label for each in changes if each.later.value is each.before.value}
+    own.replaced = {each.before.label for each in changes if not each.before.is_unset} - own.edited
+    own.other_files = {text for text, file in files_named(found.texts).items() if file != files.get(text)}
+    if any(findings.digests):  # A config that counts whole may name any file, such as the job's log.
+        spelled = {str(each.value) for each in found.values if is_a(each.value, (str, PurePath))}
+        own.other_files |= set(found.texts) - spelled - set(found.constants) - reads.may_have_been_read
     grown = [place for place, before in zip(found.appended, lengths) if len(place.value) != before]
     changes = [each for each in changes if not (each.later.is_handle or each.before.is_librarys)]
     if (changes or grown) and any(findings.digests) and not findings.randomness:
@@ -55,9 +62,9 @@ def probe(prober: Prober, source: Source, length: int) -> tuple[Findings, OwnSta
         places += [place for place in grown if place.label in labels]
         index = max(index for index, digest in zip(probe_indices(length), findings.digests) if digest)
         if label := _changed_by_every_load(prober, changes, index):
-            own.fault = f"changes {label}, which later loads read"
-        elif label := _read_after_cache(places, source, id(rows), findings):
-            own.fault = f"changes {label}, which a step of its transform reads"
+            own.to_loads = f"changes {label}, which later loads read"
+        if label := _read_after_cache(places, source, id(rows), findings):
+            own.to_steps = f"changes {label}, which a step of its transform reads"
     return findings, own
 
 

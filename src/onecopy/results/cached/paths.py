@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import struct
 from collections.abc import Iterable
 
 from onecopy.identity.files import NamedFile, could_be_path, look_at, path_digest, working_directory
@@ -11,12 +13,38 @@ from onecopy.identity.hashing import fingerprint
 
 _MOST_LINKS = 8  # Each costs every miss a look at the storage.
 _MOST_FILES = 128
+_READ_ONCE = ctypes.c_uint32(0x8000_0001)  # IN_ONESHOT and IN_ACCESS
+
+_libc = ctypes.CDLL(None)
 
 
 def files_named(texts: Iterable[str]) -> dict[str, NamedFile]:
     """Look at each regular file that some texts name."""
     found = ((text, look_at(os.path.abspath(text))) for text in texts if could_be_path(text))
     return dict([(text, file) for text, file in found if file.stamp][:_MOST_FILES])
+
+
+class ReadWatch:
+    """A context that tells which of some files are read inside it, by any code and in any process."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.may_have_been_read = set(paths)
+
+    def __enter__(self) -> ReadWatch:
+        paths = self.may_have_been_read
+        self._events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if paths else -1
+        self._watches = {
+            path: _libc.inotify_add_watch(self._events, os.fsencode(path), _READ_ONCE) for path in paths
+        }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._events >= 0:
+            with open(self._events, "rb", buffering=0) as file:
+                read = {watch for watch, *_ in struct.iter_unpack("iIII", file.read(1 << 16) or b"")}
+            self.may_have_been_read = {
+                path for path, watch in self._watches.items() if watch < 0 or watch in read
+            }
 
 
 class Paths:

@@ -70,7 +70,7 @@ def _describe(part: object) -> object:
     }
     if part.split is not cache.split:  # `with_transform` has replaced the steps after the cache.
         description["after"] = part.split and part.split.after
-    if part.assigned:
+    if part.assigned or part.origin is not cache.source:
         description |= {"origin": part.origin, "assigned": part.assigned}
     return description
 

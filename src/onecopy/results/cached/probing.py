@@ -130,7 +130,7 @@ class Prober:
         source: Any = self.source
         if not callable(getattr(type(source), "__getitems__", None)):
             return "rows"
-        indices, asked = list(self._samples), []
+        ordered, asked = list(self._samples), []
 
         def read(index: int) -> object:
             asked.append(index)
@@ -141,12 +141,15 @@ class Prober:
                 return fingerprint(as_stored(forget_step_addresses(load())))
             return None
 
-        whole = digest(lambda: batch_view(source, read).__getitems__(indices)) if indices else None
+        whole = None
+        for indices in ([*ordered[::-1], ordered[-1]], ordered) if ordered else ():  # HDF5 needs the second.
+            if whole := digest(partial(batch_view(source, read).__getitems__, list(indices))):
+                break
         if asked:
             return "view"
         if whole is not None and whole == digest(lambda: [source[index] for index in indices]):
             return "rows"
-        return "transform" if isinstance(source, HuggingFaceRows) else "own" if indices else "view"
+        return "transform" if isinstance(source, HuggingFaceRows) else "own" if ordered else "view"
 
     def _load_as_written(self) -> None:
         stand_ins: dict[str, Any] = {observer.name: observer.stand_in for observer in self._observers}
