@@ -82,7 +82,7 @@ class Inputs:
             is_same = is_same and is_unedited()
         if rows and index is not None and is_same:
             is_same = has_row(rows, index)
-        return is_same and (time.monotonic() < self._expires or time.monotonic() < _not_before)
+        return is_same and ((now := time.monotonic()) < self._expires or now < _not_before)
 
     def changes(
         self, index: int | None = None, *, hashing: bool = False, inspect: Inspect = contents_of

@@ -9,7 +9,7 @@ from __future__ import annotations
 import array
 import operator
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
@@ -34,6 +34,7 @@ _MOST_SETTINGS = {list: 4, tuple: 4, set: 4, dict: 32}  # A longer container is 
 _BYTES_COMPARED = 16 << 10
 _MOST_TABLES = 8
 _SPOT_ROWS = 4
+_VALUES = operator.attrgetter("values")
 
 Row = Callable[[Any], object]  # It raises for an argument that selects no row.
 
@@ -176,7 +177,7 @@ class Snapshot:
     def _visit_frame(self, frame: Any) -> None:
         # The public `iloc` takes tens of microseconds, so this reads the arrays behind the columns.
         def layout() -> list[object]:
-            return [*(block.values for block in frame._mgr.blocks), *frame._mgr.axes]
+            return [*map(_VALUES, frame._mgr.blocks), *frame._mgr.axes]
 
         held = layout()
         self._readers.append(lambda: held and list(map(id, layout())))
@@ -222,7 +223,8 @@ def _is_object(value: object) -> bool:
 
 
 def _pinned(value: object) -> object:
-    return value if is_constant(value) else _Same(value)
+    is_empty = type(value) in (dict, OrderedDict, list, set) and not value  # A module of torch's has a dozen.
+    return value if is_empty or is_constant(value) else _Same(value)
 
 
 def _identity_of(holder: object, name: str) -> object:

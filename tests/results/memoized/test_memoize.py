@@ -26,6 +26,7 @@ from torchvision import transforms
 
 import onecopy
 from onecopy import OnecopyError, OnecopyWarning, stats
+from onecopy.identity import file_changes
 
 pytestmark = pytest.mark.filterwarnings("error::onecopy.OnecopyWarning")
 
@@ -300,6 +301,7 @@ class TestFiles:
         assert read(argument) == "4" and stats(read).cached == 1
 
     def test_a_hit_asks_the_storage_nothing(self, reader, monkeypatch):
+        monkeypatch.setattr(file_changes, "_current", None)  # The folders of earlier tests may change too.
         load = onecopy.memoize(reader.load_row)
         assert [load(index)[0] for index in (1, 2, 1)] == [1, 2, 1]
         with monkeypatch.context() as patch:

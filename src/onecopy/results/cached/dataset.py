@@ -123,8 +123,9 @@ class CachedDataset(tree.Wrapper):
 
     def _followed(self, *, is_thorough: bool = False) -> Any:
         """Return `_inner`, once its `Subset`s and `ConcatDataset`s are as those of the source."""
-        mirror = self._mirror = self._mirror or Mirror(self._source, self._inner)
-        if not mirror.is_intact(is_thorough=is_thorough):
+        if (mirror := self._mirror) is None:
+            mirror = self._mirror = Mirror(self._source, self._inner)
+        if not mirror.is_intact(is_thorough):
             self._inner = mirror.rebuilt(self._source, self._cached)
             self._mirror = Mirror(self._source, self._inner)
             self._leaves_call_it = self._is_bare and _replace_random_steps(

@@ -41,12 +41,15 @@ class Mirror:
                 self._leaves[id(node)] = node, twin
                 if type(twin) is not CachedSource and twin is not node:
                     self._reused[id(node)] = _settings(node)
+        self._first_nodes = self._nodes[:_MOST_COMPARED]
 
-    def is_intact(self, *, is_thorough: bool) -> bool:
-        end = None if is_thorough else _MOST_COMPARED
-        for node, name, held in self._nodes[:end]:
+    def is_intact(self, is_thorough: bool) -> bool:
+        for node, name, held in self._nodes if is_thorough else self._first_nodes:
             if getattr(node, name) is not held:
                 return False
+        if not (self._lists or self._reused):
+            return True
+        end = None if is_thorough else _MOST_COMPARED
         for parts, held in self._lists[:end]:
             if len(parts) != len(held) or not all(map(is_, parts[:end], held)):
                 return False
