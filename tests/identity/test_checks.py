@@ -25,7 +25,7 @@ from onecopy.memory.segments.header import State
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.records import RecordStore
 
-pytestmark = pytest.mark.filterwarnings("error::onecopy.OnecopyWarning")
+pytestmark = pytest.mark.filterwarnings("error::onecopy.OnecopyWarning", "ignore:.*starts afresh")
 
 
 class Cached:

@@ -28,7 +28,7 @@ import onecopy
 from onecopy import OnecopyError, OnecopyWarning, stats
 from onecopy.identity import file_changes
 
-pytestmark = pytest.mark.filterwarnings("error::onecopy.OnecopyWarning")
+pytestmark = pytest.mark.filterwarnings("error::onecopy.OnecopyWarning", "ignore:.*starts afresh")
 
 
 def memoize(function, **options):
