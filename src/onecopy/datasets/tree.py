@@ -170,6 +170,13 @@ def map_leaves(dataset: object, function: Callable[[Any], Any]) -> Any:
     return _map_leaves(dataset, function, {})
 
 
+def parts_of(dataset: object) -> list[Any]:
+    """Return the distinct datasets under all `Subset`s and `ConcatDataset`s."""
+    parts: list[Any] = []
+    map_leaves(dataset, parts.append)
+    return parts
+
+
 def _map_leaves(node: Any, function: Callable[[Any], Any], done: dict[int, Any]) -> Any:
     # Not a closure, which would be a cycle and keep caches open until the next collection.
     if id(node) not in done:

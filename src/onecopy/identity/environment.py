@@ -22,8 +22,7 @@ def variables_read(entrance: object, path: Path, text: str | None) -> list[Place
 
 def seed_read(value: object, path: Path) -> Place | None:
     """Return the place of torch's seed, if a use asks for it. Each worker and epoch has another."""
-    if torch := sys.modules.get("torch"):
-        names = (*path[:2], None)
-        if value is torch.initial_seed or (value is torch and "initial_seed" in names):
-            return Place.fixed("torch", torch).derived("initial_seed()", lambda held: held.initial_seed())
+    torch = sys.modules.get("torch")
+    if torch and (value is torch.initial_seed or (value is torch and "initial_seed" in path[:2])):
+        return Place.fixed("torch", torch).derived("initial_seed()", lambda held: held.initial_seed())
     return None

@@ -31,9 +31,6 @@ class FailedReads:
         # OpenCV's reader raises nothing, so its failure shows only in that no bytes arrive.
         self.must_read = any("imread" in names_in(code) for code in codes)
 
-    def __bool__(self) -> bool:
-        return bool(self.catching) or self.must_read
-
 
 class FailureWatch:
     """A context for one load, on one thread."""

@@ -32,6 +32,11 @@ def is_worker() -> bool:
     return hasattr(data, "get_worker_info") and data.get_worker_info() is not None  # type: ignore[union-attr]
 
 
+def is_new_worker() -> bool:
+    """Tell a worker in its first pass, or before that."""
+    return in_worker <= 1 and is_worker()
+
+
 @contextmanager
 def starting(dataset: object) -> Iterator[None]:
     """Begin a pass. Its workers are to be started inside this context."""

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing
 
+from onecopy.datasets.images.files.table import decoded
 from onecopy.memory.segments.header import State
 from onecopy.memory.segments.segment import BUILD_BYTE
 from onecopy.memory.stores.keyed import KeyedStore
@@ -60,7 +61,7 @@ def _real_stamps(store: KeyedStore) -> Iterator[tuple[bytes, int, int]]:
 def _look_at(entry: tuple[bytes, int, bytes]) -> tuple[bytes, int, int]:
     key, stored, note = entry
     try:
-        path = note.decode("utf-8", "surrogatepass")
+        path = decoded(note)
         info, file, link = stat_file(path), os.stat(path), os.lstat(path)
     except (OSError, ValueError):
         return key, stored, _UNSEEN

@@ -40,9 +40,8 @@ class BatchMaker:
 
     def __call__(self, task: BatchTask) -> Any:
         """Make a batch. All that it draws follows from the task, whichever process makes it."""
-        if (task.key, task.position) <= self._latest or task.key != self._latest[
-            0
-        ]:  # Another pass has begun.
+        key, position = self._latest
+        if task.key != key or task.position <= position:  # Another pass has begun.
             if self.in_worker:
                 passes.reach_worker(self.dataset)
             self._routes = Routes(self.dataset, self.pipelines)

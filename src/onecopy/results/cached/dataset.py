@@ -241,9 +241,8 @@ class CachedDataset(tree.Wrapper):
             whole._arguments = self._arguments
             return whole
         if name == "datasets" and tree.is_plain(self._source, ConcatDataset):
-            return tree.map_leaves(
-                self._followed(), _source_of
-            ).datasets  # where a `worker_init_fn` opens files
+            # That is where a `worker_init_fn` opens files.
+            return tree.map_leaves(self._followed(), _source_of).datasets
         value = getattr(self._source, name)
         if type(value) is types.MethodType and value.__self__ is self._source:
             return update_wrapper(partial(call_on_source, value), value)
@@ -265,15 +264,13 @@ class CachedDataset(tree.Wrapper):
                 remedy="Assign transform or sample_transform.",
             )
         elif hasattr(self._source, name) or (get_worker_info() and isinstance(self._inner, CachedSource)):
-            setattr(
-                self._source, name, value
-            )  # A `worker_init_fn` may give it a new one, such as an open file.
+            setattr(self._source, name, value)  # A `worker_init_fn` may add one, such as an open file.
         else:
             super().__setattr__(name, value)
 
     def _holders_of(self, name: str) -> list[Any]:
         """Return the cached parts whose sources have an attribute."""
-        return [part for part in _parts_of(self._followed()) if hasattr(_source_of(part), name)]
+        return [part for part in tree.parts_of(self._followed()) if hasattr(_source_of(part), name)]
 
     def _set_own_transform(self, transform: Transform | None) -> None:
         check_callable("transform", transform)
@@ -344,7 +341,7 @@ def cache(
         name, fingerprint(version, strict=True), placement, images, allow_random, thread_safe
     )
     given = {"max_bytes": max_bytes, "keep": keep or None, "directory": directory, "version": version}
-    parts = _parts_of(dataset)
+    parts = tree.parts_of(dataset)
     cached = _cached(parts, options, [each for each, value in given.items() if value is not None])
     by_id = dict(zip(map(id, parts), cached))
     inner = tree.map_leaves(dataset, lambda part: by_id[id(part)])
@@ -364,13 +361,6 @@ def _cached(parts: list[Any], options: SourceOptions, given: list[str]) -> list[
     sources = [_checked(part) for part in parts if not isinstance(part, CachedDataset | CachedLeaf)]
     opened = dict(zip(map(id, sources), open_sources(sources, options)))
     return [opened[id(part)] if id(part) in opened else _reused(part, options, given) for part in parts]
-
-
-def _parts_of(dataset: Source) -> list[Any]:
-    """Return the distinct datasets under all `Subset`s and `ConcatDataset`s."""
-    parts: list[Any] = []
-    tree.map_leaves(dataset, parts.append)
-    return parts
 
 
 def _source_of(part: object) -> Any:

@@ -228,7 +228,7 @@ class SourceInputs:
     def _is_setup(self, change: Change) -> bool:
         """Tell a file that is opened or closed, and a first value that a load or a `worker_init_fn` gives."""
         before, later, _ = change
-        if self._is_unprobed and passes.is_worker() and passes.in_worker <= 1 and not self._has_loaded:
+        if self._is_unprobed and passes.is_new_worker() and not self._has_loaded:
             return before.is_unset or before.label.startswith("self.")  # It loads only once that has run.
         if not before.is_unset:
             return before.is_assigned and before.is_handle and later.is_unset
@@ -249,11 +249,8 @@ class SourceInputs:
     def _watch(self, found: Dependencies, keyed: dict[int, str]) -> Inputs:
         holders = [self.rows, *transforms_of(self.rows).values()]
         self.guard = Guard(found.functions, holders, allow_random=self._allow_random)
-        instance, own, values = (
-            rows_of(self.rows),
-            self._own,
-            [*found.values, *self._values_outside_the_key(found)],
-        )
+        instance, own = rows_of(self.rows), self._own
+        values = [*found.values, *self._values_outside_the_key(found)]
         # What loads edit themselves is compared only when a pass begins.
         edited = [each for each in values if each.label in own.edited and not _is_blank(each.value)]
         self._edited = Inputs(edited, instance, 0, keyed) if edited else None

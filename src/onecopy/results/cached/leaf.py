@@ -148,7 +148,7 @@ class CachedSource(CachedLeaf):
         cache = self._machine_cache
         inputs, state = cache.inputs, cache.store.state
         inputs.look(index, inspect, is_thorough=is_thorough)
-        is_new_worker = passes.in_worker <= 1 and passes.is_worker()  # Its cache would end with it.
+        is_new_worker = passes.is_new_worker()  # Its cache would end with it.
         if not cache.is_outdated:
             if not (self._is_paused and is_thorough) or is_new_worker:
                 return None

@@ -57,10 +57,8 @@ class Mirror:
 
     def rebuilt(self, source: Any, cache: Callable[[list[Any]], list[Any]]) -> Any:
         """Return the tree of `source` as it is now. `cache` gives the twins of the parts that are new."""
-        parts: list[Any] = []
-        tree.map_leaves(source, parts.append)
         twins = {key: twin for key, (_, twin) in self._leaves.items() if self._has_its_settings(key)}
-        new = [part for part in parts if id(part) not in twins]
+        new = [part for part in tree.parts_of(source) if id(part) not in twins]
         twins |= zip(map(id, new), cache(new))
         return tree.map_leaves(source, lambda part: twins[id(part)])
 

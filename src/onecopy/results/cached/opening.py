@@ -110,7 +110,8 @@ class Opener:
             fault = self._own_batches()
         recipe, inputs = self._recipe(trial), self.inputs(trial)
         probes = tuple(findings.outlines if findings.randomness else findings.digests)
-        content = [options.name, options.version, self.length, fingerprint(self.table_digests), *recipe]
+        tables = fingerprint(self.table_digests)
+        content = [options.name, options.version, self.length, tables, *recipe]
         # Leaves of one dataset that look alike may still differ in a sample that no probe met.
         look = (*content, probes, None if any(probes) else inputs.evidence.digest)
         number = self._before.key_parts.number if self._before else seen[look]
@@ -146,7 +147,7 @@ class Opener:
                 f"its {findings.split.name} that has to run after the cache. Move that step to the front, "
                 f"or cache the read itself: {memoize_line(self.source)}"
             )
-        key_parts = KeyParts(fingerprint(recipe), fingerprint(self.table_digests), number)
+        key_parts = KeyParts(fingerprint(recipe), tables, number)
         return SourceCache(store, options, findings, inputs, key_parts, self._checks)
 
     def inputs(self, trial: Trial) -> SourceInputs:

@@ -56,10 +56,8 @@ def _describe(part: object) -> object:
     follow([part], is_thorough=True)
     cache = part._machine_cache
     point, evidence = cache.findings.split, cache.inputs.evidence
-    has_its_tables, own_state = (
-        fingerprint(table_digests(cache.source)) == cache.key_parts.tables,
-        evidence.own_state,
-    )
+    has_its_tables = fingerprint(table_digests(cache.source)) == cache.key_parts.tables
+    own_state = evidence.own_state
     description = {
         "source": cache.source,
         "arguments": cache.options.arguments(),
@@ -116,9 +114,7 @@ class SavedOpener(Opener):
 
 def reopened(parts: object, opener: type[SavedOpener] = SavedOpener) -> Any:
     """Return a tree of datasets with a cached source in the place of each description."""
-    found: list[Any] = []
-    tree.map_leaves(parts, found.append)
-    described = [each for each in found if type(each) is dict]
+    described = [each for each in tree.parts_of(parts) if type(each) is dict]
     inspect, checks = Inspector(), [Checks(), Checks(are_on=False)]
     leaves = leaves_from(
         [opener(each, checks[bool(each["arguments"]["allow_random"])], inspect) for each in described]

@@ -18,7 +18,7 @@ from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.unseeded import ProbeDrawWatch
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import fingerprint
-from onecopy.identity.probes import forget_step_addresses, probe_indices
+from onecopy.identity.probes import digest_of, forget_step_addresses, probe_indices
 from onecopy.memory.codec import as_stored
 from onecopy.results.cached.split.observing import Observer
 from onecopy.results.cached.split.placeholders import CannotSplit
@@ -136,18 +136,17 @@ class Prober:
             asked.append(index)
             return source[index]
 
-        def digest(load: Callable[[], Any]) -> str | None:
-            with suppress(Exception), GeneratorWatch(), PrivateGenerators(source).restored():
-                return fingerprint(as_stored(forget_step_addresses(load())))
-            return None
+        def digest(load: Callable[[list[int]], Any], indices: list[int]) -> str | None:
+            with PrivateGenerators(source).restored():
+                return digest_of(load, list(indices))
 
         whole = None
         for indices in ([*ordered[::-1], ordered[-1]], ordered) if ordered else ():  # HDF5 needs the second.
-            if whole := digest(partial(batch_view(source, read).__getitems__, list(indices))):
+            if whole := digest(batch_view(source, read).__getitems__, indices):
                 break
         if asked:
             return "view"
-        if whole is not None and whole == digest(lambda: [source[index] for index in indices]):
+        if whole is not None and whole == digest(lambda some: [source[index] for index in some], indices):
             return "rows"
         return "transform" if isinstance(source, HuggingFaceRows) else "own" if ordered else "view"
 
