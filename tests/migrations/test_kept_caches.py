@@ -82,6 +82,14 @@ def use_program():
     return found, samples_of(program.Source())
 
 
+def test_a_source_that_loads_its_batches_itself_is_found(project, second_release, today):
+    method = "    def __getitems__(self, batch): return [Source.__getitem__(self, i) for i in batch]"
+    (project / "program.py").write_text(PROGRAM + method)
+    written, _ = second_release(use_program)
+    for _ in range(2):
+        assert_found_whole(today(use_program)[0], written)
+
+
 @pytest.fixture
 def after_edit(project, second_release, today):
     def run(old, new):

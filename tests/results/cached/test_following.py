@@ -518,6 +518,62 @@ class TestBatches:
             assert one_pass(loader, dataset, num_workers=workers) == one_pass(DataLoader, fold)
         assert (stats(dataset).cached, len(caught)) == (cached, not cached)
 
+    class Filtering(Scaled):
+        """Sample 14, which is no probe, is one that only its batches leave out or change."""
+
+        def __init__(self, way):
+            super().__init__()
+            self.way, self.odd = way, 14
+
+        def load(self, index):
+            if self.way == "broken" and index == 14:
+                raise OSError("cut short")
+            return self.labels[index]
+
+        def __getitem__(self, index):
+            return self.load(index)
+
+        def __getitems__(self, indices):
+            if self.way == "changed":
+                return [-1 if index == self.odd else self.load(index) for index in indices]
+            return [self.load(index) for index in indices if index != self.odd]
+
+    @pytest.mark.parametrize("warmed", [False, True])
+    @pytest.mark.parametrize("workers", [0, 1])
+    @pytest.mark.parametrize("loader", LOADERS)
+    @pytest.mark.parametrize("way", ["left out", "changed", "broken"])
+    def test_getitems_may_treat_one_sample_otherwise(self, way, loader, workers, warmed, name):
+        warnings.filterwarnings("ignore", ".*differs from __getitems__")
+        source = self.Filtering(way)
+        dataset, expected = cache(source, name), one_pass(DataLoader, source)
+        assert 14 not in expected
+        if warmed:
+            assert [dataset[index] for index in range(40) if index != 14 or way != "broken"][13] == 13
+        for _ in range(2):
+            assert one_pass(loader, dataset, num_workers=workers) == expected
+        assert stats(dataset).cached == 38 + warmed
+        assert way == "broken" or dataset[14] == 14
+
+    @pytest.mark.parametrize("version", [None, 1])
+    def test_a_stored_sample_is_left_out_once_getitems_leaves_it_out(self, version, name):
+        source = self.Filtering("left out")
+        source.odd = None
+        dataset = cache(source, name, version=version)
+        assert one_pass(DataLoader, dataset) == list(range(40))
+        source.odd = 14
+        with pytest.warns(OnecopyWarning, match="sample 14 .* differs from __getitems__"):
+            assert one_pass(DataLoader, dataset) == [index for index in range(40) if index != 14]
+
+    def test_getitems_with_a_random_transform_is_cached_and_stays_random(self, name):
+        class Flipped(Photos):
+            def __getitems__(self, indices):
+                return [Photos.__getitem__(self, index) for index in indices]
+
+        source = Flipped(v1.Compose([v1.RandomCrop(8), v1.PILToTensor()]))
+        dataset = cache(source, name)
+        first, second = (next(iter(DataLoader(dataset, len(source))))[0] for _ in range(2))
+        assert stats(dataset).cached == len(source) and not first.equal(second)
+
     @pytest.mark.parametrize("loader", LOADERS)
     def test_a_transform_of_hugging_faces_gets_the_whole_batch(self, loader, name):
         import datasets

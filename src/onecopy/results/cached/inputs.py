@@ -18,6 +18,7 @@ from onecopy.identity.definitions import is_users
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.evidence import Evidence, unhashed
 from onecopy.identity.guard import Guard
+from onecopy.identity.hashing import fingerprint
 from onecopy.identity.inputs import Change, Inputs
 from onecopy.identity.values import Inspect, WatchedValue
 from onecopy.results.cached.paths import Paths
@@ -125,8 +126,14 @@ class SourceInputs:
         self._has_loaded = False  # since the last hashing
         self._expected: set[tuple[str, str, bytes]] = set()  # in another process, until it has looked
         self._lock = os.getpid(), threading.RLock()
-        found, keyed = self._dependencies(digests, inspect)
+        keyed = keyed_digests(source, digests)
+        inspect = _unless_keyed(inspect, keyed)
+        found = self._dependencies(inspect)
         self.evidence = Evidence.of(found)
+        if findings.batches == "bulk":  # A stored sample stands for what `__getitems__` gives too.
+            batches = Dependencies("__getitems__", rows, skipping=TRANSFORMS, inspect_value=inspect)
+            code = fingerprint([self.evidence.code, Evidence.of(batches).digest])
+            self.evidence = self.evidence._replace(code=code)
         self.paths = Paths(
             self.evidence.real_paths, [text for text in found.texts if text not in own.other_files]
         )
@@ -236,15 +243,11 @@ class SourceInputs:
             return True
         return later.is_handle and (before.is_assigned or self._is_unprobed or passes.is_worker())
 
-    def _dependencies(self, digests: dict[str, str], inspect: Inspect) -> tuple[Dependencies, dict[int, str]]:
-        keyed, transforms = keyed_digests(self.source, digests), self._transforms
+    def _dependencies(self, inspect: Inspect) -> Dependencies:
+        transforms = self._transforms
         if self._is_unprobed:  # Nothing shows what it will be given to read.
             transforms = transforms | {"self": rows_of(self.rows)}
-
-        def unless_keyed(value: object, by_key: bool) -> Contents:
-            return Contents(b"in the key") if id(value) in keyed else inspect(value, by_key)
-
-        return dependencies_of(self.rows, transforms, unless_keyed), keyed
+        return dependencies_of(self.rows, transforms, inspect)
 
     def _watch(self, found: Dependencies, keyed: dict[int, str]) -> Inputs:
         holders = [self.rows, *transforms_of(self.rows).values()]
@@ -273,7 +276,8 @@ class SourceInputs:
     def _watched(self, inspect: Inspect = contents_of) -> Inputs:
         """A spawned process has globals of its own, so it compares all values once."""
         if self._values is None:
-            values = self._watch(*self._dependencies(table_digests(self.source), inspect))
+            keyed = keyed_digests(self.source, table_digests(self.source))
+            values = self._watch(self._dependencies(_unless_keyed(inspect, keyed)), keyed)
             kinds = {(label, kind) for label, kind, _ in self._expected}
             for value in values.values:
                 label, kind, _ = summary = _summary(value)
@@ -288,6 +292,11 @@ class SourceInputs:
         if self._lock[0] != os.getpid():
             self._lock = os.getpid(), threading.RLock()
         return self._lock[1]
+
+
+def _unless_keyed(inspect: Inspect, keyed: dict[int, str]) -> Inspect:
+    """Pass over the tables that the key holds already."""
+    return lambda value, by_key: Contents(b"in the key") if id(value) in keyed else inspect(value, by_key)
 
 
 def _held_transforms(source: object) -> dict[str, Any]:

@@ -94,6 +94,9 @@ class CachedSource(CachedLeaf):
             return cache.read_batch(slots, None)
         if type(after) is OnOneRow:
             return after.on_batch([cache.load(slot) for slot in slots])
+        # Only of a stored sample is it known that `__getitems__` gives it, and leaves it as it is.
+        if cache.findings.batches == "bulk" and not (self._needs_records() or all(map(cache.holds, slots))):
+            return cache.read_batch(slots, None)
         return [self[slot] for slot in slots]
 
     def replace_after(self, after: Transform | None) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from onecopy.attributes import attributes
 from onecopy.errors import UnsupportedError
+from onecopy.identity.definitions import is_users
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.unseeded import ProbeDrawWatch
 from onecopy.identity.draws.watching import GeneratorWatch
@@ -49,6 +50,15 @@ from onecopy.system.io_counters import bytes_moved
 
 _LEAST_FILE_BYTES = 128
 
+# How a source's `__getitems__` reads:
+Batches = Literal[
+    "rows",  # as `__getitem__` would, or it has none
+    "bulk",  # so too for the probes, but by code of the user's, which may treat other samples otherwise
+    "view",  # through `self[index]`
+    "transform",  # by one call of a Hugging Face transform
+    "own",  # in another way
+]
+
 
 @dataclass
 class Findings:
@@ -64,8 +74,7 @@ class Findings:
     geometry: str | None = None  # a mask or boxes that the samples have beside their first element
     names_only_files: bool = False
     reads_after_cache: bool = False  # whether the steps that were split off read files
-    # How its `__getitems__` reads: as `__getitem__` would, through that, by one transform, or otherwise.
-    batches: Literal["rows", "view", "transform", "own"] = "rows"
+    batches: Batches = "rows"
 
 
 class Prober:
@@ -126,7 +135,7 @@ class Prober:
             return True
         return False
 
-    def _kind_of_batches(self) -> Literal["rows", "view", "transform", "own"]:
+    def _kind_of_batches(self) -> Batches:
         source: Any = self.source
         if not callable(getattr(type(source), "__getitems__", None)):
             return "rows"
@@ -147,7 +156,7 @@ class Prober:
         if asked:
             return "view"
         if whole is not None and whole == digest(lambda some: [source[index] for index in some], indices):
-            return "rows"
+            return "bulk" if is_users(type(source).__getitems__) and not self._allow_random else "rows"
         return "transform" if isinstance(source, HuggingFaceRows) else "own" if ordered else "view"
 
     def _load_as_written(self) -> None:

@@ -6,7 +6,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from onecopy.datasets.sample_cache import SampleCache
-from onecopy.errors import warn
+from onecopy.errors import SampleError, warn
 from onecopy.identity.checks import Checks
 from onecopy.identity.guard import FirstWarning
+from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import forget_step_addresses
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer
@@ -28,7 +29,7 @@ from onecopy.results.cached.inputs import TRANSFORMS, SourceInputs
 from onecopy.results.cached.probing import Findings
 from onecopy.results.cached.split.placeholders import CannotSplit
 from onecopy.results.cached.split.splitting import NotCalled, Replay, Split, splitting_view
-from onecopy.results.cached.split.stand_ins import batch_view, quiet_transforms, view_of
+from onecopy.results.cached.split.stand_ins import BatchesOfOne, batch_view, quiet_transforms, view_of
 from onecopy.results.cached.summaries import AsWritten
 from onecopy.results.images import ResultImages
 from onecopy.samples import Source
@@ -90,7 +91,8 @@ def spent_store(identity: Identity) -> RecordStore:
 class SourceCache(SampleCache):
     """Loads with the transforms that the source had when it was probed, since the key stands for those.
 
-    A miss is stored only if it drew nothing, hid no failed read, could be split, and met no change.
+    A miss is stored only if it drew nothing, hid no failed read, could be split, and met no change. If the
+    source's `__getitems__` loads in a way of its own, that must give the same sample.
     """
 
     def __init__(
@@ -188,6 +190,13 @@ class SourceCache(SampleCache):
     def put_fetched(self, slot: int, fetched: _Miss) -> list[Buffer]:
         return super().put_fetched(slot, fetched.parts) if fetched.may_be_stored else fetched.parts
 
+    def holds(self, slot: int) -> bool:
+        """Store a sample, if it may be and there is room. Tell whether it is stored."""
+        if not (self.store.has(slot) or self.store.full):
+            with suppress(SampleError):
+                self.fill(slot)
+        return self.store.has(slot)
+
     def as_written(self, slot: int) -> Any:
         with self._lock():
             return self.attempt(slot, self.source.__getitem__, slot)
@@ -241,7 +250,20 @@ class SourceCache(SampleCache):
             self._warn_unstored(slot, f"draws from {watched.drew}", ", or pass allow_random=True")
         elif watched.failure and self._warning.is_due(self.store.state):
             warn(f"{self.describe(slot)} is not cached, since one of its reads failed ({watched.failure}).")
+        elif watched.repeats and not self._is_alike_in_batches(views, slot, watched.result):
+            other_remedy = ", or have __getitems__ read each sample as self[index]"
+            self._warn_unstored(slot, "differs from __getitems__", other_remedy)
+            return watched.result, False
         return watched.result, watched.repeats
+
+    def _is_alike_in_batches(self, views: tuple[Any, Any], slot: int, record: object) -> bool:
+        if self.findings.batches != "bulk":
+            return True
+        with suppress(Exception):
+            digest = fingerprint(codec.as_stored(record))  # First, since the two may share a buffer.
+            other = self.inputs.guard.run(self._record, tuple(map(BatchesOfOne, views)), slot)
+            return other.repeats and fingerprint(codec.as_stored(other.result)) == digest
+        return False
 
     def _record(self, views: tuple[Any, Any], slot: int) -> Any:
         record = views[0][slot] if self.split is None else self.split.load(views[1], slot)

@@ -89,6 +89,17 @@ def batch_view(source: Source, read: Callable[[int], Any]) -> Any:
     return view_of(source, {"__getitem__": get})
 
 
+class BatchesOfOne:
+    """Reads each sample of a source by its `__getitems__`. Raises `ValueError` unless that gives one."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def __getitem__(self, index: int) -> Any:
+        (sample,) = self._source.__getitems__([index])
+        return sample
+
+
 def shallow_copy(source: Source) -> Source:
     """Copy a source, so that what a load assigns, or opens into an empty dict, is not left on the user's."""
     return _copied(source, lambda item: {} if type(item) is dict and not item else item)
