@@ -564,6 +564,13 @@ class TestBatches:
         with pytest.warns(OnecopyWarning, match="sample 14 .* differs from __getitems__"):
             assert one_pass(DataLoader, dataset) == [index for index in range(40) if index != 14]
 
+    def test_a_source_that_changes_in_every_pass_runs_as_written(self, name):
+        dataset = cache(source := self.Bulk(), name)
+        with pytest.warns(OnecopyWarning, match="self.scale keeps changing"):
+            for source.scale in range(1, 7):
+                assert one_pass(DataLoader, dataset) == read_all(source)
+        assert stats(dataset).cached == 0
+
     def test_getitems_with_a_random_transform_is_cached_and_stays_random(self, name):
         class Flipped(Photos):
             def __getitems__(self, indices):

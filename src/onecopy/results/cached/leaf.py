@@ -94,10 +94,13 @@ class CachedSource(CachedLeaf):
             return cache.read_batch(slots, None)
         if type(after) is OnOneRow:
             return after.on_batch([cache.load(slot) for slot in slots])
+        if cache.findings.batches != "bulk" or self._needs_records():
+            return [self[slot] for slot in slots]
         # Only of a stored sample is it known that `__getitems__` gives it, and leaves it as it is.
-        if cache.findings.batches == "bulk" and not (self._needs_records() or all(map(cache.holds, slots))):
+        if (records := cache.load_stored(slots)) is None:
             return cache.read_batch(slots, None)
-        return [self[slot] for slot in slots]
+        stage, caller = self._stage(), current_caller.get()
+        return [stage.run(record, slot, caller) for record, slot in zip(records, slots)]
 
     def replace_after(self, after: Transform | None) -> None:
         self.after = (after,)

@@ -190,12 +190,19 @@ class SourceCache(SampleCache):
     def put_fetched(self, slot: int, fetched: _Miss) -> list[Buffer]:
         return super().put_fetched(slot, fetched.parts) if fetched.may_be_stored else fetched.parts
 
-    def holds(self, slot: int) -> bool:
-        """Store a sample, if it may be and there is room. Tell whether it is stored."""
-        if not (self.store.has(slot) or self.store.full):
-            with suppress(SampleError):
-                self.fill(slot)
-        return self.store.has(slot)
+    def load_stored(self, slots: list[int]) -> list[Any] | None:
+        """Return the records of some slots, or None as soon as one is not stored and cannot be."""
+        store, records = self.store, []
+        for slot in slots:
+            if store.full and not store.has(slot):
+                return None
+            try:
+                records.append(self.load(slot))
+            except SampleError:
+                return None
+            if not store.has(slot):
+                return None
+        return records
 
     def as_written(self, slot: int) -> Any:
         with self._lock():
