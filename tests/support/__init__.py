@@ -114,8 +114,9 @@ def run(*arguments, ranks=None, **options):
         else []
     )
     command = [sys.executable, *launcher, *map(str, arguments)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env=environment(), timeout=240, **options
-    )
+    variables = environment()
+    if ranks:
+        variables["PYTHONPATH"] += f":{ROOT}/tests/support/rank_site"
+    result = subprocess.run(command, capture_output=True, text=True, env=variables, timeout=240, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -52,6 +52,7 @@ def test_ranks_share_one_cache(source, name, tmp_path):
     script = tmp_path / "rank.py"
     script.write_text(
         "import pathlib, sys, onecopy, support, torch.distributed as dist\n"
+        "import torchvision  # If imported later, torch.distributed.nn holds the group for ever.\n"
         "dist.init_process_group('gloo')\n"
         "source = support.Logged(pathlib.Path(sys.argv[1])); source.rank = dist.get_rank()\n"
         "dataset = onecopy.cache(source, sys.argv[2]); sampler = onecopy.DistributedSampler(dataset)\n"
