@@ -45,6 +45,8 @@ def our_objects(**placement):
         "samplers": (
             onecopy.DistributedSampler(range(3), 2, 1, weights=[1, 2, 3]),
             onecopy.MachineSampler(range(9), 2, 1),
+            onecopy.DistributedSampler(range(9)),
+            onecopy.MachineSampler(range(9)),
         ),
         "reports": (onecopy.stats(folder), onecopy.audit(user.Lines("data/names.csv", 9000))),
         "texts": (onecopy.fuse(user.crop()).explain(), onecopy.SampleError("a problem.", remedy="A remedy.")),

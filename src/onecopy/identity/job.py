@@ -9,26 +9,18 @@ from __future__ import annotations
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import psutil
 
 from onecopy.identity.passes import is_worker
+from onecopy.system.launchers import TASK_LAUNCHERS, ancestors_with, is_child_of_rank, number
 from onecopy.system.processes import stat_fields
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK")
 _RUN_VARIABLES = ("WORLD_SIZE", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 _RENDEZVOUS_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", *_RUN_VARIABLES)
-# A launcher's name, the variable with the rank, and those that name the launch.
-_LAUNCHERS = (
-    ("MPI", "PMIX_RANK", ("PMIX_NAMESPACE",)),
-    ("MPI", "OMPI_COMM_WORLD_RANK", ("OMPI_MCA_ess_base_jobid",)),
-    ("MPI", "OMPI_COMM_WORLD_RANK", ()),
-    ("MPI", "PMI_RANK", ()),
-    ("Slurm", "SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),  # Last, since mpirun may run within a step.
-)
 _MOST_LOCAL_RANKS = 64
 
 _inherited_group: object = None  # Its connection to the store is the parent's.
@@ -109,10 +101,10 @@ def _of_group(launch: Job | None) -> Job | None:
 def _of_rendezvous() -> Job | None:
     """torchrun, Accelerate, Lightning, Ray Train, and ranks that are started by hand."""
     address, port, *run = (os.environ.get(name) for name in _RENDEZVOUS_VARIABLES)
-    rank, local, node = (_number(name) for name in _RANK_VARIABLES)
+    rank, local, node = (number(name) for name in _RANK_VARIABLES)
     if local is not None and rank is None:
         rank = local + _MOST_LOCAL_RANKS * (node or 0)
-    if not (address and port) or rank is None or _is_child_of_rank(*_RENDEZVOUS_VARIABLES, *_RANK_VARIABLES):
+    if not (address and port) or rank is None or is_child_of_rank(*_RENDEZVOUS_VARIABLES, *_RANK_VARIABLES):
         return None
     if os.environ.get("GROUP_WORLD_SIZE") == "1":  # One torchrun has started them all.
         run.append(_starter("TORCHELASTIC_RUN_ID").token)
@@ -120,10 +112,10 @@ def _of_rendezvous() -> Job | None:
 
 
 def _of_launcher() -> Job | None:
-    for launcher, variable, names in _LAUNCHERS:
+    for launcher, variable, _, _, names in TASK_LAUNCHERS:
         launch = [os.environ.get(name, "") for name in names]
-        if (rank := _number(variable)) is not None and all(launch):
-            if _is_child_of_rank(variable, *names):
+        if (rank := number(variable)) is not None and all(launch):
+            if is_child_of_rank(variable, *names):
                 return None
             if not launch:  # The launcher's own process then stands for it.
                 starter = _starter(variable)
@@ -146,34 +138,9 @@ def _starter(variable: str) -> Job:
     """Return the process that gave this one a variable, perhaps through shells."""
     pid = os.getppid()
     with suppress(psutil.Error):
-        for shell in _ancestors_with(variable):
+        for shell in ancestors_with(variable):
             pid = shell.ppid()
     return job_of_process(pid)
-
-
-def _is_child_of_rank(*variables: str) -> bool:
-    """Tell whether some variables were meant for a Python program above this one, and not for a shell."""
-    for ancestor in _ancestors_with(*variables):
-        with suppress(psutil.Error):
-            if os.path.basename(ancestor.exe()).startswith("python"):
-                return True
-    return False
-
-
-def _ancestors_with(*variables: str) -> Iterator[psutil.Process]:
-    """Yield the parent, its parent and so on, while each was started with our values of some variables."""
-    with suppress(psutil.Error):
-        ancestor = psutil.Process().parent()
-        while ancestor and (theirs := ancestor.environ()):
-            if any(theirs.get(name) != os.environ.get(name) for name in variables):
-                return
-            yield ancestor
-            ancestor = ancestor.parent()
-
-
-def _number(variable: str) -> int | None:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else None
 
 
 def _start_of(pid: int) -> str:

@@ -98,11 +98,7 @@ def test_other_numbers_of_ranks_get_exactly_the_unseen_samples(length, stages, p
     assert not unseen
 
 
-def test_ranks_come_from_the_group_or_are_refused(monkeypatch):
-    assert len(DistributedSampler(range(6))) == 6
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(OnecopyError, match="WORLD_SIZE is 2.*init_process_group"):
-        DistributedSampler(range(6))
+def test_a_rank_outside_the_ranks_is_refused():
     with pytest.raises(ValueError, match="rank is 2"):
         DistributedSampler(range(6), 2, 2)
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sized
 from numbers import Integral
 from typing import Any
 
-import torch.distributed as dist
 from torch.utils import data
 
 from onecopy.errors import ArgumentError, UnsupportedError
@@ -45,31 +43,6 @@ def check_order(order: str, shuffle: bool, weighted: bool, num_samples: int | No
         raise ArgumentError(f"num_samples is {num_samples!r}.", remedy="Give a whole number from 1 up.")
     if not length:
         raise ArgumentError(f"num_samples is {num_samples:,}, but the dataset is empty.")
-
-
-def resolve_ranks(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
-    """Fill in the number of ranks and this one's, where they are None."""
-    if num_replicas is None or rank is None:
-        if dist.is_available() and dist.is_initialized():
-            world, own = dist.get_world_size(), dist.get_rank()
-        elif num_replicas == 1 or (num_replicas is None and os.environ.get("WORLD_SIZE", "1") in ("", "1")):
-            world, own = 1, 0
-        else:
-            told = (
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}"
-                if num_replicas is None
-                else f"num_replicas is {num_replicas}"
-            )
-            raise ArgumentError(
-                f"{told}, but there is no process group, so every rank would read the same samples.",
-                remedy="Call torch.distributed.init_process_group first, or pass num_replicas and rank.",
-            )
-        num_replicas, rank = world if num_replicas is None else num_replicas, own if rank is None else rank
-    if not 0 <= rank < num_replicas:
-        raise ArgumentError(
-            f"rank is {rank}, and num_replicas {num_replicas}. Ranks count from 0 to num_replicas - 1."
-        )
-    return num_replicas, rank
 
 
 def check_state(state: object, settings: State, what: str, *, also: tuple[str, ...]) -> None:

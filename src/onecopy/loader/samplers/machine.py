@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -16,7 +15,9 @@ from onecopy.fill.cluster.rendezvous import join_rendezvous
 from onecopy.loader.samplers.checks import State
 from onecopy.loader.samplers.distributed import DistributedSampler
 from onecopy.loader.samplers.permutation import Permutation
+from onecopy.loader.samplers.ranks import has_group
 from onecopy.stored_names import public
+from onecopy.system.launchers import number
 
 
 @public
@@ -27,10 +28,12 @@ class MachineSampler(DistributedSampler):
 
     Args:
         dataset: Anything with a length.
-        num_replicas: The number of ranks. The default is the process group's, or 1 without a group.
-        rank: This process's rank. The default is the process group's.
+        num_replicas: The number of ranks. The default is the process group's, even if that is made later.
+            Until then it is the launcher's, or 1.
+        rank: This process's rank. The default is found in the same way.
         ranks_per_machine: How many consecutive ranks are one machine. Without it, the ranks of the process
-            group find out which of them share the dataset's cache, so all must construct the sampler.
+            group find out which of them share the dataset's cache, so all must construct the sampler,
+            or use it if the group is made later.
         seed: Decides the shares and, together with the epoch, the order. All ranks must pass the same.
 
     Example:
@@ -49,25 +52,24 @@ class MachineSampler(DistributedSampler):
         seed: int = 0,
     ) -> None:
         super().__init__(dataset, num_replicas, rank, seed=seed)
-        if ranks_per_machine is None:
-            if self.num_replicas > 1 and dist.is_available() and dist.is_initialized():
-                self._machines = self._discover()
-                return
-            ranks_per_machine = int(os.environ.get("LOCAL_WORLD_SIZE") or self.num_replicas)
-        if not isinstance(ranks_per_machine, int) or ranks_per_machine < 1:
+        if ranks_per_machine is not None and (
+            not isinstance(ranks_per_machine, int) or ranks_per_machine < 1
+        ):
             raise ArgumentError(
                 f"ranks_per_machine is {ranks_per_machine!r}.", remedy="Give a whole number from 1 up."
             )
-        self._machines = [rank // ranks_per_machine for rank in range(self.num_replicas)]
+        self._ranks_per_machine = ranks_per_machine
+        self._find_machines()
 
     def machine_indices(self) -> Indices:
         """Return the indices of this machine's share."""
-        start, size = self._share()
+        self._ranks.check_sure()
+        start, size = self._machine_share()
         return Permutation(self._length, int(self.seed), "shares")(np.arange(start, start + size))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last index that was given out, and each rank's machine."""
-        return {**super().state_dict(), "machines": list(self._machines)}
+        return {**super().state_dict(), "machines": list(self._layout())}
 
     def load_state_dict(self, state: State) -> None:
         """Make the next pass go on from a saved position.
@@ -78,22 +80,46 @@ class MachineSampler(DistributedSampler):
         """
         self._check_state(state, "MachineSampler", "machines")
         theirs = list(state["machines"])
-        if theirs != self._machines and 0 < state["steps"] * len(theirs) < self._length:
-            raise ArgumentError(
-                f"the state was saved in mid-epoch by {len(theirs)} ranks on {max(theirs) + 1} machines. "
-                f"These {self.num_replicas} ranks on {max(self._machines) + 1} have other shares.",
-                remedy="Resume with the same layout, or leave the state out and "
-                "start the epoch anew with set_epoch.",
-            )
+        if theirs != self._layout() and 0 < state["steps"] * len(theirs) < self._length:
+            raise self._other_shares(f"{len(theirs)} ranks on {max(theirs) + 1} machines")
         super().load_state_dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         state["machines"] = state.pop("_machines")
+        rules = {name: state.pop(f"_{name}") for name in ("ranks_per_machine", "awaits_group")}
+        state.get("asked", {}).update(rules)  # Where the ranks were given, the layout stays as it is.
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_machines" if name == "machines" else name: state[name] for name in state})
+        asked = state.get("asked", {})
+        self._ranks_per_machine = asked.get("ranks_per_machine")
+        self._awaits_group = asked.get("awaits_group", False)
+
+    def _layout(self) -> list[int]:
+        """Return the number of each rank's machine."""
+        if len(self._machines) != self.num_replicas or (self._awaits_group and has_group()):
+            self._find_machines()
+        return self._machines
+
+    def _find_machines(self) -> None:
+        ranks, given = self.num_replicas, self._ranks_per_machine
+        if given is None and ranks > 1 and has_group():
+            self._machines = self._discover()
+        else:
+            each = given or number("LOCAL_WORLD_SIZE") or ranks
+            self._machines = [rank // each for rank in range(ranks)]
+        # Without a group the layout is a guess, which a group that comes later replaces.
+        self._awaits_group = given is None and not (has_group() or self._ranks.are_given)
+
+    def _other_shares(self, saved_by: str) -> ArgumentError:
+        return ArgumentError(
+            f"the state was saved in mid-epoch by {saved_by}. These {self.num_replicas} ranks on "
+            f"{max(self._layout()) + 1} have other shares.",
+            remedy="Resume with the same layout, or leave the state out and start the epoch anew with "
+            "set_epoch.",
+        )
 
     def _discover(self) -> list[int]:
         """Ask all ranks, and return the number of each one's machine."""
@@ -119,18 +145,22 @@ class MachineSampler(DistributedSampler):
                 )
         return number_machines(ids)
 
-    def _share(self) -> tuple[int, int]:
+    def _machine_share(self) -> tuple[int, int]:
         """Return where this machine's share starts in the fixed order, and its size."""
-        own, ranks = self._machines[self.rank], self.num_replicas
+        machines = self._layout()
+        own, ranks = machines[self.rank], len(machines)
         sizes = [len(range(rank, self._length, ranks)) for rank in range(ranks)]
-        start = sum(size for size, machine in zip(sizes, self._machines) if machine < own)
-        size = sum(size for size, machine in zip(sizes, self._machines) if machine == own)
+        start = sum(size for size, machine in zip(sizes, machines) if machine < own)
+        size = sum(size for size, machine in zip(sizes, machines) if machine == own)
         return (start, size) if size else (0, min(1, self._length))  # With no share, it pads.
 
     def _epoch_order(self) -> Callable[[Indices], Indices]:
-        own = self._machines[self.rank]
-        peers = [rank for rank, machine in enumerate(self._machines) if machine == own]
-        start, size = self._share()
+        if 0 < self._base < self._length:  # The number of ranks has changed since the position was loaded.
+            raise self._other_shares(f"{self._loaded[0]} ranks")
+        machines, place = self._layout(), self.rank
+        own = machines[place]
+        peers = [rank for rank, machine in enumerate(machines) if machine == own]
+        start, size = self._machine_share()
         fixed = Permutation(self._length, int(self.seed), "shares")
         shuffle = Permutation(size, int(self.seed), int(self.epoch), own)
-        return lambda steps: fixed(start + shuffle((steps * len(peers) + peers.index(self.rank)) % size))
+        return lambda steps: fixed(start + shuffle((steps * len(peers) + peers.index(place)) % size))
