@@ -18,6 +18,7 @@ from onecopy.identity.contents import InstancesOf, contents_of
 from onecopy.identity.definitions import definitions_of, is_users
 from onecopy.identity.draws.generators import is_generator_type, is_users_module
 from onecopy.identity.hashing import PATH_MAX, Hasher, UnstableValueError
+from onecopy.identity.large_values import array_form, bytes_digest, may_copy
 from onecopy.identity.places import is_namespace
 from onecopy.memory.codec import is_image, is_plain_tensor
 from onecopy.memory.stores.blob import is_shared
@@ -102,7 +103,7 @@ def plain(value: Any, texts: list[str], code: list[object], depth: int = 0, *, s
     if kind is bytes:
         if len(value) < PATH_MAX:
             texts.append(os.fsdecode(value))
-        return value
+        return value if may_copy(len(value)) else ("bytes", bytes_digest([value]))
     if kind is np.int64:
         return "int64", int(value)
     found: set[str] = set()
@@ -130,7 +131,7 @@ class _ArgumentHasher(Hasher):
                 f"a {type(value).__name__} moves on as it is used, which a hit would not do"
             )
         if isinstance(value, np.ndarray) and value.dtype.kind in "SUT":  # Its text may name files.
-            return str(value.dtype), value.shape, value.tolist()
+            return array_form(value, text_as_objects=True)
         return super().canonical(value)
 
 

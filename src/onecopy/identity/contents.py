@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import pickle
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,10 +19,13 @@ from onecopy.attributes import attributes, holds_only_attributes, is_a, package_
 from onecopy.identity.definitions import is_code, is_users
 from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.hashing import Hasher, UnstableValueError, qualified_name
+from onecopy.identity.large_values import buffer_form, may_copy
 from onecopy.identity.library_objects import is_output, library_state, metadata_of
+from onecopy.identity.long_lists import LongList
 from onecopy.system.open_files import file_behind
 
 _ROWS_AT_ONCE = 1024
+_MOST_ROW_BYTES = 8192
 _MOST_SORTED = 100_000  # Each new worker of a memoized function sorts again.
 
 
@@ -64,15 +68,22 @@ class _ContentHasher(Hasher):
 
     def _stand_in(self, value: Any) -> object:
         if type(value) in (list, tuple, dict) and len(value) > _ROWS_AT_ONCE:
-            return self._table_digest(value)
+            return self._table_digest(type(value), value.items() if type(value) is dict else value)
+        if type(value) is LongList:
+            # `_table_digest` makes many rows at once, which large rows do not allow.
+            if value.shape[0] <= _ROWS_AT_ONCE or value.nbytes > _MOST_ROW_BYTES * value.shape[0]:
+                return self._digest(value)
+            return self._table_digest(list, value.items)
         return super()._stand_in(value)
 
-    def _table_digest(self, table: Any) -> bytes:
+    def _table_digest(self, kind: type, table: Iterable[object]) -> bytes:
         """Hash rows of plain values with no call of Python for each, which is ten times quicker."""
-        hasher = xxh3_128(type(table).__name__.encode())
-        rows = iter(table.items() if type(table) is dict else table)
+        hasher, rows = xxh3_128(kind.__name__.encode()), iter(table)
         while some := list(islice(rows, _ROWS_AT_ONCE)):
-            hasher.update((self._texts is None and _plain_bytes(some)) or self._digest(some))
+            if self._texts is None and _add_plain(some, trial := hasher.copy()):
+                hasher = trial
+            else:
+                hasher.update(self._digest(some))
         return hasher.digest()
 
     def canonical(self, value: Any) -> object:
@@ -96,7 +107,9 @@ class _ContentHasher(Hasher):
         if is_a(value, np.memmap) and value.filename:
             self.found.files.append(str(value.filename))
         if not is_users(kind) or hasattr(kind, "_fingerprint_"):
-            return super().canonical(value), metadata_of(value)
+            if type(form := super().canonical(value)) is LongList:  # as a real list would count here
+                form = form.tag, form.shape, form
+            return form, metadata_of(value)
         if kind.__base__ is dict:  # Pickling one would ask its `__getattr__`, which often raises `KeyError`.
             rest: object = dict(dict.items(value))
         else:
@@ -115,7 +128,8 @@ class _ContentHasher(Hasher):
             self.found.files.append(path)
             return qualified_name(kind), path, str(getattr(value, "name", ""))  # An HDF5 dataset has both.
         if package_of(kind) == "multiprocessing" and hasattr(value, "get_obj"):  # a `Value` or an `Array`
-            return bytes(value.get_obj())
+            held = value.get_obj()
+            return bytes(held) if may_copy(ctypes.sizeof(held)) else buffer_form(held)
         if package_of(kind) != "_thread" and kind.__module__ != "multiprocessing.synchronize":  # Not a lock.
             self.found.opaque = qualified_name(kind)
         return qualified_name(kind)
@@ -126,12 +140,13 @@ class _PlainPickler(pickle.Pickler):
         raise ValueError("not plain")
 
 
-def _plain_bytes(rows: list[object]) -> bytes | None:
-    file = io.BytesIO()
-    pickler = _PlainPickler(file, protocol=3)  # A later one would take sets, whose order varies.
+def _add_plain(rows: list[object], hasher: xxh3_128) -> bool:
+    """Add rows to a hash, and tell whether they were all plain."""
+    # A later protocol would take sets, whose order varies.
+    pickler = _PlainPickler(types.SimpleNamespace(write=hasher.update), protocol=3)
     pickler.fast = True
     try:
         pickler.dump(rows)
     except (ValueError, OverflowError):
-        return None
-    return file.getvalue()
+        return False
+    return True

@@ -15,7 +15,7 @@ import pickle
 import stat
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -25,7 +25,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from onecopy.errors import UnsupportedError
-from onecopy.memory.codec import array_chunks, is_image, is_plain_tensor, tensor_bytes
+from onecopy.identity import large_values
+from onecopy.identity.large_values import Deferred
+from onecopy.identity.long_lists import LongList, Pickler
+from onecopy.memory.codec import CHUNK_BYTES, is_image, is_plain_tensor
 from onecopy.stored_names import stored_name
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
@@ -62,17 +65,6 @@ def file_stamp(path: str | os.PathLike[str]) -> tuple[int, int] | None:
     return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
-class _Pickler(pickle.Pickler):
-    """It has no memo. A subclass, since Python 3.13.0 forbids assigning `persistent_id` on a plain one."""
-
-    persistent_id: Any = None
-
-    def __init__(self, write: Callable[[bytes], None], stand_in: Callable[[Any], object]) -> None:
-        self.persistent_id = stand_in
-        super().__init__(types.SimpleNamespace(write=write), protocol=4)
-        self.fast = True
-
-
 class Hasher:
     """Computes fingerprints. It adds to `texts` each text that it meets which could be a path."""
 
@@ -80,6 +72,7 @@ class Hasher:
         self.is_strict = strict
         self._texts = texts
         self._open: list[int] = []
+        self._buffers: dict[tuple[int, int], tuple[object, object]] = {}  # Each keeps its address in use.
 
     def digest(self, value: object) -> bytes:
         try:
@@ -91,9 +84,10 @@ class Hasher:
 
     def _digest(self, value: object) -> bytes:
         hasher = xxh3_128()
-        pickler = _Pickler(hasher.update, self._stand_in)
         try:
-            pickler.dump(value)
+            if type(value) is LongList:
+                return value.digest(self._stand_in)
+            Pickler(hasher.update, self._stand_in).dump(value)
         except ValueError as error:  # How a pickler without a memo reports a cycle.
             if "cyclic" in str(error):
                 raise RecursionError from error
@@ -125,28 +119,28 @@ class Hasher:
         if hasattr(type(value), "_plain_"):  # A shared array or tensor counts as its plain equal.
             value = value._plain_()
         kind = type(value)
+        if kind is Deferred:
+            return value.form()
         if hasattr(kind, "_fingerprint_"):
             return value._fingerprint_()
         if isinstance(value, set | frozenset):
             return "set", sorted(map(self._digest, value))
         if isinstance(value, bytearray | memoryview | pickle.PickleBuffer):
-            return "buffer", xxh3_128(bytes(value)).digest()
+            return large_values.buffer_form(value)
         if kind in (np.ndarray, np.memmap):
             return _array_form(value)
         if is_plain_tensor(value):
-            content = xxh3_128(tensor_bytes(value)).digest()  # type: ignore[arg-type]
-            return qualified_name(kind), str(value.dtype), tuple(value.shape), content, vars(value)
+            return _tensor_form(value)
         if (torch := sys.modules.get("torch")) and kind in (torch.TypedStorage, torch.UntypedStorage):
             # A tensor that pickles in its own way hands over its storage, whose pickle has its address.
-            return str(getattr(value, "dtype", "")), torch.empty(0, dtype=torch.uint8).set_(
-                value.untyped().cpu()
-            )
+            data = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value.untyped())
+            return str(getattr(value, "dtype", "")), Deferred(lambda: _tensor_form(data))
         if is_image(value):
             return "image", value.mode, value.size, value.getpalette(), xxh3_128(value.tobytes()).digest()
         if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
-            frame = pandas.DataFrame(value)
-            columns = [(name, _column_form(column)) for name, column in frame.items()]
-            return "frame", _column_form(frame.index), columns
+            return large_values.frame_form(value)
+        if (arrow := sys.modules.get("pyarrow")) and isinstance(value, arrow.Buffer) and value.is_cpu:
+            return self._arrow_form(value)
         if kind is _CACHED_FUNCTION:
             return value.__wrapped__
         if isinstance(value, types.FunctionType):
@@ -161,6 +155,8 @@ class Hasher:
             return "class", qualified_name(value)
         if torch and isinstance(value, torch.nn.Module):
             return qualified_name(kind), _module_state(value)
+        if slices := large_values.slices_of(value):
+            return "slices", [self._digest(self._reduced_form(each)) for each in slices]
         return self._reduced_form(value)
 
     def unpicklable(self, value: object, cause: Exception) -> object:
@@ -190,6 +186,15 @@ class Hasher:
         except RecursionError:
             return qualified_name(type(value))
 
+    def _arrow_form(self, buffer: Any) -> object:
+        """Hash an Arrow buffer where it lies, and only once for all the chunks that are slices of it."""
+        if buffer.size <= CHUNK_BYTES or (large_values.may_copy(buffer.size) and not buffer.is_mutable):
+            return self._reduced_form(buffer)
+        if (place := (buffer.address, buffer.size)) not in self._buffers:
+            self._buffers[place] = buffer, large_values.buffer_form(buffer)
+        content = Deferred(lambda: self._buffers[place][1])  # Its pickle has a bytearray here.
+        return qualified_name(type(buffer)), qualified_name(sys.modules["pyarrow"].py_buffer), [(content,)]
+
     def _reduced_form(self, value: object) -> object:
         name = qualified_name(type(value))
         if self.is_strict and type(value) is object:
@@ -209,8 +214,6 @@ class Hasher:
 
 
 def _array_form(array: NDArray[Any]) -> object:
-    if array.dtype.hasobject:
-        return "objects", array.shape, array.tolist()
     if isinstance(array, np.memmap) and array.filename and array.mode != "c":
         # It may be far larger than RAM, so its file stands for it.
         whole = array
@@ -218,18 +221,12 @@ def _array_form(array: NDArray[Any]) -> object:
             whole = whole.base
         place = array.offset + array.ctypes.data - whole.ctypes.data, array.shape, array.strides
         return "mapped", str(array.dtype), place, os.fspath(array.filename), file_stamp(array.filename)
-    hasher = xxh3_128()
-    for chunk in array_chunks(array):
-        hasher.update(chunk)  # type: ignore[arg-type]
-    return "array", array.dtype.descr if array.dtype.names else str(array.dtype), array.shape, hasher.digest()
+    return large_values.array_form(array)
 
 
-def _column_form(column: Any) -> object:
-    """Return a pandas column's values. Text counts the same whether Python or Arrow holds it."""
-    if column.dtype.name == "category":
-        return column.array.codes, _column_form(column.dtype.categories), column.dtype.ordered
-    # With a gap, integers would become floats, which lose digits.
-    return column.to_numpy(object if column.dtype.kind in "iu" and column.hasnans else None)
+def _tensor_form(tensor: Any) -> object:
+    content = large_values.tensor_content(tensor)
+    return qualified_name(type(tensor)), str(tensor.dtype), tuple(tensor.shape), content, vars(tensor)
 
 
 def _module_state(module: Any) -> dict[str, object]:

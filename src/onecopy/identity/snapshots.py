@@ -34,6 +34,7 @@ _MOST_SETTINGS = {list: 4, tuple: 4, set: 4, dict: 32}  # A longer container is 
 _BYTES_COMPARED = 16 << 10
 _MOST_TABLES = 8
 _SPOT_ROWS = 4
+_LABELS_AT_ONCE = 1 << 16
 _VALUES = operator.attrgetter("values")
 
 Row = Callable[[Any], object]  # It raises for an argument that selects no row.
@@ -183,8 +184,8 @@ class Snapshot:
         self._readers.append(lambda: held and list(map(id, layout())))
         row, labels = partial(_frame_row, held[: -frame.ndim]), frame.index
         self._add_table(row)
-        if not labels.equals(sys.modules["pandas"].RangeIndex(len(labels))):  # Then `loc` picks other rows.
-            self._add_table(lambda label: row(labels.get_loc(label)))
+        if not _are_positions(labels):  # Then `loc` picks other rows.
+            self._add_table(lambda label: row(_position_of(label, labels)))
         self.is_complete = False
 
     def _add_table(self, row: Row) -> None:
@@ -251,6 +252,25 @@ def _array_row(values: Any, index: int) -> object:
     if values.dtype.kind in "OSUT":
         return row.tolist() if isinstance(row, np.ndarray | np.generic) else row
     return xxh3_64_intdigest(row.tobytes() if row.nbytes <= _BYTES_COMPARED else row.flat[:1024].tobytes())
+
+
+def _are_positions(labels: Any) -> bool:
+    """Tell an index that counts from 0. It is read in pieces, since a comparison converts all its labels."""
+    pandas, starts = sys.modules["pandas"], range(0, len(labels), _LABELS_AT_ONCE)
+    positions = pandas.RangeIndex(len(labels))
+    if isinstance(labels, pandas.MultiIndex | pandas.RangeIndex):
+        return labels.nlevels == 1 and bool(labels.equals(positions))
+    return all(
+        labels[at : at + _LABELS_AT_ONCE].equals(positions[at : at + _LABELS_AT_ONCE]) for at in starts
+    )
+
+
+def _position_of(label: object, labels: Any) -> Any:
+    # To look for a number among text, pandas would make a hash table of all that text.
+    first = labels.levels[0] if labels.nlevels > 1 else labels
+    if isinstance(label, int | np.integer) and isinstance(first.dtype, sys.modules["pandas"].StringDtype):
+        raise KeyError(label)
+    return labels.get_loc(label)
 
 
 def _frame_row(blocks: Sequence[Any], index: int) -> object:

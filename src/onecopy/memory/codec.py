@@ -9,6 +9,7 @@ the stored format. Torch and Pillow are imported only to rebuild a tensor or an 
 from __future__ import annotations
 
 import io
+import math
 import pickle
 import struct
 import sys
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from PIL import Image
 
 _ALIGNMENT = 32
-_CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 1 << 20
 _START = struct.Struct("<Q24x")
 _FIRST_OFFSET = _START.size
 # Pickled out of band, so that it stands for whatever buffer the reader supplies: the whole payload.
@@ -122,10 +123,25 @@ def array_bytes(array: NDArray[Any]) -> Bytes:
 
 def array_chunks(array: NDArray[Any]) -> Iterator[Bytes]:
     """Yield `array_bytes` in pieces, so that a strided array is never copied whole."""
-    rows = np.atleast_1d(np.asarray(array))
-    step = max(1, _CHUNK_BYTES * len(rows) // max(rows.nbytes, 1))
-    for start in range(0, len(rows), step):
-        yield array_bytes(rows[start : start + step])
+    return map(array_bytes, _pieces(np.asarray(array), array.itemsize))
+
+
+def tensor_chunks(tensor: torch.Tensor) -> Iterator[Bytes]:
+    """Yield `tensor_bytes` in pieces, from any device."""
+    plain = tensor.detach().as_subclass(sys.modules["torch"].Tensor)
+    return (tensor_bytes(piece.cpu()) for piece in _pieces(plain, plain.element_size()))
+
+
+def _pieces(values: Any, itemsize: int) -> Iterator[Any]:
+    """Cut an array or tensor into views that follow each other in C order."""
+    nbytes = itemsize * math.prod(values.shape)
+    if nbytes <= CHUNK_BYTES or not values.ndim:
+        yield values
+    elif step := CHUNK_BYTES * len(values) // nbytes:
+        yield from (values[start : start + step] for start in range(0, len(values), step))
+    else:
+        for row in range(len(values)):
+            yield from _pieces(values[row, ...], itemsize)
 
 
 def tensor_bytes(tensor: torch.Tensor) -> Bytes:

@@ -15,6 +15,7 @@ from xxhash import xxh3_128_digest
 
 from onecopy.identity.files import Look
 from onecopy.identity.hashing import fingerprint
+from onecopy.identity.large_values import without_limits
 from onecopy.memory.segments.header import FORMAT_VERSION, Identity
 from onecopy.memory.segments.segment import BUILD_BYTE
 from onecopy.memory.stores.keyed import KeyedStore
@@ -29,7 +30,8 @@ _CLAIMS = xxh3_128_digest(b"claims")  # the key of an entry whose stamp is the n
 
 
 def identity_of(function: Callable[..., object], options: MemoizeOptions) -> Identity | None:
-    old = options.identity(function, Dependencies)
+    with without_limits():
+        old = options.identity(function, Dependencies)
     if (store := KeyedStore.find(old, options.placement)) is None:
         return None
     with closing(store):
@@ -70,8 +72,9 @@ class TakenOverCalls(CallCache):
         key, _, _, in_arguments = address = self._locate(context, instance, args, kwargs, look)
         if self.store.has(key):
             return address
-        old_context = self._old.contexts.current(instance)
-        old_key, stamp, old_stamp, _ = self._old._locate(old_context, instance, args, kwargs, look)
+        with without_limits():
+            old_context = self._old.contexts.current(instance)
+            old_key, stamp, old_stamp, _ = self._old._locate(old_context, instance, args, kwargs, look)
         if (stored := self.store.stamp(old_key)) is None:
             return address
         code = fingerprint([getattr(each, "kind", each) for each in in_arguments]) if in_arguments else ""

@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import partial
 
 from onecopy.identity.hashing import fingerprint
+from onecopy.identity.large_values import without_limits
 from onecopy.identity.probes import digest_of
 from onecopy.memory.segments.segment import BUILD_BYTE, Segment
 from onecopy.migrations.format_2.evidence import Evidence
@@ -34,6 +35,7 @@ def is_same(
         return old_evidence(segment.fd) == (ours or "")
 
 
+@without_limits()
 def _digest(loader: Callable[[str], object], paths: tuple[str, ...]) -> str:
     before = Evidence({"loader": loader})
     for path in paths * 2:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onecopy.identity.hashing import UnstableValueError
+from onecopy.identity.large_values import without_limits
 from onecopy.memory.segments.folder import open_folder
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
@@ -18,7 +19,8 @@ def identity_of(
     target: Callable[..., Any], version: object, arguments: list[Argument], key: CallKey, placement: Placement
 ) -> Identity | None:
     try:
-        old = call_identities(target, version, arguments)
+        with without_limits():
+            old = call_identities(target, version, arguments)
     except UnstableValueError:  # So nothing was kept for it.
         return None
     files = [file for each in old for file in older_files(placement.directory, each.key)]

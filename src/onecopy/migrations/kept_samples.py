@@ -1,13 +1,15 @@
-"""Finding what `cache` kept in format 1 or 2. Its key and probes are today's, but not its evidence."""
+"""Finding what `cache` kept in format 1 or 2. Its evidence is not today's, nor are very large values."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import TypeVar
 
 from onecopy.identity.hashing import fingerprint
+from onecopy.identity.large_values import without_limits
 from onecopy.identity.probes import digest_of, probe_indices
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
@@ -18,7 +20,7 @@ from onecopy.results.cached.opening import Opener, Trial
 from onecopy.results.cached.own_state import OwnState
 from onecopy.results.cached.probing import Prober
 from onecopy.results.cached.split.stand_ins import quiet_transforms, shallow_copy, transforms_of, view_of
-from onecopy.results.cached.tables import tables
+from onecopy.results.cached.tables import table_digests, tables
 from onecopy.samples import Source
 from onecopy.system.forking import Lost, NeedsParent, map_in_child
 
@@ -28,7 +30,11 @@ T = TypeVar("T")
 def find(opener: Opener, identity: Identity, trial: Trial) -> tuple[Segment, Trial] | None:
     """Return the file that an earlier release would have opened, and a trial with the split that it holds."""
     placement, old = opener.options.placement, _OldEvidence(opener, trial)
-    files = older_files(placement.directory, identity.key)
+    if not (files := older_files(placement.directory, identity.key)):
+        identity = replace(identity, key=_old_key(opener, identity, trial))
+        files = older_files(placement.directory, identity.key)
+    if not files:
+        return None
     for probes, layout in _layouts(opener, identity, trial, {held.format_version for _, held, _ in files}):
         wanted = replace(identity, probes=probes, evidence="")
         alike = [file for file in files if wanted.matches(replace(file[1], evidence=""))]
@@ -46,6 +52,19 @@ def find(opener: Opener, identity: Identity, trial: Trial) -> tuple[Segment, Tri
     return None
 
 
+def _old_key(opener: Opener, identity: Identity, trial: Trial) -> str:
+    def content(digests: dict[str, str]) -> list[object]:
+        return [identity.name, identity.version, opener.length, fingerprint(digests), *opener._recipe(trial)]
+
+    ours = content(opener.table_digests)
+    with without_limits():
+        theirs = content(table_digests(opener.source))
+    if theirs[2:] == ours[2:]:
+        return identity.key
+    number = next(each for each in count() if fingerprint([*ours, each]) == identity.key)
+    return fingerprint([*theirs, number])
+
+
 def _layouts(
     opener: Opener, identity: Identity, trial: Trial, formats: set[int]
 ) -> Iterator[tuple[tuple[str | None, ...], Trial]]:
@@ -59,8 +78,16 @@ def _layouts(
             _in_child(partial(_whole_digests, opener)),
             replace(trial, findings=replace(findings, split=None)),
         )
+    if not findings.randomness:
+        yield _in_child(partial(_old_digests, opener)), trial
 
 
+@without_limits()
+def _old_digests(opener: Opener) -> tuple[str | None, ...]:
+    return tuple(opener.try_out().findings.digests)
+
+
+@without_limits()
 def _whole_digests(opener: Opener) -> tuple[str | None, ...]:
     source = shallow_copy(opener.rows)
     view = view_of(source, quiet_transforms(source))
@@ -72,6 +99,7 @@ class _OldEvidence:
         self._opener, self._findings = opener, trial.findings
         self._digests: list[str] = []
 
+    @without_limits()
     def matches(self, digest: str, layout: Trial) -> bool:
         """It left out what the probes changed. That is seldom anything, so they run again only if need be."""
         for attempt in range(2):

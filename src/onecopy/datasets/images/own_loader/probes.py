@@ -20,6 +20,7 @@ from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import DrawWatch
 from onecopy.identity.evidence import Evidence, warn_of_no_sharing
 from onecopy.identity.hashing import fingerprint, qualified_name
+from onecopy.identity.large_values import without_limits
 from onecopy.identity.probes import digest_of, probe_indices
 from onecopy.identity.scope import Scope
 from onecopy.memory.segments.header import FORMAT_VERSION, Identity
@@ -95,13 +96,16 @@ class LoaderProbes:
         if not noted:  # If no file is there at all, a checkpoint is being loaded away from its data.
             return all(local_info(path) == MISSING for path in self._own) or None
         paths = self._own if noted.keys() <= set(self._own) else tuple(noted)
-        ours = self._trial(paths)
+        ours, is_older = self._trial(paths), store.identity.format_version < FORMAT_VERSION
+        if is_older and not set(noted.values()) <= set(ours.digests):  # Its samples may be very large.
+            with without_limits():
+                ours = self._try_anew(paths)
         digests = dict(zip(paths, ours.digests))
         # One failed read must not make a second cache.
         compared = [digests[path] == digest for path, digest in noted.items() if digests[path]]
         if not (compared and all(compared)):
             return False
-        if store.identity.format_version < FORMAT_VERSION:
+        if is_older:
             from onecopy.migrations import kept_loaders
 
             digest = None if self.evidence.opaque else self.evidence.digest
@@ -110,13 +114,7 @@ class LoaderProbes:
 
     def _trial(self, paths: tuple[str, ...]) -> _Trial:
         if paths not in self._trials:
-            # In a child, so that what the loader opens never reaches a worker.
-            (answer,) = map_in_child(partial(_try, self.loader), [paths])
-            if isinstance(answer, Lost):
-                answer = _Trial([None] * len(paths))
-            elif not (isinstance(answer, _Trial) and any(answer.digests)):
-                answer = _try(self.loader, paths)  # It may need this process's GPU or connections.
-            self._trials[paths] = answer
+            self._trials[paths] = self._try_anew(paths)
         if self._trials[paths].is_random:
             raise RandomSourceError(
                 "loader= draws random numbers, or gives different results for one file, so a cache would "
@@ -124,6 +122,15 @@ class LoaderProbes:
                 remedy="Move the random steps to transform=.",
             )
         return self._trials[paths]
+
+    def _try_anew(self, paths: tuple[str, ...]) -> _Trial:
+        # In a child, so that what the loader opens never reaches a worker.
+        (answer,) = map_in_child(partial(_try, self.loader), [paths])
+        if isinstance(answer, Lost):
+            return _Trial([None] * len(paths))
+        if isinstance(answer, _Trial) and any(answer.digests):
+            return answer
+        return _try(self.loader, paths)  # It may need this process's GPU or connections.
 
 
 def knows_loader(note: str) -> bool:
