@@ -2,6 +2,9 @@
 
 `DrawWatch` only looks, and suits every miss on any thread. `GeneratorWatch` also puts the global generators
 back, which suits our own work in the user's thread. What neither sees is left to the checks of hits.
+
+Both see the generators of accelerators, but never put those back. Nothing seeds them for a batch, so each
+batch would get the same numbers.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from onecopy.attributes import is_a
+from onecopy.identity.draws.devices import device_states, moved_on_devices
 from onecopy.identity.draws.generators import (
     Generator,
     PrivateGenerators,
@@ -86,16 +90,18 @@ class DrawWatch:
         rewind, others_ns, private = _last_rewind, _other_threads_ns(), self._private.current()
         had_threads = threading.active_count() > 1
         marks = [(each, mark(each)) for each in (*shared, *private.values())]
+        devices = device_states()
         result = function(*arguments, **named)
         moved = [each for each, before in marks if mark(each) != before]
+        on_devices = moved_on_devices(devices)
         # The call may have made a generator, or replaced one, and then drawn from it.
         made = [each for key, each in self._private.current().items() if key not in private]
         has_threads = had_threads or threading.active_count() > 1
         is_alone = not has_threads or _other_threads_ns() - others_ns < _IDLE_THREADS_NS
-        if made or (moved and is_alone):
+        if made or ((moved or on_devices) and is_alone):
             self._may_draw, self._is_thinned = True, False
-            return Watched(result, repeats=False, drew=_name((made or moved)[0]))
-        is_unsure = moved or (not is_alone and (_rewinding or rewind != _last_rewind))
+            return Watched(result, repeats=False, drew=[*map(_name, made or moved), *on_devices][0])
+        is_unsure = moved or on_devices or (not is_alone and (_rewinding or rewind != _last_rewind))
         is_suspect = self._may_draw or any(id(each) in private for each in moved)
         return Watched(result, repeats=not (is_unsure and is_suspect))
 
@@ -175,6 +181,7 @@ class GeneratorWatch:
 
     def __enter__(self) -> GeneratorWatch:
         self._saved = {name: get_state(generator) for name, generator in global_generators().items()}
+        self._devices = device_states()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -184,7 +191,7 @@ class GeneratorWatch:
             return
         try:
             _rewinding.add(threading.get_ident())
-            for name in self.moved:
+            for name in self._saved.keys() & self.moved:
                 set_state(global_generators()[name], self._saved[name])
         finally:
             _last_rewind = next(_rewind_numbers)
@@ -195,4 +202,5 @@ class GeneratorWatch:
         for name in generators.keys() - self._saved.keys():  # torch was imported inside the context.
             late = generators[name]
             self._saved[name] = get_state(type(late)().manual_seed(late.initial_seed()))
-        return [name for name, each in generators.items() if mark(each) != _comparable(self._saved[name])]
+        moved = [name for name, each in generators.items() if mark(each) != _comparable(self._saved[name])]
+        return moved + moved_on_devices(self._devices)
