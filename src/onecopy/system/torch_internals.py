@@ -34,6 +34,7 @@ def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: object
 
 # A context in which a tensor's subclass does not see what is done with it.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+extension_file = torch._C.__file__
 
 
 def process_group_store(group: torch.distributed.ProcessGroup) -> "torch._C._distributed_c10d.Store":

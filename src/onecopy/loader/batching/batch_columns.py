@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torchvision import tv_tensors
 
 from onecopy.loader.batching.buffers import BatchMemory
-from onecopy.loader.batching.device import OnDevice
+from onecopy.loader.batching.containers import OnDevice
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
 from onecopy.transforms.imaging.forms import STORAGE_DTYPES, Floats, ImageType

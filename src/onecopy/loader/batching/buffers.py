@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
+from onecopy.system.accelerators import working_on
 from onecopy.system.recycling import Bytes, Recycler
 from onecopy.workers.worker import result_array
 
@@ -28,7 +29,7 @@ class BatchMemory:
         """Return one piece of memory as an array to write, and as the tensor to hand out."""
         if self.pin_for is not None:
             # Torch recycles pinned blocks itself, and only after the copies from them have run.
-            with torch.cuda.device(self.pin_for):
+            with working_on(self.pin_for):
                 tensor = torch.empty(
                     shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, pin_memory=True, device="cpu"
                 )

@@ -7,36 +7,23 @@ For CUDA:
 2. Each call that names no device is made with ours as the current one. Otherwise a rank that has not called
    `set_device` would get a context on GPU 0.
 3. CUDA is not touched before a pass starts, and then only after its workers have been forked.
+4. All that may run beside the loop does so within `working_on`, and thus breaks no capture of a graph.
 """
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 
 from onecopy.errors import ArgumentError
-from onecopy.system.torch_internals import pin_memory, tree_map
+from onecopy.loader.batching.containers import map_tensors
+from onecopy.system.accelerators import pinning_device, working_on
+from onecopy.system.torch_internals import pin_memory
 
 Device = torch.device | str | int | None
-
-
-class OnDevice:
-    """Stands in a batch for `function(*parts)`, which is computed once the parts are on the device.
-
-    The parts are tensors on the host, or lists and tuples with some in them.
-    """
-
-    def __init__(self, function: Callable[..., torch.Tensor], *parts: object) -> None:
-        self.function = function
-        self.parts = parts
-
-    def on_host(self) -> torch.Tensor:
-        return self.function(*self.parts)
 
 
 class Destination:
@@ -55,13 +42,13 @@ class Destination:
         self._gpu: torch.device | None = None
 
     def pin_for(self) -> torch.device | None:
-        """Return the GPU to pin memory for. Call it on the training thread, which knows the current one."""
+        """Return the device to pin for. Call it on the training thread, which knows the current one."""
         if self.device.type == "cuda":
             if self.device.index is None:
                 self.device = torch.device("cuda", torch.cuda.current_device())
             self._gpu = self.device
-        elif self._pinned and self.is_host and torch.cuda.is_available():
-            self._gpu = torch.device("cuda", torch.cuda.current_device())
+        elif self._pinned and self.is_host:
+            self._gpu = pinning_device()
         return self._gpu
 
     def send(self, batch: object) -> Callable[[], Any]:
@@ -69,13 +56,12 @@ class Destination:
         if self.is_host:
             batch = self._arranged(batch)
             if self._gpu is not None:
-                with torch.cuda.device(self._gpu):
+                with working_on(self._gpu):
                     batch = pin_memory(map_tensors(batch, _pinnable))
             return lambda: batch
         if self._gpu is None:
             return lambda: self._finished(batch, lambda value: value.to(self.device))
-        side_stream = _side_stream(self._gpu)
-        with torch.cuda.device(self._gpu), torch.cuda.stream(side_stream):
+        with working_on(self._gpu), torch.cuda.stream(side_stream := _side_stream(self._gpu)):
             batch = map_tensors(batch, self._start_copy)
             arrived = side_stream.record_event()
 
@@ -116,7 +102,8 @@ class Destination:
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """All loaders share one, because torch keeps the freed memory of each stream for that stream alone."""
-    return torch.cuda.Stream(device)
+    # torch hands out 32 streams of each priority in turn, so a plain one may also become a graph's or NCCL's.
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _is_dense(value: object) -> bool:
@@ -129,37 +116,6 @@ def _pinnable(value: Any) -> Any:
         return value
     by_stride = sorted(range(value.ndim), key=value.stride, reverse=True)
     return value if value.permute(by_stride).is_contiguous() else value.clone()
-
-
-def _moves_itself(value: object) -> bool:
-    """Tensors do, and so do a PackedSequence and many custom batches."""
-    return callable(getattr(type(value), "to", None)) and not isinstance(value, MutableMapping)
-
-
-def map_tensors(batch: object, function: Callable[[Any], Any], *, compute: bool = False) -> Any:
-    """Apply a function to all that has a `to`, in nested tuples, lists, mappings and dataclasses.
-
-    With `compute`, each `OnDevice` is then replaced by its value.
-    """
-    within = partial(map_tensors, function=function, compute=compute)
-
-    def visit(leaf: object) -> Any:
-        if _moves_itself(leaf):
-            moved = function(leaf)
-            return leaf if moved is None else moved  # Some custom batches move in place.
-        if isinstance(leaf, OnDevice):
-            parts = within(leaf.parts)
-            return leaf.function(*parts) if compute else OnDevice(leaf.function, *parts)
-        if isinstance(leaf, MutableMapping):
-            leaf = copy.copy(leaf)
-            leaf.update({key: within(value) for key, value in leaf.items()})
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            leaf = copy.copy(leaf)
-            for field in dataclasses.fields(leaf):
-                object.__setattr__(leaf, field.name, within(getattr(leaf, field.name)))
-        return leaf
-
-    return tree_map(visit, batch, is_leaf=_moves_itself)
 
 
 def _checked(device: Device) -> torch.device:
