@@ -96,23 +96,31 @@ def notice_data_loaders() -> None:
     dataset_kinds.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
 
 
-def _tell(root: object) -> None:
-    """Call `_begin_pass_` on our datasets within another. One that lies hidden notices at its next read."""
+def datasets_within(root: object) -> Iterator[Any]:
+    """Yield a dataset and those that it holds, each before its attributes are looked at."""
     pending, seen = [root], {}
     while pending:
         if id(dataset := pending.pop()) in seen:
             continue
         seen[id(dataset)] = dataset
-        if begin := getattr(type(dataset), "_begin_pass_", None):
-            begin(dataset)
+        yield dataset
         for value in list(instance_dict(dataset).values()):
             items = (
                 value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
             )
             if _is_dataset(type(next(iter(items), None))):
                 pending += [item for item in items if _is_dataset(type(item))]
+
+
+def _tell(root: object) -> None:
+    """Call `_begin_pass_` on our datasets within another. One that lies hidden notices at its next read."""
+    datasets = []
+    for dataset in datasets_within(root):
+        datasets.append(dataset)
+        if begin := getattr(type(dataset), "_begin_pass_", None):
+            begin(dataset)
     for listener in listeners:
-        listener(list(seen.values()))
+        listener(datasets)
 
 
 def _is_dataset(kind: type) -> bool:

@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 import sysconfig
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -32,6 +33,7 @@ _OPAQUE_PACKAGES = frozenset({"logging", "threading", "multiprocessing", "concur
 _CONTAINERS: tuple[type, ...] = (list, tuple, dict, set, frozenset, deque)
 _LEAVES = (types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType, np.ndarray)
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_spare = threading.local()  # Making a `RandomState` costs many times as much as seeding one.
 
 
 def global_generators() -> dict[str, Generator]:
@@ -62,6 +64,7 @@ class PrivateGenerators:
         self._found: list[Generator] = []
         # A step that is seeded anew replaces its generator, so these are read again at each use.
         self._attributes = {id(holder): _attributes(holder) for holder in holders}
+        self.owners: list[object] = []  # what refers to each generator that was found
         self.definitions: dict[int, object] = {}  # the modules, functions and classes that were met
         for holder, value in _reachable(holders):
             is_definition = issubclass(type(value), types.ModuleType | types.FunctionType | type)
@@ -70,6 +73,7 @@ class PrivateGenerators:
             if is_generator_type(type(value)) and id(value) not in shared:
                 self._found.append(value)  # type: ignore[arg-type]
                 self._attributes[id(holder)] = _attributes(holder)
+                self.owners.append(holder)
         self._streams: dict[int, int] = {}
 
     def __bool__(self) -> bool:
@@ -147,7 +151,10 @@ def _seed(generator: Generator, seed: int) -> None:
     elif not isinstance(generator, np.random.RandomState):
         generator.manual_seed(seed)
     elif isinstance(bits := bit_generator_of(generator), np.random.MT19937):
-        generator.seed([seed >> 32, seed & 0xFFFFFFFF])
+        # Its own `seed` would erase the note of how the user had seeded it.
+        twister = _spare.twister = getattr(_spare, "twister", None) or np.random.RandomState()
+        twister.seed([seed >> 32, seed & 0xFFFFFFFF])
+        generator.set_state(twister.get_state(legacy=False))
     else:
         generator.set_state(np.random.RandomState(type(bits)(seed)).get_state(legacy=False))
 

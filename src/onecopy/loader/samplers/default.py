@@ -32,6 +32,7 @@ class Shuffled(data.RandomSampler):
 
     epoch = 0
     seed: int | None = None  # the loader's, once it has one
+    first_epoch = 0  # of that seed
     _times_read = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -40,7 +41,7 @@ class Shuffled(data.RandomSampler):
     def resumable(self) -> DistributedSampler:
         """Return a sampler of the same order that can start anywhere."""
         sampler = DistributedSampler(self.data_source, 1, 0, shuffle=True, seed=self.seed or 0)
-        sampler.set_epoch(self.epoch)
+        sampler.set_epoch(self.epoch - self.first_epoch)
         return sampler
 
     def __iter__(self) -> Iterator[int]:
