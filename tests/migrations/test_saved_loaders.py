@@ -2,10 +2,12 @@
 
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from support import user_code as user
 from support.cached_datasets import CACHES, IMAGES
+from support.drawing import Draws
 from support.stored import KEEP, described, files_read, load, save
 from torch.utils import data
 
@@ -126,6 +128,27 @@ def resume(name):
 def test_a_saved_state_resumes_within_its_epoch(name, second_release, today):
     expected = second_release(save_state, name)
     assert today(resume, name) == expected
+
+
+def with_fixed_noise():
+    dataset = Draws(np.random.RandomState(42), "numpy")
+    return onecopy.Loader(dataset, 2, shuffle=True, num_workers=1, worker_init_fn=np.random.seed)
+
+
+def save_state_with_fixed_noise():
+    next(batches := iter(loader := with_fixed_noise()))
+    save(loader.state_dict())
+    return [described(list(batches)), described(list(loader))]
+
+
+def resume_with_fixed_noise():
+    (loader := with_fixed_noise()).load_state_dict(load())
+    return two_epochs(loader)[0]
+
+
+def test_the_seed_of_an_older_state_still_decides_generators_that_the_user_has_seeded(second_release, today):
+    expected = second_release(save_state_with_fixed_noise)
+    assert today(resume_with_fixed_noise) == expected
 
 
 def save_stock_loader():

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -20,11 +19,12 @@ from onecopy.datasets.tree import cached_branches, leaves
 from onecopy.errors import ArgumentError, warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.loader.order import ComputedOrder, Order, ReplayedOrder
+from onecopy.loader.randomness.origins import SHUFFLE, Origin, Origins
+from onecopy.loader.randomness.seeds import Seeds, Sightings
 from onecopy.loader.samplers.checks import State, check_state
 from onecopy.loader.samplers.default import InOrder, Shuffled
 from onecopy.loader.samplers.distributed import DistributedSampler
 from onecopy.loader.set_epoch_watch import SetEpochWatch, as_epoch
-from onecopy.transforms.random_source import pass_key
 
 _THE_LOADER = 0  # In place of a sampler's id.
 _SPLIT_PROBES = 8  # Saved states depend on this number.
@@ -34,7 +34,7 @@ class Epochs:
     """Every method takes the loader, so that no cycle keeps a dropped loader's cache open."""
 
     def __init__(self, loader: DataLoader[object], seed: int | None) -> None:
-        self._seed = seed
+        self._seeds = Seeds(seed)
         self._last: int | None = None  # the epoch of the latest pass
         self._order: Order | None = None  # of that pass, unless it has been read to its end
         self._saved: State | None = None  # a loaded state that lies inside an epoch
@@ -46,9 +46,14 @@ class Epochs:
         self._watch.calls.clear()
         self._tell(loader, int(epoch), except_for={})
         self._watch.note(_THE_LOADER, int(epoch))
+        self._seeds.is_named = True
 
-    def begin(self, loader: DataLoader[object]) -> tuple[Order, bytes]:
-        """Start the next pass, and return its order and the key of its randomness."""
+    def look(self, loader: DataLoader[object]) -> Sightings:
+        """Look at the generators when `DataLoader` would: as the iterator is made, before its first batch."""
+        return self._seeds.look(loader, resumes=self._next(loader)[1] is not None)
+
+    def begin(self, loader: DataLoader[object], seen: Sightings) -> tuple[Order, Origins]:
+        """Start the next pass, and return its order and the origins of its randomness."""
         (epoch, saved), named = self._next(loader), self._named(loader)
         if self._saved and epoch < self._saved["epoch"]:
             warn(
@@ -59,7 +64,8 @@ class Epochs:
         # Before the first pass, a sampler may have been given an epoch before we could notice.
         if self._last is not None or self._watch.calls:
             self._tell(loader, epoch, except_for=named)
-        sampler = self._resumable(loader)
+        origins = self._seeds.begin(loader, seen, epoch, _rank(loader), resumes=saved is not None)
+        sampler = self._resumable(loader, origins.of(SHUFFLE))
         shuffles_across_ranks = sampler is not None and sampler.shuffle and sampler.num_replicas > 1
         if shuffles_across_ranks and self._order is not None and not named:
             warn(
@@ -75,7 +81,9 @@ class Epochs:
         finally:
             self._last, self._shown = epoch, _shown_epochs(loader)
             self._watch.calls.clear()
-        return self._order, pass_key(self._drawn_seed(loader), epoch, _rank(loader))
+        if saved:  # The sampler's generator has been restored, and may be the loader's too.
+            self._seeds.note_generator(loader)
+        return self._order, origins
 
     def end(self, order: Order) -> None:
         if self._order is order:
@@ -83,7 +91,8 @@ class Epochs:
 
     def state_dict(self, loader: DataLoader[object]) -> dict[str, Any]:
         epoch, saved = self._next(loader)
-        state = {**_settings(loader), "seed": self._drawn_seed(loader), "split": _split(loader.dataset)}
+        state = {**_settings(loader), "seed": self._seeds.drawn(loader), "split": _split(loader.dataset)}
+        state["randomness"] = self._seeds.state()
         if saved:
             return {**saved, **state}
         if self._order is not None and not self._named(loader):
@@ -101,21 +110,26 @@ class Epochs:
                 "the state was saved over a Subset with other indices, so samples may repeat, or cross from "
                 "validation into training. Give random_split a generator with a fixed seed."
             )
-        self._seed, self._order = state["seed"], None
+        self._order = None
         self.set_epoch(loader, state["epoch"])
+        self._seeds.load(state["seed"], state.get("randomness"))
         self._saved = dict(state) if "sampler" in state or "replay" in state else None
-        if "sampler" in state and (sampler := self._resumable(loader)) is not None:
+        if "sampler" in state and (sampler := self._resumable(loader, (state["seed"], 0))) is not None:
             sampler.load_state_dict(state["sampler"])
 
     def for_pickle(self, loader: DataLoader[object]) -> dict[str, Any]:
         """Return what a copy of the loader needs to make the same next pass."""
         epoch, saved = self._next(loader)
         is_new = self._last is None and not self._watch.calls
-        return {"seed": self._seed, "epoch": None if is_new else epoch, "saved": saved}
+        seeds = {"seed": self._seeds.seed, "randomness": self._seeds.state()}
+        return {**seeds, "epoch": None if is_new else epoch, "saved": saved}
 
-    def restore(self, seed: int | None, epoch: int | None, saved: State | None) -> None:
+    def restore(
+        self, seed: int | None, epoch: int | None, saved: State | None, randomness: State | None = None
+    ) -> None:
         """Take what `for_pickle` returned. The samplers may not be whole yet, so they are told later."""
-        self._seed, self._saved = seed, saved
+        self._seeds.load(seed, randomness)
+        self._saved = saved
         if epoch is not None:
             self._watch.note(_THE_LOADER, epoch)
 
@@ -143,24 +157,17 @@ class Epochs:
             if id(sampler) not in except_for:
                 sampler.set_epoch(epoch)
 
-    def _resumable(self, loader: DataLoader[object]) -> DistributedSampler | None:
+    def _resumable(self, loader: DataLoader[object], shuffle: Origin) -> DistributedSampler | None:
         """Return a sampler of ours that gives the order of the next pass, if there is one."""
         for sampler in _samplers(loader):
             if isinstance(sampler, Shuffled):
-                sampler.seed = self._drawn_seed(loader)
+                sampler.seed, sampler.first_epoch = shuffle
         given: Any = loader.sampler
         if not _can_start_anywhere(loader):
             return None
         if isinstance(given, Shuffled | InOrder):
             return given.resumable()
         return given if isinstance(given, DistributedSampler) else _like_torchs(given)
-
-    def _drawn_seed(self, loader: DataLoader[object]) -> int:
-        if self._seed is None:
-            self._seed = int(
-                torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
-            )
-        return self._seed
 
 
 def _can_start_anywhere(loader: DataLoader[object]) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, starmap
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -21,14 +23,28 @@ from onecopy.loader.batching.fusing import Pipelines
 from onecopy.loader.batching.in_workers import BatchMaker
 from onecopy.loader.batching.on_threads import CHUNK, Job, ThreadedBatches
 from onecopy.loader.batching.routes import Routes, obstacle_to_threads
+from onecopy.loader.batching.swaps import PassTransforms
 from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.prefetch import Prefetch, batches_for_threads, batches_for_workers
+from onecopy.loader.randomness.held import HeldGenerators
+from onecopy.loader.randomness.origins import Origins
+from onecopy.loader.randomness.seeds import follow_held
 from onecopy.system.cpus import cpus_for_process
 from onecopy.system.recycling import Recycler
 from onecopy.system.threads import ThreadPool, ahead
 from onecopy.workers.pool import WorkerPool
 
 HandOver = Callable[[], Any]  # Gives a batch to the training thread.
+Pool = WorkerPool[BatchTask | None, Any]
+
+
+@dataclass
+class PassSetup:
+    """What a pass began with, and starts from again after a batch has failed."""
+
+    origins: Origins
+    transforms: PassTransforms | None = None
+    routes: Routes | None = None  # if it runs on threads
 
 
 class Jobs:
@@ -40,7 +56,9 @@ class Jobs:
         self._cpus = cpus_for_process()
         self._pipelines = Pipelines()
         self._prefetch = Prefetch(self._recycler)
-        self._workers: WorkerPool[BatchTask, Any] | None = None
+        self._workers: Pool | None = None
+        self._workers_seed = 0
+        self._tried: tuple[object, int, dict[str, int]] = None, 0, {}  # see `_try_initializer`
 
     def explain(self, loader: DataLoader[Any]) -> str:
         passes.look_at(loader.dataset)
@@ -48,37 +66,81 @@ class Jobs:
         return explanation(routes, obstacle_to_threads(loader, routes), loader.num_workers, self.destination)
 
     def batches(
-        self, loader: DataLoader[Any], tasks: Iterator[BatchTask], key: bytes, stack: ExitStack
+        self, loader: DataLoader[Any], tasks: Iterator[BatchTask], setup: PassSetup, stack: ExitStack
     ) -> Iterator[Any]:
         """Start what the tasks need, which `stack` ends, and yield their batches in order."""
-        with passes.starting(loader.dataset):
-            return self._start(loader, tasks, key, stack)
+        as_begun = nullcontext() if setup.transforms is None else setup.transforms.in_place()
+        with as_begun, passes.starting(loader.dataset):
+            return self._start(loader, tasks, setup, stack)
 
     def _start(
-        self, loader: DataLoader[Any], tasks: Iterator[BatchTask], key: bytes, stack: ExitStack
+        self, loader: DataLoader[Any], tasks: Iterator[BatchTask], setup: PassSetup, stack: ExitStack
     ) -> Iterator[Any]:
         self._pipelines.begin_pass()
-        routes = Routes(loader.dataset, self._pipelines)
+        transforms = setup.transforms = setup.transforms or PassTransforms(loader.dataset)
+        routes = setup.routes or Routes(loader.dataset, self._pipelines)
         stack.enter_context(routes.viewing())
-        on_threads = not obstacle_to_threads(loader, routes)
+        on_threads = routes is setup.routes or not obstacle_to_threads(loader, routes)
         if on_threads and routes.checked and (first := next(tasks, None)) is not None:
             tasks = chain([first], tasks)
             on_threads = routes.confirm(first.indices)  # Otherwise all samples are misses again.
         self._prefetch.begin(
             batches_for_threads(loader, CHUNK) if on_threads else batches_for_workers(loader)
         )
-        tasks = self._prefetch.noting(tasks)
+        tasks, origins = self._prefetch.noting(tasks), setup.origins
         if on_threads:
-            self._workers = None
-            count = min(loader.num_workers, self._cpus)  # They never wait for storage, so more gain nothing.
-            threads = ThreadedBatches(routes, count, self._memory(), loader.timeout)
-            sent = self._sent(stack.enter_context(closing(threads)).jobs(tasks))
+            threads = stack.enter_context(closing(self._threads(loader, routes, transforms, setup)))
+            sent = self._sent(threads.jobs(_keyed(tasks, origins)))
         elif loader.num_workers:
-            sent = self._from_workers(self._pool(loader, key, stack), tasks, stack)
+            follow_held(loader, origins)
+            pool = self._pool(loader, origins, stack)
+            if _has_initializer(loader, origins):
+                origins.follow_initializer(_initialized(pool), is_persistent=loader.persistent_workers)
+            sent = self._from_workers(pool, _keyed(tasks, origins), stack)
         else:
-            maker = stack.enter_context(closing(self._maker(loader)))
-            sent = self._sent(partial(maker.inline, task) for task in tasks)
+            follow_held(loader, origins)
+            maker = stack.enter_context(closing(self._maker(loader, origins)))
+            inline = transforms.in_place()(maker.inline)
+            sent = self._sent(partial(inline, task) for task in _keyed(tasks, origins))
         return map(lambda hand_over: self._prefetch.measured(hand_over()), sent)  # noqa: C417 (it keeps none)
+
+    def _threads(
+        self, loader: DataLoader[Any], routes: Routes, transforms: PassTransforms, setup: PassSetup
+    ) -> ThreadedBatches:
+        self._workers, origins = None, setup.origins
+        relabellers = [route.target_transform for route in routes.all if route.target_transform is not None]
+        if setup.routes is None:
+            setup.routes = routes
+            routes.pipelines = Pipelines.of_copies(
+                each for route in routes.all for _, each in route.transforms
+            )
+            if relabellers:
+                follow_held(loader, origins)
+            if _has_initializer(loader, origins):
+                states = self._try_initializer(loader, origins)
+                origins.follow_initializer(states, is_persistent=loader.persistent_workers)
+        held = HeldGenerators(*relabellers, verdicts=origins.verdicts)
+        count = min(loader.num_workers, self._cpus)  # They never wait for storage, so more gain nothing.
+        return ThreadedBatches(routes, transforms, held, count, self._memory(), loader.timeout)
+
+    def _try_initializer(self, loader: DataLoader[Any], origins: Origins) -> dict[str, int]:
+        """Have one worker show what `worker_init_fn` seeds, since fused steps follow those generators too.
+
+        One that seeds nothing, or whose workers would persist, is not tried again.
+        """
+        seed = origins.seed_of_workers(is_persistent=loader.persistent_workers)
+        function, tried_seed, states = self._tried
+        if function is not loader.worker_init_fn or (
+            states and not (loader.persistent_workers and seed == tried_seed)
+        ):
+            context, states = loader.multiprocessing_context or "fork", {}
+            with (
+                suppress(Exception),
+                self._new_pool(loader, origins, 1, context) as pool,
+            ):  # Threads need none.
+                states = _initialized(pool)
+            self._tried = loader.worker_init_fn, seed, states
+        return states
 
     def _memory(self, *, in_workers: bool = False) -> BatchMemory:
         layout = self.destination.memory_format == torch.channels_last, not self.destination.is_host
@@ -86,14 +148,16 @@ class Jobs:
             return BatchMemory(*layout)
         return BatchMemory(*layout, self._recycler, self.destination.pin_for())
 
-    def _maker(self, loader: DataLoader[Any], *, in_workers: bool = False) -> BatchMaker:
+    def _maker(self, loader: DataLoader[Any], origins: Origins, *, in_workers: bool = False) -> BatchMaker:
         return BatchMaker(
             loader.dataset,
             loader.collate_fn,
             loader.batch_sampler is not None,
             self._pipelines,
             self._memory(in_workers=in_workers),
+            origins.verdicts,
             in_workers,
+            loader.worker_init_fn,
         )
 
     def _send(self, job: Job) -> HandOver:
@@ -117,28 +181,34 @@ class Jobs:
         depth = self._prefetch.depth
         return ahead(map(send, ahead(jobs, lambda: max(0, depth() - 1))), lambda: min(1, depth()))
 
-    def _pool(self, loader: DataLoader[Any], key: bytes, stack: ExitStack) -> WorkerPool[BatchTask, Any]:
-        if self._workers is not None and self._workers.is_usable:
-            pool = self._workers
-        else:
-            pool = WorkerPool(
-                self._maker(loader, in_workers=True),
-                loader.num_workers,
-                seed=int.from_bytes(key[:7], "little"),
-                dataset=loader.dataset,
-                worker_init_fn=loader.worker_init_fn,
-                multiprocessing_context=loader.multiprocessing_context,
-                timeout=loader.timeout,
-            )
+    def _new_pool(
+        self, loader: DataLoader[Any], origins: Origins, count: int, context: BaseContext | str | None
+    ) -> Pool:
+        maker = self._maker(loader, origins, in_workers=True)
+        return WorkerPool(
+            maker,
+            count,
+            seed=origins.seed_of_workers(is_persistent=loader.persistent_workers),
+            dataset=loader.dataset,
+            worker_init_fn=maker.initialize,
+            multiprocessing_context=context,
+            timeout=loader.timeout,
+        )
+
+    def _pool(self, loader: DataLoader[Any], origins: Origins, stack: ExitStack) -> Pool:
+        pool = self._workers
+        if (
+            pool is None or not pool.is_usable or self._workers_seed != origins.seed
+        ):  # A state has been loaded.
+            pool = self._new_pool(loader, origins, loader.num_workers, loader.multiprocessing_context)
+            self._workers_seed = origins.seed
         if not loader.persistent_workers:
             return stack.enter_context(pool)
         self._workers = pool
         stack.callback(lambda: None if pool.is_usable else pool.close())
         return pool
 
-    def _from_workers(
-        self, pool: WorkerPool[BatchTask, Any], tasks: Iterator[BatchTask], stack: ExitStack
-    ) -> Iterator[HandOver]:
+    def _from_workers(self, pool: Pool, tasks: Iterator[BatchTask], stack: ExitStack) -> Iterator[HandOver]:
         running: set[Future[Any]] = set()
         stack.callback(lambda: [future.cancel() for future in list(running)])
 
@@ -161,3 +231,19 @@ class Jobs:
             return lambda: pool.result(sent)()
 
         return self._one_more_ahead(send, futures)
+
+
+def _keyed(tasks: Iterator[BatchTask], origins: Origins) -> Iterator[BatchTask]:
+    keys = origins.keys()
+    return (BatchTask(task.indices, task.position, *keys) for task in tasks)
+
+
+def _has_initializer(loader: DataLoader[Any], origins: Origins) -> bool:
+    return bool(loader.num_workers) and loader.worker_init_fn is not None and not origins.is_given
+
+
+def _initialized(pool: Pool) -> dict[str, int]:
+    """The first worker speaks for all, so that a batch's draws do not depend on which one makes it."""
+    with suppress(Exception):  # Each batch will report it.
+        return pool.result(pool.submit(None, 0))  # type: ignore[no-any-return]
+    return {}

@@ -15,10 +15,11 @@ from onecopy.datasets.tree import check_depth
 from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError
 from onecopy.loader.batching.device import Destination, Device
 from onecopy.loader.epochs import Epochs
-from onecopy.loader.jobs import Jobs
+from onecopy.loader.jobs import Jobs, PassSetup
 from onecopy.loader.order import Order
 from onecopy.loader.passes import Backlog, Failure, Pass
 from onecopy.loader.pickling import loader_state, restore_loader
+from onecopy.loader.randomness.seeds import DefaultWorkers, Sightings
 from onecopy.loader.samplers.checks import State
 from onecopy.loader.samplers.default import InOrder, Shuffled
 from onecopy.stored_names import public
@@ -47,14 +48,16 @@ class Loader(DataLoader[Any]):
         drop_last: Leave out a last batch that is not full.
         device: Where batches arrive. The default is the CPU.
         memory_format: `torch.contiguous_format` or `torch.channels_last`, for batches of images.
-        seed: Decides the shuffle and every random step. By default it is drawn at the first pass.
+        seed: Decides the shuffle and every random step. By default it is drawn at the first pass, and
+            passes repeat wherever seeding would make those of `DataLoader` repeat.
         batch_sampler: The indices of each batch, in place of `batch_size`, `shuffle`, `sampler` and
             `drop_last`.
         pin_memory: Yield pinned batches, if there is a GPU. `device` needs no pinning.
         timeout: The most seconds to wait for a batch, or 0 for no limit.
-        worker_init_fn: Called in each worker process with its number. A pass on threads does not call it.
+        worker_init_fn: Called in each worker process with its number. A pass on threads calls it in one
+            short-lived process, to see what it seeds.
         multiprocessing_context: How worker processes start: "fork", "spawn", "forkserver" or a context.
-        generator: Where the seed is drawn from. The default is torch's global generator.
+        generator: Where each pass draws a number. The default is torch's global generator.
         prefetch_factor: Batches under way for each worker process, or the least for all threads together.
             The default is 2. There are fewer where memory is short.
         persistent_workers: Keep worker processes from one pass to the next.
@@ -106,7 +109,8 @@ class Loader(DataLoader[Any]):
                 "sampler is a class.", remedy=f"Pass an instance: {sampler.__name__}(dataset)."
             )
         if num_workers is None:  # A daemon, such as a worker of a `Pool`, may start no processes.
-            num_workers = 0 if current_process().daemon else min(cpus_for_rank(), _MOST_DEFAULT_WORKERS)
+            most = 0 if current_process().daemon else _MOST_DEFAULT_WORKERS
+            num_workers = DefaultWorkers(min(cpus_for_rank(), most))
         own_order = sampler is None and batch_sampler is None
         try:
             if own_order:
@@ -144,7 +148,7 @@ class Loader(DataLoader[Any]):
                 del vars(self)[note]
 
     def __iter__(self) -> Pass:  # type: ignore[override]
-        return Pass(self, self._batches())
+        return Pass(self, self._batches(self._epochs.look(self)))
 
     # Subclasses that keep one endless iterator call this to start it again.
     _get_iterator = __iter__  # type: ignore[assignment]
@@ -204,21 +208,21 @@ class Loader(DataLoader[Any]):
         """Say which steps are fused, where each runs, and why."""
         return Explanation(self._jobs.explain(self))
 
-    def _batches(self) -> Generator[object, None, None]:
-        order, key = self._epochs.begin(self)
-        backlog = Backlog(order.tasks(key))
-        while failure := (yield from self._until_failure(order, backlog, key)):
+    def _batches(self, seen: Sightings) -> Generator[object, None, None]:
+        order, origins = self._epochs.begin(self, seen)
+        backlog, setup = Backlog(order.tasks()), PassSetup(origins)
+        while failure := (yield from self._until_failure(order, backlog, setup)):
             yield failure
             order.advance(backlog.done())  # The caller has asked for more: DataLoader, too, goes on.
         self._epochs.end(order)
 
     def _until_failure(
-        self, order: Order, backlog: Backlog, key: bytes
+        self, order: Order, backlog: Backlog, setup: PassSetup
     ) -> Generator[object, None, Failure | None]:
         """Yield batches. If one fails, end the pass's threads and workers before the caller hears of it."""
         try:
             with ExitStack() as stack:
-                for batch in self._jobs.batches(self, iter(backlog), key, stack):
+                for batch in self._jobs.batches(self, iter(backlog), setup, stack):
                     order.advance(backlog.done())
                     yield batch
                     del batch

@@ -25,10 +25,10 @@ class Order(ABC):
         self.position = position
         self._batches = batches
 
-    def tasks(self, key: bytes) -> Iterator[BatchTask]:
+    def tasks(self) -> Iterator[BatchTask]:
         position = self.position
         for indices in self._batches:
-            yield BatchTask(indices, position, key)
+            yield BatchTask(indices, position)
             position += len(indices)
 
     def advance(self, task: BatchTask) -> None:
@@ -82,7 +82,7 @@ class ReplayedOrder(Order):
             source = map(list, batches)
             super().__init__(source, 0)
             for indices in islice(source, saved["batches"]):
-                self.advance(BatchTask(indices, 0, b""))
+                self.advance(BatchTask(indices, 0))
             self._batches = chain(list(islice(source, 1)), source)
         if self._count != saved["batches"] or (rank == saved["rank"] and self._digest != saved["digest"]):
             raise ArgumentError(

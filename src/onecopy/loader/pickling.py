@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
+from onecopy.loader.randomness.seeds import DefaultWorkers
+
 _PLAIN_ARGUMENTS = (
     *("dataset", "num_workers", "collate_fn", "device", "seed", "pin_memory", "timeout", "worker_init_fn"),
     *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
@@ -20,6 +22,8 @@ _LIGHTNINGS = "__pl_", "__dataset"  # how the notes begin that it makes on a loa
 def loader_state(loader: DataLoader[object], position: dict[str, Any]) -> dict[str, Any]:
     attributes = vars(loader)
     arguments = {name: attributes[name] for name in _PLAIN_ARGUMENTS}
+    if isinstance(loader.num_workers, DefaultWorkers):
+        arguments["num_workers"] = None
     is_batch_sampler_given = loader.batch_size is None and loader.batch_sampler is not None
     for name in ["batch_sampler"] if is_batch_sampler_given else ["batch_size", "sampler", "drop_last"]:
         arguments[name] = attributes[name]

@@ -2,7 +2,8 @@
 
 A step asks a source for the generator that its library would use: `source.torch`, `.python` or `.numpy`.
 `GLOBAL_GENERATORS` hands out the real ones, so a fused step draws exactly what the original would. A
-`RandomSource` answers for all three with numbers that depend on a key and a sample's position alone.
+`RandomSource` answers for all three with numbers that depend on a key and a sample's position alone. Where
+the user has fixed only some of the three, its key is theirs joined, and each has a sequence of its own.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from contextlib import contextmanager
 from functools import cache, lru_cache
 from itertools import accumulate
 from statistics import NormalDist
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from onecopy.transforms.elementwise import Numbers, truncated
 _STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _MASK = 2**64 - 1
 _SAMPLE_STEP = (_STEP << 20) & _MASK  # Each sample has a million draws of its own.
+_KEY_BYTES, _JOINED_BYTES = 16, 48
 
 Attempt = Callable[["Generator"], tuple[Numbers, ...]]  # Its first result says whether it succeeded.
 
@@ -192,12 +194,27 @@ def _uniform(counters: NDArray[np.uint64]) -> NDArray[np.float64]:
 
 
 class _CounterGenerator(Generator):
-    __slots__ = ()
+    """It stands for torch's generator, and for Python's and NumPy's unless those have keys of their own."""
 
-    def _itself(self) -> Generator:
+    __slots__ = ("_others",)
+    _others: Sequence[Any]
+
+    @property
+    def torch(self) -> Generator:
         return self
 
-    torch = python = numpy = property(_itself)
+    @property
+    def python(self) -> Generator:
+        return self._others[0] if self._others else self
+
+    @property
+    def numpy(self) -> Generator:
+        return self._others[1] if self._others else self
+
+
+def _libraries_keys(key: bytes) -> tuple[bytes, bytes, bytes]:
+    """Take a joined key apart. Two libraries whose keys are equal must still draw different numbers."""
+    return key[:_KEY_BYTES], key[_KEY_BYTES:-_KEY_BYTES] + b"python", key[-_KEY_BYTES:] + b"numpy"
 
 
 class RandomSource(_CounterGenerator):
@@ -206,6 +223,10 @@ class RandomSource(_CounterGenerator):
     __slots__ = ("_counter",)
 
     def __init__(self, key: bytes, position: int) -> None:
+        self._others = ()
+        if len(key) == _JOINED_BYTES:
+            key, *others = _libraries_keys(key)
+            self._others = [RandomSource(each, position) for each in others]
         self._counter = (xxh64_intdigest(key) + int(position) * _SAMPLE_STEP) & _MASK
 
     def random(self) -> float:
@@ -216,10 +237,12 @@ class RandomSource(_CounterGenerator):
 
     def seed_globals(self) -> None:
         """Make the steps that run as written as repeatable as the fused ones."""
-        seed = xxh64_intdigest(b"", self._counter)
-        random.seed(seed)
-        np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
-        torch.default_generator.manual_seed(seed >> 1)
+        own, python, numpy = (
+            xxh64_intdigest(b"", each._counter) for each in (self, *(self._others or (self, self)))
+        )
+        random.seed(python)
+        np.random.seed([numpy >> 32, numpy & 0xFFFFFFFF])
+        torch.default_generator.manual_seed(own >> 1)
 
     @contextmanager
     def lending_globals(self) -> Iterator[None]:
@@ -234,13 +257,17 @@ class BatchRandomSource(_CounterGenerator):
 
     __slots__ = ("_counters",)
 
-    def __init__(self, counters: NDArray[np.uint64]) -> None:
-        self._counters = counters
+    def __init__(self, counters: NDArray[np.uint64], others: Sequence[BatchRandomSource] = ()) -> None:
+        self._counters, self._others = counters, others
 
     @classmethod
     def at(cls, key: bytes, positions: ArrayLike) -> BatchRandomSource:
+        others = []
+        if len(key) == _JOINED_BYTES:
+            key, *keys = _libraries_keys(key)
+            others = [cls.at(each, positions) for each in keys]
         offsets = np.asarray(positions).astype(np.uint64) * np.uint64(_SAMPLE_STEP)
-        return cls(offsets + np.uint64(xxh64_intdigest(key)))
+        return cls(offsets + np.uint64(xxh64_intdigest(key)), others)
 
     def random(self) -> Numbers:
         self._counters += np.uint64(_STEP)

@@ -134,9 +134,9 @@ def test_explain_names_the_library_of_a_compose_that_runs_as_written():
     )
 
 
-def test_the_loops_own_private_generators_go_on():
+def test_under_a_given_seed_the_loops_own_private_generators_go_on():
     noisy = Noisy()
-    list(Loader(Photos(noisy, 4), 2, num_workers=0))
+    list(Loader(Photos(noisy, 4), 2, num_workers=0, seed=0))
     assert torch.equal(noisy(None), Noisy()(None))
 
 

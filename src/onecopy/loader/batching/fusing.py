@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -35,6 +36,15 @@ class Pipelines:
 
     def begin_pass(self) -> None:
         self._used, self._unused = {}, self._used
+
+    @classmethod
+    def of_copies(cls, transforms: Iterable[Transform]) -> Pipelines:
+        """Compile transforms as they are now, so that no later edit reaches them. They must be kept alive."""
+        pipelines = cls()
+        for key, transform in {id(each): each for each in transforms}.items():
+            with suppress(Exception):  # Someone has attached a thing to it that cannot be copied.
+                pipelines._used[key] = Pipeline(copy.deepcopy(transform))
+        return pipelines
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipelines, ()

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 from torch.utils.data import default_collate
 
 from onecopy.fill.read_ahead import ReadAhead
 from onecopy.identity import passes
-from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.loader.batching.batch import BatchWriter
 from onecopy.loader.batching.buffers import BatchMemory
@@ -21,6 +20,7 @@ from onecopy.loader.batching.fusing import FusedAttributes, Pipelines
 from onecopy.loader.batching.readers import BatchReads, Miss, SampleReader, read_ahead
 from onecopy.loader.batching.routes import Routes
 from onecopy.loader.batching.task import BatchTask
+from onecopy.loader.randomness.held import HeldGenerators, Verdicts
 from onecopy.transforms.lazy_image import finished
 from onecopy.transforms.random_source import RandomSource
 from onecopy.workers.worker import check_cancelled
@@ -35,27 +35,38 @@ class BatchMaker:
     is_batched: bool
     pipelines: Pipelines
     memory: BatchMemory
+    verdicts: Verdicts | None
     in_worker: bool = False
+    worker_init_fn: Callable[[int], None] | None = None
+    _initialized: dict[str, int] = field(default_factory=dict)
     _latest: tuple[bytes, int] = (b"", 0)  # the key and position of the last task
 
-    def __call__(self, task: BatchTask) -> Any:
-        """Make a batch. All that it draws follows from the task, whichever process makes it."""
+    def initialize(self, worker_id: int) -> None:
+        """Call `worker_init_fn`, and note which generators it sets."""
+        if self.worker_init_fn is not None:
+            self._held, self._initialized = self._held.after(partial(self.worker_init_fn, worker_id))
+
+    def __call__(self, task: BatchTask | None) -> Any:
+        """Make a batch. All that it draws follows from the task, whichever process makes it.
+
+        With no task, return the states of the generators that `worker_init_fn` has set.
+        """
+        if task is None:
+            return self._initialized
         key, position = self._latest
         if task.key != key or task.position <= position:  # Another pass has begun.
             if self.in_worker:
                 passes.reach_worker(self.dataset)
             self._routes = Routes(self.dataset, self.pipelines)
         self._latest = task.key, task.position
-        random = RandomSource(task.key, task.position)
-        random.seed_globals()
-        if self._generators:
-            self._generators.seed(random.below(2**53))
+        RandomSource(task.key, task.position).seed_globals()
+        self._held.seed(task.held_keys, task.position)
         with self._fused.in_place():
             return self._batch(task) if self.is_batched else self.collate_fn(self.dataset[task.indices[0]])
 
     def inline(self, task: BatchTask) -> Any:
         """Make a batch in the training process, whose own sequences of random numbers go on."""
-        with GeneratorWatch(), self._generators.restored():
+        with GeneratorWatch(), self._held.all.restored():
             return self(task)
 
     def close(self) -> None:
@@ -92,5 +103,5 @@ class BatchMaker:
         return FusedAttributes(users if self.is_batched else [self.dataset], self.pipelines)
 
     @cached_property
-    def _generators(self) -> PrivateGenerators:
-        return PrivateGenerators(self.dataset, self.collate_fn)
+    def _held(self) -> HeldGenerators:
+        return HeldGenerators(self.dataset, self.collate_fn, verdicts=self.verdicts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,9 +14,11 @@ from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.fusing import FusingCaller
 from onecopy.loader.batching.readers import BatchReads, Detour, SampleReader, ThreadReader, read_ahead
 from onecopy.loader.batching.routes import Routes
+from onecopy.loader.batching.swaps import PassTransforms
 from onecopy.loader.batching.tables.drawing import Tables
 from onecopy.loader.batching.tables.rendering import RenderTable, TableBatch
 from onecopy.loader.batching.task import BatchTask
+from onecopy.loader.randomness.held import HeldGenerators
 from onecopy.system.threads import ThreadPool
 from onecopy.transforms.imaging.decode import DecodeError
 from onecopy.transforms.random_source import RandomSource
@@ -37,8 +39,18 @@ Job = Callable[[], Any]  # Waits for a batch that is under way and returns it. T
 class ThreadedBatches:
     """The batches of one pass. With no threads, each is made when it is asked for."""
 
-    def __init__(self, routes: Routes, threads: int, memory: BatchMemory, timeout: float) -> None:
+    def __init__(
+        self,
+        routes: Routes,
+        transforms: PassTransforms,
+        held: HeldGenerators,
+        threads: int,
+        memory: BatchMemory,
+        timeout: float,
+    ) -> None:
         self._routes = routes
+        self._transforms = transforms
+        self._held = held
         self._memory = memory
         self._timeout = timeout or None
         self._threads = threads
@@ -92,7 +104,7 @@ class ThreadedBatches:
                 return self._one_by_one(task)()
             if not table.has_target_transforms:
                 return batch.finish()
-            with RandomSource(task.key, task.position).lending_globals():
+            with self._seeded(task):
                 return batch.finish()
 
         return finish
@@ -133,13 +145,25 @@ class ThreadedBatches:
         """Run what needs the user's code."""
         if left or self._has_target_transforms:
             reader, whole = SampleReader(reads), set(left)
-            with reads.random(0).lending_globals(), FusingCaller(self._routes.pipelines).in_place():
+            as_begun = self._transforms.in_place() if left else nullcontext()
+            with self._seeded(reads.task), as_begun, FusingCaller(self._routes.pipelines).in_place():
                 for position, address in enumerate(reads.addresses):
                     if position in whole:
                         reader.give(position, batch.put)
                     elif address and (transform := address[0].target_transform) is not None:
                         batch.put_label(position, transform(*address[2]))
         return batch.finish()
+
+    @contextmanager
+    def _seeded(self, task: BatchTask) -> Iterator[None]:
+        """Give the user's code the numbers that it would draw in a worker."""
+        with RandomSource(task.key, task.position).lending_globals():
+            if not self._held.all:
+                yield
+                return
+            with self._held.all.restored():
+                self._held.seed(task.held_keys, task.position)
+                yield
 
     def _spread(self, calls: Sequence[Callable[[], T]], on_threads: bool = True) -> Callable[[], list[T]]:
         """Start calls on the threads, and return the function that waits for their results."""

@@ -8,4 +8,5 @@ class BatchTask(NamedTuple):
 
     indices: list[Any]
     position: int  # of its first sample among this rank's in the epoch
-    key: bytes  # of the pass's randomness
+    key: bytes = b""  # of the pass's randomness
+    held_keys: tuple[bytes, ...] = ()  # for the generators that the dataset holds

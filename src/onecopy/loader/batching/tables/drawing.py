@@ -35,8 +35,8 @@ class _Drawer:
 
     @cached_property
     def _pipeline(self) -> Pipeline:
-        transforms = [transform for _, transform in self._route.transforms]
-        return self._pipelines.of(transforms[0]) if len(transforms) == 1 else Pipeline(Compose(transforms))
+        parts = [self._pipelines.of(transform) for _, transform in self._route.transforms]
+        return parts[0] if len(parts) == 1 else Pipeline(Compose([part.transform for part in parts]))
 
     def draw(self, found: FoundImages, key: bytes, positions: Indices) -> TablePart | None:
         """Complete the rows found. Returns None unless the steps merge, and give tensors of one size."""
