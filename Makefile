@@ -109,6 +109,7 @@ bench: .venv/.installed-dev
 	@test -d "$(DATA)" || { echo "Name a folder of photos: make bench DATA=FOLDER"; exit 2; }
 	-$(BIN)/onecopy compare "$(DATA)"
 	-$(BIN)/python benchmarks/store.py
+	-$(BIN)/python benchmarks/shrinking.py
 	-$(BIN)/python benchmarks/checked.py "$(DATA)"
 	-$(BIN)/python benchmarks/launchers.py
 	-$(if $(wildcard .venv-peers/.installed),$(PEERS),$(BIN))/python benchmarks/loader.py "$(DATA)" --plot docs/loader.png

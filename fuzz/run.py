@@ -26,6 +26,7 @@ with atheris.instrument_imports(include=["onecopy"]):
     from onecopy.memory.segments.placement import Placement
     from onecopy.memory.sizes import parse_size
     from onecopy.memory.stores.records import RecordStore
+    from onecopy.memory.stores.views import Views
 
 IDENTITY = header.Identity("samples", "fuzz", "0" * 32, 8, probes=("a", None))
 PAYLOADS = [bytes([index]) * 30 * index for index in range(IDENTITY.slots)]
@@ -48,7 +49,7 @@ def reopen_after(damage, folder: Path) -> None:
     file.write_bytes(content)
     with closing(RecordStore.open(IDENTITY, placement)) as store:
         for index, payload in enumerate(PAYLOADS):
-            for found in store.view(index), store.read(index):
+            for found in store.view(index, Views()), store.read(index):
                 assert found is None or found.tobytes() == payload
 
 

@@ -14,6 +14,7 @@ import onecopy
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.records import RecordStore
+from onecopy.memory.stores.views import Views
 
 
 def job(name, directory, seed, go, opened, leave):
@@ -86,7 +87,7 @@ def fork_among_threads(name, directory, forks):
             expected = source.expected(index).tobytes()
             store.mark_failed(index)
             assert store.put(index, [expected])
-            assert store.read(index).tobytes() == store.view(index).tobytes() == expected
+            assert store.read(index).tobytes() == store.view(index, Views()).tobytes() == expected
 
     def write():
         use(store, [next(turns) % len(source)])

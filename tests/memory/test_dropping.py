@@ -10,27 +10,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.faults import Bell, Child, forked
-from support.stores import EARLIER, Rows, fill, key_of, new_identity, payload_of, read
+from support.stores import EARLIER, SLOTS, by_key, by_slot, fill, key_of, new_identity, payload_of, read
 
 from onecopy import OnecopyWarning
 from onecopy.memory.segments.header import MOST_DROPS, State
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import Segment
-from onecopy.memory.stores.keyed import KeyedStore, ListedStore
-from onecopy.memory.stores.records import RecordStore
+from onecopy.memory.stores.keyed import KeyedStore
+from onecopy.memory.stores.views import Dropped, Views
 
-SLOTS, SIZE = 16, 100_000
+SIZE = 100_000
 pytestmark = pytest.mark.filterwarnings("error::onecopy.OnecopyWarning")
-
-
-def by_slot(identity, **placement):
-    return RecordStore.open(replace(identity, slots=SLOTS), Placement.of(**placement))
-
-
-def by_key(identity, slots=SLOTS, changed=None, **placement):
-    keyed = KeyedStore.open(identity, Placement.of(**placement))
-    listing = replace(identity, key=key_of(slots).hex(), slots=slots)
-    return ListedStore.over(keyed, listing, Rows(range(slots), changed))
 
 
 either = pytest.mark.parametrize("open_store", [by_slot, by_key])
@@ -81,19 +71,26 @@ def test_a_kept_cache_stays_dropped_and_stores_again_in_the_next_run(open_store,
 
 
 @either
-def test_only_those_who_viewed_before_a_drop_hold_back_its_ram(open_store):
-    identity = new_identity()
+def test_work_on_views_counts_only_if_nothing_was_dropped_meanwhile(open_store):
+    identity, early, late = new_identity(), Views(), Views()
     store = open_store(identity)
     put_all(store)
-    early, late = store.viewing(), store.viewing()
-    early.__enter__()
-    view = store.view(3)
-    assert forked(lambda: open_store(identity).drop(1))
-    late.__enter__()
-    assert store.view(3) is None and view.tobytes() == payload_of(3, SIZE) and records_held(store) >= SLOTS
-    early.__exit__(None, None, None)
-    assert records_held(store) == 0
-    late.__exit__(None, None, None)
+    view = store.view(3, early)
+    assert early.run(view.tobytes) == payload_of(3, SIZE)
+
+    def work(error):
+        put_all(store)
+        assert forked(lambda: open_store(identity).drop(1 + bool(error)))
+        if error:
+            raise error
+
+    with pytest.raises(Dropped):
+        early.run(work, None)
+    assert store.view(3, late) is None and records_held(store) == 0
+    with pytest.raises(ZeroDivisionError):
+        late.run(divmod, 1, 0)
+    with pytest.raises(Dropped):
+        late.run(work, ValueError("zeros"))
 
 
 def test_another_listing_never_follows_its_slots_to_dropped_records():
@@ -102,7 +99,11 @@ def test_another_listing_never_follows_its_slots_to_dropped_records():
     put_all(store)
     assert other.count() == (SLOTS - 1, 0)
     store.drop(1)
-    assert other.read(0) is None and other.view(1) is None and other.locate(np.array([2])).lengths == [-1]
+    assert (
+        other.read(0) is None
+        and other.view(1, Views()) is None
+        and other.locate(np.array([2]), Views()).lengths == [-1]
+    )
     assert records_held(store) == 0 and all(put_all(other)) and store.count() == (SLOTS - 1, 0)
 
 
@@ -134,12 +135,12 @@ def test_readers_see_no_wrong_byte_while_others_drop_write_and_are_killed(open_s
         return [(slot, own.read(slot)) for slot in range(SLOTS)]
 
     def views(own):
-        with own.viewing():
-            mapping, offsets, lengths = own.locate(np.arange(SLOTS))
-            found = [(0, own.view(0))]
-            found += [(slot, mapping[offsets[slot] :][:SIZE]) for slot in np.flatnonzero(lengths > 0)]
-            os.sched_yield()
-            yield from found
+        views = Views()
+        mapping, offsets, lengths = own.locate(np.arange(SLOTS), views)
+        found = [(0, own.view(0, views))]
+        found += [(slot, mapping[offsets[slot] :][:SIZE]) for slot in np.flatnonzero(lengths > 0)]
+        copied = [(slot, None if view is None else view.copy()) for slot, view in found]
+        return copied if views.are_whole else []
 
     readers = [Child(look, copies), Child(look, views)]
     for round_ in range(12):

@@ -13,6 +13,7 @@ from onecopy.memory.inventory import inventory
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.keyed import KeyedStore, ListedStore
 from onecopy.memory.stores.records import RecordStore
+from onecopy.memory.stores.views import Views
 
 SIZE = 9000
 
@@ -32,7 +33,7 @@ def fill(store, numbers=None):
 
 
 def located(store, slots):
-    mapping, offsets, lengths = store.locate(np.array(slots))
+    mapping, offsets, lengths = store.locate(np.array(slots), Views())
     return [None if n < 0 else mapping[at : at + n].tobytes() for at, n in zip(offsets, lengths)]
 
 

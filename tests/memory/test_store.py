@@ -6,6 +6,7 @@ import tempfile
 import uuid
 import warnings
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from onecopy.memory.segments.header import HEADER_BYTES, Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.log import MAX_RECORD_BYTES
 from onecopy.memory.stores.records import MAX_SAMPLES, RecordStore
+from onecopy.memory.stores.views import Views
 
 SLOTS = 8
 slots = st.integers(0, SLOTS - 1)
@@ -43,7 +45,9 @@ def test_two_handles_agree_with_a_dict_in_which_the_first_write_wins(steps):
             assert stores[second].put(index, parts)
             stored.setdefault(index, b"".join(parts))
         for store in stores:
-            assert contents(store, store.read) == contents(store, store.view) == stored
+            assert (
+                contents(store, store.read) == contents(store, partial(store.view, views=Views())) == stored
+            )
             assert store.count() == (len(stored), len(failed - stored.keys()))
 
 
@@ -67,9 +71,9 @@ def test_a_payload_may_have_more_parts_than_one_system_call_takes():
 def test_a_view_outlives_growth_and_close():
     store = RecordStore.open(new_identity(), Placement())
     store.put(0, [b"first"])
-    view = store.view(0)
+    view = store.view(0, Views())
     store.put(1, [bytes(1 << 20)])
-    assert len(store.view(1)) == 1 << 20
+    assert len(store.view(1, Views())) == 1 << 20
     store.close()
     assert view.tobytes() == b"first"
 
@@ -113,7 +117,7 @@ def test_a_damaged_file_gives_the_right_payload_or_none_and_heals(damage, length
             if length is not None:
                 opened.truncate(length)
         with closing(RecordStore.open(identity, placement)) as store:
-            assert contents(store, store.view).items() <= payloads.items()
+            assert contents(store, partial(store.view, views=Views())).items() <= payloads.items()
             for index, payload in payloads.items():
                 store.put(index, [payload])
             assert contents(store, store.read) == payloads

@@ -20,6 +20,7 @@ from onecopy.memory.inventory import inventory
 from support import environment
 
 STRESS = os.environ.get("ONECOPY_STRESS") == "1"
+LIMIT_BYTES = 256 << 20  # of the fixture `limited_group`
 NAMESPACES = {"mount": 0x20000, "user": 0x10000000, "pid": 0x20000000}
 _HANG_SECONDS = 900 if STRESS else 120
 

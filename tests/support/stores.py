@@ -1,18 +1,46 @@
 """Keys, payloads and listings for the tests of the stores. Any process can check any payload."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.keyed import KeyedStore, ListedStore
+from onecopy.memory.stores.records import RecordStore
 
+SLOTS = 16
 EARLIER = 1000  # An earlier release would give a row a stamp that is so much higher.
 
 
 def new_identity(name=None, slots=0, **more):
     key = os.urandom(16).hex()
     return Identity("images", name or f"test-{key}", key, slots, **more)
+
+
+def by_slot(identity, **placement):
+    return RecordStore.open(replace(identity, slots=SLOTS), Placement.of(**placement))
+
+
+def by_key(identity, slots=SLOTS, changed=None, **placement):
+    keyed = KeyedStore.open(identity, Placement.of(**placement))
+    listing = replace(identity, key=key_of(slots).hex(), slots=slots)
+    return ListedStore.over(keyed, listing, Rows(range(slots), changed))
+
+
+def store_of(dataset):
+    from onecopy.datasets.tree import selections  # It imports torch.
+
+    (part,) = selections(dataset)
+    return part.cache.store
+
+
+def give_back(store, nbytes):
+    """Shrink a store as the thread that watches the RAM would."""
+    log = store.log if isinstance(store, KeyedStore) else store._log
+    log.give_back(iter([int(nbytes), 0]).__next__)
 
 
 def key_of(number):

@@ -63,13 +63,30 @@ def test_a_pinned_rank_looks_past_its_shell_to_the_launcher():
     assert int(output) == len(os.sched_getaffinity(0))
 
 
-def test_memory_of_nodes_without_cpus_is_no_ram(tmp_path):
-    for number, cpu_list in enumerate(["0-71", ""]):
+@pytest.mark.parametrize(
+    ("with_cpus", "cpuset", "policy", "left_out"),
+    [
+        ("0-2", "0-2", "default", 0),
+        ("0", "0-2", "default", 2000 + 4000),  # as a GH200's GPUs
+        ("0-2", "0,2", "interleave:0,2", 2000),
+        ("0-2", "0-2", "bind:1", 1000 + 4000),
+        ("0-2", "0-1", "bind=static:1-2", 1000 + 4000),
+        ("0-2", "0-2", "prefer:1", 0),
+        ("0-1", "0-2", "bind:2", 1000 + 2000),  # It has no other.
+    ],
+)
+def test_only_the_nodes_that_a_process_may_use_are_ram(tmp_path, with_cpus, cpuset, policy, left_out):
+    for number in range(3):
         (node := tmp_path / f"node{number}").mkdir()
-        (node / "cpulist").write_text(f"{cpu_list}\n")
-        lines = "MemTotal: 1000 kB", f"MemFree: {10**12} kB", "HugePages_Free: 0"
+        lines = f"MemTotal: {1000 << number} kB", f"MemFree: {10**12} kB", "HugePages_Free: 0"
         (node / "meminfo").write_text("".join(f"Node {number} {line}\n" for line in lines))
-    assert machine_ram(tmp_path) == (psutil.virtual_memory().total - 1000 * 1024, 0)
+    (tmp_path / "has_memory").write_text("0-2\n")
+    (tmp_path / "has_cpu").write_text(f"{with_cpus}\n")
+    (tmp_path / "status").write_text(f"Mems_allowed:\t00000007\nMems_allowed_list:\t{cpuset}\n")
+    (tmp_path / "numa_maps").write_text(f"00400000 {policy} file=/bin/python N0=3\n00500000 bind:0 anon=1\n")
+    total, available = machine_ram(tmp_path, tmp_path)
+    assert total == psutil.virtual_memory().total - left_out * 1024
+    assert available == 0 if left_out else 0 < available < total
 
 
 # What Pythons that were built against old headers lack, such as conda-forge's 3.10.13 and 3.11.9.

@@ -102,7 +102,8 @@ def _cache(cache: CacheEntry) -> Text:
     name = printable(f"{cache.name} ({cache.job})" if cache.job else cache.name)
     if cache.cached is None:
         return Text(f"Shared {name}: {size}")
-    return Text(f"Cache {name}: {size}, samples {format_fill(cache)}")
+    given = f", {format_size(cache.given_back_bytes)} given back" if cache.given_back_bytes else ""
+    return Text(f"Cache {name}: {size}, samples {format_fill(cache)}{given}")
 
 
 def _signed(nbytes: float | None) -> str:

@@ -14,10 +14,12 @@ class Stats:
     cached: int
     failed: int  # whose last load failed
     nbytes: int  # of the whole caches behind them, without the index
+    given_back_bytes: int = 0  # by those caches, as RAM ran short
 
     def __str__(self) -> str:
         failed = f", {self.failed:,} failed" if self.failed else ""
-        return f"{self.cached:,} of {self.total:,} samples cached ({format_size(self.nbytes)}){failed}"
+        given = f", {format_size(self.given_back_bytes)} given back" if self.given_back_bytes else ""
+        return f"{self.cached:,} of {self.total:,} samples cached ({format_size(self.nbytes)}{given}){failed}"
 
 
 @public
@@ -33,11 +35,14 @@ def stats(dataset: object) -> Stats:
         1,024 of 50,000 samples cached (201 MB)
     """
     if count := getattr(type(dataset), "_count_", None):
-        cached, nbytes = count(dataset)
-        return Stats(cached, cached, 0, nbytes)
+        cached, *sizes = count(dataset)
+        return Stats(cached, cached, 0, *sizes)
     return stats_of(selections(dataset))
 
 
 def stats_of(parts: Iterable[Selection]) -> Stats:
-    rows = [(part.total, *part.cache.store.count(part.slots), part.cache.store.nbytes) for part in parts]
-    return Stats(*(sum(row[column] for row in rows) for column in range(4)))
+    stores = [(part, part.cache.store) for part in parts]
+    rows = [
+        (part.total, *store.count(part.slots), store.nbytes, store.given_back_bytes) for part, store in stores
+    ]
+    return Stats(*(sum(row[column] for row in rows) for column in range(5)))

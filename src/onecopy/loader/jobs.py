@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, starmap
+from functools import cache, partial
+from itertools import chain, cycle, starmap
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -79,7 +79,6 @@ class Jobs:
         self._pipelines.begin_pass()
         transforms = setup.transforms = setup.transforms or PassTransforms(loader.dataset)
         routes = setup.routes or Routes(loader.dataset, self._pipelines)
-        stack.enter_context(routes.viewing())
         on_threads = routes is setup.routes or not obstacle_to_threads(loader, routes)
         if on_threads and routes.checked and (first := next(tasks, None)) is not None:
             tasks = chain([first], tasks)
@@ -89,7 +88,7 @@ class Jobs:
         )
         tasks, origins = self._prefetch.noting(tasks), setup.origins
         if on_threads:
-            threads = stack.enter_context(closing(self._threads(loader, routes, transforms, setup)))
+            threads = stack.enter_context(closing(self._threads(loader, routes, transforms, setup, stack)))
             sent = self._sent(threads.jobs(_keyed(tasks, origins)))
         elif loader.num_workers:
             follow_held(loader, origins)
@@ -105,7 +104,12 @@ class Jobs:
         return map(lambda hand_over: self._prefetch.measured(hand_over()), sent)  # noqa: C417 (it keeps none)
 
     def _threads(
-        self, loader: DataLoader[Any], routes: Routes, transforms: PassTransforms, setup: PassSetup
+        self,
+        loader: DataLoader[Any],
+        routes: Routes,
+        transforms: PassTransforms,
+        setup: PassSetup,
+        stack: ExitStack,
     ) -> ThreadedBatches:
         self._workers, origins = None, setup.origins
         relabellers = [route.target_transform for route in routes.all if route.target_transform is not None]
@@ -121,7 +125,20 @@ class Jobs:
                 origins.follow_initializer(states, is_persistent=loader.persistent_workers)
         held = HeldGenerators(*relabellers, verdicts=origins.verdicts)
         count = min(loader.num_workers, self._cpus)  # They never wait for storage, so more gain nothing.
-        return ThreadedBatches(routes, transforms, held, count, self._memory(), loader.timeout)
+        turns = cycle(range(loader.num_workers))
+
+        @cache
+        def workers() -> Pool:
+            with transforms.in_place():
+                pool = self._new_pool(loader, origins, loader.num_workers, loader.multiprocessing_context)
+                return stack.enter_context(pool)
+
+        def in_workers(task: BatchTask) -> Job:
+            return partial(
+                workers().result, workers().submit(task, next(turns) % self._prefetch.most_workers)
+            )
+
+        return ThreadedBatches(routes, transforms, held, count, self._memory(), loader.timeout, in_workers)
 
     def _try_initializer(self, loader: DataLoader[Any], origins: Origins) -> dict[str, int]:
         """Have one worker show what `worker_init_fn` seeds, since fused steps follow those generators too.

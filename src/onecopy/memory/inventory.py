@@ -12,15 +12,14 @@ from onecopy.errors import StorageError
 from onecopy.memory.libc import closing_fd
 from onecopy.memory.segments import discovery, folder, header
 from onecopy.memory.segments.folder import KEPT, LIVE, open_folder
-from onecopy.memory.stores.keyed.index import CellTable, Slot
-from onecopy.memory.stores.records import count_slots
+from onecopy.memory.stores.keyed.index import WORD, CellTable, Slot
+from onecopy.memory.stores.log import FAILED, floor_of
 from onecopy.system.mounts import mount_of
 from onecopy.system.processes import open_files, own_pids
 
 Inode = tuple[int, int]  # st_dev, st_ino
 
 _SAMPLE_KINDS = ("samples", "images")
-_STAMPS_KIND = "stamps"  # of the table in which a memoized function notes the state of its files
 _BLOCK_SLOTS = 1 << 14
 _MOST_BLOCKS = 1024
 
@@ -46,6 +45,7 @@ class CacheEntry:
     in_ram: bool
     in_use: bool  # true also where the users are hidden in another container
     job: str = ""  # whose it is; empty if it is the machine's
+    given_back_bytes: int = 0  # by its current users, as RAM ran short
     pids: set[int] = field(default_factory=set)
     parts: set[Inode] = field(
         default_factory=set
@@ -54,9 +54,9 @@ class CacheEntry:
 
     def to_json(self) -> dict[str, object]:
         fields = ("name", "kind", "total", "cached", "nbytes", "path", "kept", "in_ram", "in_use")
-        return {name: getattr(self, name) for name in (*fields, "form", "sample_bytes", "job")} | {
-            "pids": sorted(self.pids)
-        }
+        return {
+            name: getattr(self, name) for name in (*fields, "form", "sample_bytes", "job", "given_back_bytes")
+        } | {"pids": sorted(self.pids)}
 
 
 def inventory(directory: str | None = None) -> list[CacheEntry]:
@@ -82,9 +82,9 @@ def segments_behind(held: Iterable[Descriptor], known: Iterable[CacheEntry] = ()
                 entries[inode].pids.add(pid)
                 entries[inode].in_use = True
     wholes = {header.inode_digest(inode): entry for inode, entry in entries.items()}
-    by_name = {entry.name: key for key, entry in wholes.items() if entry.kind != _STAMPS_KIND}
+    by_name = {entry.name: key for key, entry in wholes.items() if entry.kind != header.STAMPS_KIND}
     for entry in entries.values():
-        if entry.kind == _STAMPS_KIND:
+        if entry.kind == header.STAMPS_KIND:
             entry.part_of = by_name.get(entry.name, "")
         if whole := wholes.get(entry.part_of):
             whole.parts.add(entry.inode)
@@ -123,17 +123,25 @@ def _describe(fd: int, target: str) -> CacheEntry:
     status = os.fstat(fd)
     total = cached = sample_bytes = None
     form = part_of = job = ""
+    given_back, in_use = 0, folder.in_use(fd)
     try:
         identity = header.read_identity(fd, target)
         name, kind, form, job = identity.name, identity.kind, identity.form, identity.job
         body_bytes = status.st_size - identity.body_offset
+        state = header.read_state(fd)
+        floor, given_back = floor_of(state), state[header.State.GIVEN_BACK]
         if identity.keyed:
             slots = np.frombuffer(os.pread(fd, 8 * len(Slot), header.HEADER_BYTES), np.uint64).tolist()
             cached, longest = slots[Slot.ENTRIES], slots[Slot.LONGEST_LISTING]
+            table = CellTable.from_word(slots[Slot.TABLE])
+            if (
+                floor > FAILED and sum(table.extent) <= status.st_size
+            ):  # The counter knows nothing of dropped records.
+                cached = _count_cached(fd, table.offset, table.cells, WORD + 1, floor)
             total = max(cached, longest) if longest else None
-            body_bytes -= slots[Slot.FREED_BYTES] + CellTable.from_word(slots[Slot.TABLE]).extent[1]
+            body_bytes -= slots[Slot.FREED_BYTES] + table.extent[1]
         elif kind in _SAMPLE_KINDS:
-            total, cached = identity.slots, _count_cached(fd, identity.slots)
+            total, cached = identity.slots, _count_cached(fd, header.HEADER_BYTES, identity.slots, 1, floor)
         elif kind == header.SLOTS_KIND:
             part_of = identity.evidence
         sample_bytes = min(max(body_bytes, 0), status.st_blocks * 512) // cached if cached else None
@@ -153,16 +161,20 @@ def _describe(fd: int, target: str) -> CacheEntry:
         path=target if status.st_nlink else None,
         kept=target.endswith(KEPT),
         in_ram=target.startswith(discovery.MEMFD_PREFIX) or mount_of(target).in_ram,
-        in_use=folder.in_use(fd),
+        in_use=in_use,
+        given_back_bytes=given_back if in_use or target.startswith(discovery.MEMFD_PREFIX) else 0,
     )
 
 
-def _count_cached(fd: int, slots: int) -> int:
-    """Count in evenly spaced blocks, since `top` asks every second and an index may take gigabytes."""
-    starts = range(0, slots, _BLOCK_SLOTS)
+def _count_cached(fd: int, offset: int, rows: int, columns: int, floor: int) -> int:
+    """Count the rows of an index whose last column leads to a record.
+
+    It looks at evenly spaced blocks, since `top` asks every second and an index may take gigabytes.
+    """
+    starts, row_bytes = range(0, rows, _BLOCK_SLOTS), 8 * columns
     seen = cached = 0
-    for start in starts[:: len(starts) // (_MOST_BLOCKS + 1) + 1]:
-        block = os.pread(fd, 8 * min(_BLOCK_SLOTS, slots - start), header.HEADER_BYTES + 8 * start)
-        words = np.frombuffer(block, np.uint64, len(block) // 8)
-        seen, cached = seen + len(words), cached + count_slots(words)[0]
-    return cached * slots // max(seen, 1)
+    for start in starts[:: len(starts) * columns // (_MOST_BLOCKS + 1) + 1]:
+        block = os.pread(fd, row_bytes * min(_BLOCK_SLOTS, rows - start), offset + row_bytes * start)
+        words = np.frombuffer(block, np.uint64, len(block) // 8)[columns - 1 :: columns]
+        seen, cached = seen + len(words), cached + int(np.count_nonzero(words > floor))
+    return cached * rows // max(seen, 1)

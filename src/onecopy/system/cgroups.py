@@ -6,6 +6,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
+from onecopy.system.kernel_files import read_text
 from onecopy.system.mounts import mounts
 
 _UNLIMITED = 1 << 60
@@ -19,7 +22,7 @@ class MemoryLimit(NamedTuple):
 
 def group_folders(controller: str, pid: int | str = "self") -> Iterator[Path]:
     """Yield the folders of a process's group and of its visible ancestors, nearest first."""
-    return iter(_folders_of(controller, _read(Path(f"/proc/{pid}/cgroup")), os.getpid()))
+    return iter(_folders_of(controller, read_text(f"/proc/{pid}/cgroup"), os.getpid()))
 
 
 @lru_cache(64)
@@ -55,7 +58,7 @@ def read_memory_limit(folder: Path) -> MemoryLimit | None:
     used = min(_number(f"{folder}/{name}") for name in ("memory.current", "memory.usage_in_bytes"))
     if used >= _UNLIMITED:
         return None
-    counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+    counts = dict(line.split() for line in read_text(f"{folder}/memory.stat").splitlines())
     limit = min(
         int(counts.get("hierarchical_memory_limit", _UNLIMITED)),  # v1: of ancestors that a container hides
         *(_number(f"{folder}/{name}") for name in ("memory.max", "memory.high", "memory.limit_in_bytes")),
@@ -68,10 +71,19 @@ def read_memory_limit(folder: Path) -> MemoryLimit | None:
     return MemoryLimit(limit, limit - used + reclaimable)
 
 
+@lru_cache(64)
+def group_bit(folder: Path) -> int:
+    """Return one of 64 bits that stands for a group, in whichever container it is seen."""
+    try:
+        return 1 << xxh3_64_intdigest(b"%d" % os.stat(folder).st_ino) % 64
+    except OSError:
+        return 0
+
+
 def is_frozen(pid: int) -> bool:
     """Tell whether a process's group is suspended, as by `docker pause` or Slurm."""
     return any(
-        _read(folder / "freezer.state") == "FROZEN" or "frozen 1" in _read(folder / "cgroup.events")
+        read_text(folder / "freezer.state") == "FROZEN" or "frozen 1" in read_text(folder / "cgroup.events")
         for folder in group_folders("freezer", pid)
     )
 
@@ -80,21 +92,13 @@ def cpu_quota() -> float | None:
     """Return how many CPUs' worth of time this process's groups allow, if they limit it."""
     quotas = []
     for folder in group_folders("cpu"):
-        v1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-        words = (_read(folder / "cpu.max") or v1).split()
+        v1 = f"{read_text(folder / 'cpu.cfs_quota_us')} {read_text(folder / 'cpu.cfs_period_us')}"
+        words = (read_text(folder / "cpu.max") or v1).split()
         if len(words) == 2 and words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas, default=None)
 
 
-def _read(path: Path | str) -> str:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return os.fsdecode(file.read()).strip()
-    except OSError:
-        return ""
-
-
 def _number(path: str) -> int:
-    text = _read(path)
+    text = read_text(path)
     return int(text) if text.isdigit() else _UNLIMITED

@@ -20,7 +20,10 @@ def family(pid):
     [
         ("b'x' * 80_000_000", "None"),
         ("store(sys.argv[1], cached=8, size=10**7)", "None"),
-        ("store(sys.argv[1], cached=8, size=10**7)", "[data.view(index).max() for index in range(8)]"),
+        (
+            "store(sys.argv[1], cached=8, size=10**7)",
+            "[data.view(index, Views()).max() for index in range(8)]",
+        ),
         ("mmap.mmap(-1, 80_000_000)", "[data.write(bytes(1000)) for _ in range(80_000)] and None"),
     ],
     ids=["heap", "cache never mapped", "cache mapped by all", "other shared memory"],
@@ -28,6 +31,7 @@ def family(pid):
 def test_memory_that_three_processes_share_counts_once(make, use, name):
     code = f"""
         import mmap
+        from onecopy.memory.stores.views import Views
         pause()
         data = {make}
         os.fork() and os.fork()

@@ -11,6 +11,7 @@ from onecopy.datasets.sample_cache import SampleCache
 from onecopy.loader.batching.device import Destination
 from onecopy.loader.batching.routes import Route, Routes
 from onecopy.memory.sizes import format_size
+from onecopy.memory.stores.views import Views
 from onecopy.text import printable
 from onecopy.transforms.imaging import extension
 
@@ -63,7 +64,9 @@ def _mean_size(caches: list[SampleCache]) -> str:
     lengths: list[int] = []
     for cache in caches[:: -(-len(caches) // _CACHES_MEASURED)]:
         slots = np.linspace(0, len(cache.store) - 1, _SAMPLES_MEASURED).astype(np.int64)
-        lengths += [length for length in cache.store.locate(np.unique(slots)).lengths.tolist() if length >= 0]
+        lengths += [
+            size for size in cache.store.locate(np.unique(slots), Views()).lengths.tolist() if size > 0
+        ]
     if not lengths:
         return "little or nothing cached yet"
     return f"about {format_size(sum(lengths) // len(lengths))} a sample"

@@ -1,10 +1,13 @@
-"""Batches that need none of the user's code, made on threads of the training process."""
+"""Batches that need none of the user's code, made on threads of the training process.
+
+They are rendered from views of the caches, and again from copies if a cache has dropped records meanwhile.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +22,7 @@ from onecopy.loader.batching.tables.drawing import Tables
 from onecopy.loader.batching.tables.rendering import RenderTable, TableBatch
 from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.randomness.held import HeldGenerators
+from onecopy.memory.stores.views import Dropped, Views
 from onecopy.system.threads import ThreadPool
 from onecopy.transforms.imaging.decode import DecodeError
 from onecopy.transforms.random_source import RandomSource
@@ -37,7 +41,10 @@ Job = Callable[[], Any]  # Waits for a batch that is under way and returns it. T
 
 
 class ThreadedBatches:
-    """The batches of one pass. With no threads, each is made when it is asked for."""
+    """The batches of one pass. With no threads, each is made when it is asked for.
+
+    `in_workers` starts a batch in a worker process, for when samples are lost that no thread may load.
+    """
 
     def __init__(
         self,
@@ -47,7 +54,9 @@ class ThreadedBatches:
         threads: int,
         memory: BatchMemory,
         timeout: float,
+        in_workers: Callable[[BatchTask], Job],
     ) -> None:
+        self._in_workers = in_workers
         self._routes = routes
         self._transforms = transforms
         self._held = held
@@ -82,53 +91,66 @@ class ThreadedBatches:
         self._pool.close()
 
     def _start(self, tasks: list[BatchTask]) -> Iterator[Job]:
-        table = self._tables.of(tasks) if tasks and tasks[-1].indices else None
+        views = Views()
+        table = self._tables.of(tasks, views) if tasks and tasks[-1].indices else None
         start = 0
         for task in tasks:
             if table is not None:
-                yield self._from_table(task, table, start)
+                yield partial(self._or_from_copies, task, self._from_table(task, table, start, views))
             elif len(tasks) > 1:
                 yield from self._start([task])
             else:
-                yield self._one_by_one(task)
+                yield partial(self._or_from_copies, task, self._one_by_one(task, Views()))
             start += len(task.indices)
 
-    def _from_table(self, task: BatchTask, table: RenderTable, start: int) -> Job:
+    def _or_from_copies(self, task: BatchTask, job: Job) -> Any:
+        with suppress(Dropped):
+            return job()
+        return self._one_by_one(task, None)()
+
+    def _from_table(self, task: BatchTask, table: RenderTable, start: int, views: Views) -> Job:
         batch = TableBatch(table, start, start + len(task.indices), self._memory, self._threads)
         if not batch.is_short:
             self._pool.grow(self._threads)
-        results = self._spread(batch.calls, on_threads=not batch.is_short)
+        results = self._spread(
+            [partial(views.run, call) for call in batch.calls], on_threads=not batch.is_short
+        )
 
         def finish() -> Any:
             if not all(results()):  # Only a dataset can name the file that failed, or substitute another.
-                return self._one_by_one(task)()
+                return self._one_by_one(task, None)()
             if not table.has_target_transforms:
-                return batch.finish()
+                return views.run(batch.finish)
             with self._seeded(task):
-                return batch.finish()
+                return views.run(batch.finish)
 
         return finish
 
-    def _one_by_one(self, task: BatchTask) -> Job:
-        count = len(task.indices)
+    def _one_by_one(self, task: BatchTask, views: Views | None) -> Job:
+        if self._threads and self._routes.has_lost_samples:
+            return self._in_workers(task)
+        count, run = len(task.indices), (views or Views()).run
         batch, reads = BatchWriter(count, self._memory), BatchReads(task, self._routes, self._ahead)
         size = max(1, min(CHUNK, -(-count // max(1, self._threads))))
         results = self._spread(
             [
-                partial(self._read, reads, batch, range(at, min(at + size, count)))
+                partial(run, self._read, ThreadReader(reads, views), batch, range(at, min(at + size, count)))
                 for at in range(0, count, size)
             ]
         )
 
         def finish() -> Any:
             with closing(reads):
-                return self._finish(reads, batch, [position for left in results() for position in left])
+                left = [position for positions in results() for position in positions]
+                if left and self._threads and self._routes.has_lost_samples:
+                    return self._in_workers(task)()
+                return run(self._finish, reads, batch, left)
 
         return finish
 
-    def _read(self, reads: BatchReads, batch: BatchWriter, positions: range) -> list[int]:
+    def _read(self, reader: ThreadReader, batch: BatchWriter, positions: range) -> list[int]:
         """Read samples into their batch, and return the positions of those that a thread cannot."""
-        reader, left = ThreadReader(reads), []
+        left = []
         for position in positions:
             if self._pool.closed:
                 break

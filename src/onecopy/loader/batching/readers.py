@@ -19,6 +19,7 @@ from onecopy.loader.batching.routes import Route, RoutedSamples, Routes
 from onecopy.loader.batching.task import BatchTask
 from onecopy.memory import codec
 from onecopy.memory.libc import Bytes
+from onecopy.memory.stores.views import Views
 from onecopy.system.threads import READS_IN_FLIGHT
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, read_info
 from onecopy.transforms.lazy_image import finished
@@ -144,6 +145,11 @@ class ThreadReader(SampleReader):
 
     work_bytes = 0  # about how many bytes of pixels the samples so far had
 
+    def __init__(self, reads: BatchReads, views: Views | None) -> None:
+        """Without `views` it reads copies, which no drop can spoil."""
+        super().__init__(reads)
+        self._views = views
+
     def transform(self, transform: Transform, /, *arguments: object, **named: object) -> Any:
         if named:
             raise Detour
@@ -156,13 +162,18 @@ class ThreadReader(SampleReader):
         raise Detour
 
     def _load(self, cache: SampleCache, slot: int) -> Any:
-        payload = cache.store.view(slot)
+        payload = cache.store.read(slot) if self._views is None else cache.store.view(slot, self._views)
         if payload is None:
             if not cache.thread_safe:
                 raise Detour
             payload = self._reads.fill(cache, slot)
             self.work_bytes += _PIXEL_BYTES_PER_ENCODED_BYTE * len(payload)
-        value = cache.decode_lazily(slot, payload)
+        try:
+            value = cache.decode_lazily(slot, payload)
+        except SampleError:
+            if self._views is not None:
+                self._views.check()  # Then the sample is sound, and must get no substitute.
+            raise
         self.work_bytes += len(payload) * (_PIXEL_BYTES_PER_ENCODED_BYTE if type(value) is Jpeg else 1)
         try:
             return with_lazy_images(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from onecopy.datasets.tree import NO_INDICES, Branch, Wrapper, cached_branches, 
 from onecopy.errors import OnecopyError
 from onecopy.loader.batching.fusing import Pipelines, transforms_in
 from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
+from onecopy.memory.libc import Bytes
+from onecopy.memory.stores.views import Dropped, Views
 from onecopy.transforms.imaging.forms import RGB, ImageType
 from onecopy.transforms.pipeline import Pipeline
 from onecopy.transforms.sample import describe
@@ -54,18 +56,26 @@ class Route:
 
     @cached_property
     def example(self) -> Any:
-        """One cached sample, before the transforms. Where there is none, it is the type of an RGB image."""
+        """One cached sample, before the transforms. Where there is none, it is the type of an RGB image.
+
+        Only its types and shapes may be used, since its values lie in the cache and may be dropped.
+        """
         cache = self.cache
         if cache is None or (isinstance(cache, ImageCache) and cache.thread_safe):
             return RGB
         slots = np.linspace(0, len(cache.store) - 1, _SLOTS_TRIED).astype(np.int64)
         for slot in slots[cache.store.cached(slots)].tolist():
-            if (payload := cache.store.view(slot)) is not None:
-                try:
-                    return self.before_transforms(with_lazy_images(cache.decode_lazily(slot, payload)), slot)
-                except OpaqueSample:
-                    return self.before_transforms(cache.decode(slot, payload.copy()), slot)
+            views = Views()
+            if (payload := cache.store.view(slot, views)) is not None:
+                with suppress(Dropped):
+                    return views.run(self._example_in, cache, slot, payload)
         return RGB
+
+    def _example_in(self, cache: SampleCache, slot: int, payload: Bytes) -> Any:
+        try:
+            return self.before_transforms(with_lazy_images(cache.decode_lazily(slot, payload)), slot)
+        except OpaqueSample:
+            return self.before_transforms(cache.decode(slot, payload.copy()), slot)
 
     def calls(self) -> Iterator[tuple[Pipeline, tuple[Any, ...], dict[str, Any]]]:
         """Yield each transform with the example's arguments. A later one gets the type that the last gave."""
@@ -128,6 +138,10 @@ class Routes:
         self.checked = {cache for cache in self.caches if type(cache).confirm is not SampleCache.confirm}
         self._unconfirmed = set(list(self.checked)[:_MOST_AWAITED])  # They have had no hit in this pass.
         self._uncounted = 0
+        self._unsafe = Views()
+        for cache in self.caches:
+            if not cache.thread_safe:
+                self._unsafe.add(cache.store)
 
     @cached_property
     def reads_batches(self) -> bool:
@@ -135,13 +149,10 @@ class Routes:
         first = next(branch for branch in self._branches if branch.kind is not Subset)
         return bool(getattr(first.dataset, "__getitems__", None))
 
-    @contextmanager
-    def viewing(self) -> Iterator[None]:
-        """Keep the records that a pass looks at in place, even if a check drops them."""
-        with ExitStack() as stack:
-            for cache in self.checked:
-                stack.enter_context(cache.store.viewing())
-            yield
+    @property
+    def has_lost_samples(self) -> bool:
+        """Whether a cache that threads cannot fill has dropped any since the pass began."""
+        return not self._unsafe.are_whole
 
     def confirm(self, indices: Sequence[Any]) -> bool:
         """Have the hits among some samples checked, where that is due. Return False if one has differed."""

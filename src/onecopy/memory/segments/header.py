@@ -16,6 +16,7 @@ FORMAT_VERSION = 3
 HEADER_BYTES = 16384
 STATE_OFFSET = 64
 SLOTS_KIND = "slots"  # of a listing's slots, whose evidence is the `inode_digest` of their keyed store
+STAMPS_KIND = "stamps"  # of the table in which a memoized function notes its files. It never shrinks.
 _DESCRIPTION_OFFSET = 256
 _MAGIC = b"ONECOPY\0"
 _PREFIX = struct.Struct("<8sIIQ")  # magic, format version, the description's length and checksum
@@ -29,11 +30,11 @@ _BODY_ALIGNMENT = 65536
 
 
 class State(IntEnum):
-    """Words that the current users of a segment share. The first user of a kept file zeroes them."""
+    """Words that the current users of a segment share. The first user of a kept file zeroes most."""
 
     CHECKED = 0  # what an earlier run left has been looked over
     GRANTED = 1  # the offset up to which the budget allows records
-    FULL = 2  # the budget has said no
+    FULL = 2  # when the budget last said no, in nanoseconds; 0 if it has room
     WARNED = 3  # someone has said that the cache is full
     CURSOR = 4  # where processes that fill together take their next work
     STORED = 5  # entries that a keyed store has had, or that one listing has added to it
@@ -52,6 +53,8 @@ class State(IntEnum):
     UNTIDY = 18  # a load has left something open, or changed
     UNCHECKED = 19  # someone has warned of a check that could not load
     PAUSED = 20  # someone has warned that a source changes too often
+    GIVEN_BACK = 21  # bytes of RAM that have been given back because it ran short
+    PAYERS = 22  # the `group_bit` of each control group that is charged for some records
     LINKS = 23  # some file of a listing is a link, or has a second name
 
 
@@ -201,5 +204,15 @@ def read_identity(fd: int, where: str) -> Identity:
     return identity
 
 
+def read_state(fd: int) -> memoryview:
+    """Return a copy of the state words."""
+    return memoryview(os.pread(fd, _DESCRIPTION_OFFSET - STATE_OFFSET, STATE_OFFSET)).cast("Q")
+
+
 def reset_state(fd: int) -> None:
-    os.pwrite(fd, bytes(_DESCRIPTION_OFFSET - STATE_OFFSET), STATE_OFFSET)
+    """Zero the state words, but for those that describe the body."""
+    old, new = read_state(fd), memoryview(bytearray(_DESCRIPTION_OFFSET - STATE_OFFSET)).cast("Q")
+    new[State.PAYERS] = old[State.PAYERS]
+    if (end := old[State.DEAD_END]) in range(0, os.fstat(fd).st_size + 64, 64):  # Or checksums must decide.
+        new[State.DEAD_END] = end
+    os.pwrite(fd, new, STATE_OFFSET)

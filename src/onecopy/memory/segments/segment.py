@@ -32,8 +32,7 @@ from onecopy.system.mounts import mount_of
 from onecopy.system.processes import anyone_is_exiting
 
 # Bytes of the file that serve as locks. Byte 0 is the folder's.
-WRITE_BYTE, BUILD_BYTE, REPORT_BYTE, WORKING_BYTE, READERS_BYTE = 1, 2, 3, 4, 5
-FIRST_VIEWERS_BYTE = 1 << 32
+WRITE_BYTE, BUILD_BYTE, REPORT_BYTE, WORKING_BYTE, READERS_BYTE, DROP_BYTE = 1, 2, 3, 4, 5, 6
 
 _PATIENCE_SECONDS = 2.0
 _EXIT_SECONDS = 30.0  # A process may also be stuck in its exit for good, in a driver.

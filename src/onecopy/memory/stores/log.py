@@ -7,16 +7,19 @@
 3. Readers take no lock. They reach a record's bytes through the offset in its word, and that dependency
    orders the two reads on every processor.
 4. What an earlier run left in a file is unproven until a reader has matched it to its checksum.
-5. A record below `DEAD_END` is dropped, whatever word still leads to it. Who copies a record looks at that
-   mark afterwards. Who views one looks before, and holds a lock that keeps the record's room: see `viewing`.
+5. Records are dropped oldest first, by moving the mark `DEAD_END` on. One below it is gone, whatever word
+   still leads to it. Only the holder of the drop lock moves the mark, and only then punches a hole.
+6. Offsets are never used twice, so a dropped record turns to zeros and never to another's bytes. Who copies a
+   record looks at the mark afterwards. Who views one does so once the work is done: see views.py.
 """
 
 from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +27,12 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from onecopy.errors import SampleError, warn
-from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.segments.header import MOST_DROPS, State, is_first
-from onecopy.memory.segments.segment import FIRST_VIEWERS_BYTE, WRITE_BYTE, Segment
+from onecopy.memory import pressure
+from onecopy.memory.libc import Buffer, Bytes, punch_hole
+from onecopy.memory.segments.header import HEADER_BYTES, MOST_DROPS, State, is_first
+from onecopy.memory.segments.segment import DROP_BYTE, WRITE_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.quota import Quota
-from onecopy.system import locks
 
 Words = NDArray[np.uint64]
 Integers = NDArray[np.int64]
@@ -40,6 +43,7 @@ MAX_RECORD_BYTES = 10**9
 EMPTY, FAILED, UNPROVEN = 0, 1, 1
 UNIT = 64
 _OFFSET_SHIFT = 25
+FLOOR_SHIFT = _OFFSET_SHIFT - 6  # from an offset, which is a multiple of 64, to its place in a word
 _SIZE_MASK = (1 << 24) - 1
 _MAX_OFFSET = UNIT << (64 - _OFFSET_SHIFT)
 
@@ -58,23 +62,49 @@ class Located(NamedTuple):
 
 
 class RecordLog:
-    """Reads and appends records. `freed` gives the bytes of the body that have been given back."""
+    """Reads and appends records.
 
-    def __init__(self, segment: Segment, state: memoryview, freed: Callable[[], int] = int) -> None:
+    An index may lie in the body too. Its owner then says how many bytes it has `freed` itself, and which
+    `extents` must outlast the records around them.
+    """
+
+    def __init__(
+        self,
+        segment: Segment,
+        state: memoryview,
+        freed: Callable[[], int] = int,
+        extents: Callable[[], Iterable[tuple[int, int]]] = tuple,
+    ) -> None:
         self.segment = segment
         self.lock = segment.lock(WRITE_BYTE)
-        self.quota = Quota(segment, state, _MAX_OFFSET, freed)
-        self._state = state
-        self._known_size = self._reclaimed_end = 0
+        self._drop_lock = segment.lock(DROP_BYTE)
+        self.quota = Quota(segment, state, _MAX_OFFSET, partial(_freed_bytes, segment, state, freed, extents))
+        self._state, self._extents = state, extents
+        self._known_size = self._punched_end = 0
         self._mapping: Bytes = np.empty(0, np.uint8)
         self._damage_reported = False
 
     def close(self) -> None:
-        with self.lock.threads:  # None may write through a number that is about to name another file.
+        pressure.forget(self)
+        # None may write or punch through a number that is about to name another file.
+        with self.lock.threads, self._drop_lock.threads:
             self.segment.close()
         self.lock.close()
         self._known_size = 0
         self._mapping = np.empty(0, np.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        """The room that the body takes."""
+        return self.segment.size() - self.segment.identity.body_offset - self.quota.freed()
+
+    @property
+    def dead_end(self) -> int:
+        return self._state[_DEAD_END]
+
+    @property
+    def floor(self) -> int:
+        return floor_of(self._state)
 
     def read(self, word: int) -> Bytes | None:
         """Return a copy of a record, or None if it is dropped or the file does not hold all of it."""
@@ -86,7 +116,7 @@ class RecordLog:
         return record if is_whole and offset >= self._state[_DEAD_END] else None
 
     def view(self, word: int) -> Bytes | None:
-        """Like `read`, but return the record in place."""
+        """Like `read`, but return the record in place. See `Views`."""
         offset = (word >> _OFFSET_SHIFT) * UNIT
         end = offset + (word >> 1 & _SIZE_MASK) * UNIT
         if end == offset or (end > self._known_size and not self._reaches(end)):
@@ -138,6 +168,7 @@ class RecordLog:
             offset = -(-before // UNIT) * UNIT
             if not self.quota.covers(offset, offset + size):
                 return None
+            pressure.keep_watching()
             written = self.segment.append(fd, [bytes(offset - before), *parts])
             if written and os.lseek(fd, 0, os.SEEK_CUR) != before + written:
                 continue  # A writer that had been stopped came in between, so the offset is unknown.
@@ -160,29 +191,45 @@ class RecordLog:
             if self._state[State.DROPS] >= drops:
                 return False
             forget()
-            self._state[_DEAD_END], self._state[State.FULL] = self.segment.size(), 0
+            with self._drop_lock.threads, closing(self._drop_lock):
+                self._drop_up_to(self.segment.size(), may_punch=self._drop_lock.acquire(brief=True))
+            self._state[State.FULL] = 0
             self._state[State.DROPS] = drops  # Last, or a check could count one difference twice.
             return True
 
-        is_first = self.lock.call(under_lock)
-        self._reclaim()
-        return is_first
+        return self.lock.call(under_lock)
 
-    @contextmanager
-    def viewing(self) -> Iterator[None]:
-        """Keep all that `view` and `locate` return meanwhile as it is, even if it is dropped."""
-        # Each drop moves the byte on, so that later viewers do not hold back the room of earlier records.
-        with closing(self.segment.lock(FIRST_VIEWERS_BYTE + self._state[_DEAD_END], shared=True)) as lock:
-            lock.acquire()
-            yield
-        self._reclaim()
+    def weight(self, payer: int) -> int:
+        """Return about how many bytes `give_back` could free for a group's bit, or for 0, the machine."""
+        payers = self._state[State.PAYERS]  # An earlier release has noted none.
+        if self.segment.fd < 0 or (payer and payers and not payer & payers):
+            return 0
+        return self.segment.size() - max(self._punched_end, self.segment.identity.body_offset)
 
-    def _reclaim(self) -> None:
-        """Give back the room of the dropped records, or leave that to the last who views them."""
-        end, body, fd = self._state[_DEAD_END], self.segment.identity.body_offset, self.segment.fd
-        if end > self._reclaimed_end and fd >= 0 and not locks.held_range(fd, FIRST_VIEWERS_BYTE, end):
-            self.segment.punch(body, end - body)
-            self._reclaimed_end = end
+    def give_back(self, wanted_bytes: Callable[[], int]) -> None:
+        """Drop the oldest records until no bytes are wanted, unless another process is doing so."""
+        state, body = self._state, self.segment.identity.body_offset
+        state[State.GRANTED] = 0
+        with self._drop_lock.threads, closing(self._drop_lock):
+            if self.segment.fd < 0 or not self._drop_lock.acquire(wait=False):
+                return
+            size = self.segment.size()
+            # Asked under the lock, or each rank would give back the same amount.
+            while self._punched_end < size and (wanted := wanted_bytes()) > 0:
+                start = max(state[_DEAD_END], body)
+                self._drop_up_to(min(start + wanted, size), may_punch=True)
+                state[State.GIVEN_BACK] += state[_DEAD_END] - start
+
+    def _drop_up_to(self, end: int, *, may_punch: bool) -> None:
+        end = self._state[_DEAD_END] = max(self._state[_DEAD_END], -(-end // UNIT) * UNIT)
+        if may_punch:
+            # From the start each time: a viewer that touches a hole gets a new page there.
+            start = self.segment.identity.body_offset
+            for offset, size in sorted([*self._extents(), (end, 0)]):
+                if start < min(offset, end):
+                    punch_hole(self.segment.fd, start, min(offset, end) - start)
+                start = max(start, offset + size)
+            self._punched_end = end
 
     def warn_full(self, contents: Callable[[], str]) -> None:
         """Say that the store is full, once for all the processes that use it."""
@@ -210,6 +257,28 @@ class RecordLog:
             # Twice the size, since each new mapping of a growing file faults its pages in again.
             mapping = self._mapping = self.segment.map(0, max(end, self._known_size) // 8 * 16, "read")
         return mapping
+
+
+def floor_of(state: memoryview) -> int:
+    """Return the number above which a word leads to a record that has not been dropped."""
+    return state[_DEAD_END] << FLOOR_SHIFT | FAILED
+
+
+def _freed_bytes(
+    segment: Segment,
+    state: memoryview,
+    freed: Callable[[], int],
+    extents: Callable[[], Iterable[tuple[int, int]]],
+) -> int:
+    """Count the bytes of the body that have been given back, in three ways that each may miss some."""
+    if not (end := state[_DEAD_END]):
+        return freed()
+    status, identity = os.fstat(segment.descriptor()), segment.identity
+    dropped = end - identity.body_offset - sum(size for offset, size in {*extents()} if offset < end)
+    holes = (
+        status.st_size - identity.body_offset - (status.st_blocks * 512 - HEADER_BYTES - 8 * identity.slots)
+    )
+    return min(max(freed(), dropped, holes if segment.in_ram else 0), status.st_size - identity.body_offset)
 
 
 def check_size(parts: Sequence[Buffer], what: Callable[[], str]) -> None:

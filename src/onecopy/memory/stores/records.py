@@ -1,22 +1,21 @@
 """A store with one slot for each sample, which every process on the machine can read.
 
-1. A slot holds a word of the log: see log.py. It changes by one aligned 8-byte write.
+1. A slot holds a word of the log: see log.py. It changes by one aligned 8-byte write. The word of a dropped
+   record may stay in its slot, and counts as empty.
 2. Records are stored under the write lock. A reader changes a slot without it, to mark the record that it
    has just checked as proven or lost. If that overwrites a newer word, space is lost, never data.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from onecopy.errors import ArgumentError
+from onecopy.memory import pressure
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import Identity, State
 from onecopy.memory.segments.placement import Placement
@@ -34,10 +33,10 @@ from onecopy.memory.stores.log import (
     RecordLog,
     Words,
 )
+from onecopy.memory.stores.views import Views
 
 MAX_SAMPLES = 2**32
 BLOCK_SLOTS = 1 << 20  # so that work on all slots needs little private memory
-_SEEK_DATA = 3  # Pythons that were built against old headers lack the name.
 _NO_SLOT = np.uint64(2**64 - 1)
 
 
@@ -51,10 +50,12 @@ class RecordStore:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.state, self._slots = segment.map_front()
-        self._log = RecordLog(segment, self.state, partial(_dropped_bytes, segment, self.state))
+        self._log = RecordLog(segment, self.state)
         self._salt = xxh3_64_intdigest(segment.identity.key.encode())
         if not self.state[State.CHECKED] and (lost := self._log.lock.call(self._distrust_earlier_run)):
             self._log.report_damage(f"is cut short or has a damaged index, and has lost {lost:,} samples")
+        if segment.in_ram:
+            pressure.watch(self._log)
 
     @classmethod
     def open(cls, identity: Identity, placement: Placement) -> RecordStore:
@@ -85,7 +86,7 @@ class RecordStore:
         self._log = RecordLog(self.segment, self.state)  # The old one would keep the memory mapped.
 
     def has(self, index: int) -> bool:
-        return self._slots[index] > FAILED or self._look_up(index) > FAILED
+        return self._slots[index] > self._log.floor or self._look_up(index) > FAILED
 
     def has_failed(self, index: int) -> bool:
         return self._slots[index] == FAILED
@@ -103,12 +104,20 @@ class RecordStore:
         """
         if look:
             self._look_up_all(indices)
-        return count_slots(self._words() if indices is None else self._words()[indices])
+        return count_slots(self._words() if indices is None else self._words()[indices], self._log.floor)
 
     @property
     def nbytes(self) -> int:
-        body_bytes = self.segment.size() - self.segment.identity.body_offset
-        return body_bytes - _dropped_bytes(self.segment, self.state)
+        return self._log.nbytes
+
+    @property
+    def given_back_bytes(self) -> int:
+        return self.verdicts[State.GIVEN_BACK]
+
+    @property
+    def dead_end(self) -> int:
+        """A number that grows whenever records are dropped."""
+        return self._log.dead_end
 
     @property
     def verdicts(self) -> memoryview:
@@ -126,19 +135,21 @@ class RecordStore:
             return None
         return self._payload(self._log.read(word), index, word)
 
-    def view(self, index: int) -> Bytes | None:
+    def view(self, index: int, views: Views) -> Bytes | None:
         """Return a payload in place. Writing to it is a segfault, so it must never reach a user."""
+        views.add(self._log)
         word = self._slots[index]
         if word <= FAILED and (word := self._look_up(index)) <= FAILED:
             return None
         return self._payload(self._log.view(word), index, word)
 
-    def locate(self, indices: Integers) -> Located:
+    def locate(self, indices: Integers, views: Views) -> Located:
         """Return where the payloads of many slots lie in one read-only mapping. Each is proven."""
+        views.add(self._log)
         words = self._words_of(indices)
         if (unproven := _are_unproven(words)).any():
             for index in indices[unproven].tolist():
-                self.view(index)
+                self.view(index, views)
             words = self._words()[indices]
         return self._log.locate(words, self._tags(indices))
 
@@ -155,13 +166,10 @@ class RecordStore:
         """Forget every payload, as drop number `drops`. Returns False if another process has."""
         return self._log.drop(lambda: self._words().fill(EMPTY), drops)
 
-    def viewing(self) -> AbstractContextManager[None]:
-        """Enter this to use `view` or `locate` on a store that may be dropped."""
-        return self._log.viewing()
-
     def mark_failed(self, index: int, *, discard: bool = False) -> None:
         """Count a sample as failed. With `discard`, forget a record that turned out to be useless."""
-        self._log.lock.call(self._replace, index, self._slots[index] if discard else EMPTY, FAILED)
+        if (word := self._slots[index]) <= self._log.floor or discard:
+            self._log.lock.call(self._replace, index, word, FAILED)
 
     def measure(self, indices: Integers) -> tuple[Integers, Integers]:
         """Return the indices in the order of their records, and the size of each: 0 if it is lost."""
@@ -205,7 +213,10 @@ class RecordStore:
 
     def _words_of(self, indices: Integers) -> Words:
         self._look_up_all(indices)
-        return self._words()[indices]
+        words: Words = self._words()[indices]
+        if (floor := self._log.floor) > FAILED:
+            words[(words <= floor) & (words != FAILED)] = EMPTY
+        return words
 
     def _tags(self, indices: Integers) -> Words | None:
         return None if self._salt is None else indices.astype(np.uint64) ^ np.uint64(self._salt)
@@ -245,8 +256,10 @@ class RecordStore:
                 if self._prove(record, index, word):
                     self._replace(index, word, word ^ UNPROVEN)
                     return payload
-        self._forget(index, word)
-        if not self._log.is_dropped(word):
+        if self._log.is_dropped(word):
+            self._replace(index, word, EMPTY)
+        else:
+            self._forget(index, word)
             self._log.report_damage(f"has a damaged record (sample {index})")
         return None
 
@@ -278,25 +291,15 @@ class RecordStore:
         return lost
 
 
-def _dropped_bytes(segment: Segment, state: memoryview) -> int:
-    """Those of an earlier run show as a hole at the start of the body."""
-    body = segment.identity.body_offset
-    try:
-        first_data = os.lseek(segment.descriptor(), body, _SEEK_DATA)
-    except OSError:  # No data follows.
-        first_data = segment.size()
-    return max(first_data, state[State.DEAD_END]) - body
-
-
 def _are_unproven(words: Words) -> NDArray[np.bool_]:
     return np.asarray((words & UNPROVEN > 0) & (words > FAILED))
 
 
-def count_slots(words: Words) -> tuple[int, int]:
+def count_slots(words: Words, floor: int) -> tuple[int, int]:
     """Count from the slots themselves: a counter beside them would be wrong after a kill."""
     cached = failed = 0
     for start in range(0, len(words), BLOCK_SLOTS):
         block = words[start : start + BLOCK_SLOTS]
-        cached += int(np.count_nonzero(block > FAILED))
+        cached += int(np.count_nonzero(block > floor))
         failed += int(np.count_nonzero(block == FAILED))
     return cached, failed

@@ -21,7 +21,7 @@ from onecopy.identity import job
 from onecopy.identity.file_changes import FileChanges, file_changes
 from onecopy.identity.files import NOTHING, NamedFile, look_at, path_digest
 from onecopy.identity.hashing import fingerprint
-from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.header import STAMPS_KIND, Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.memory.stores.keyed.index import KEY
@@ -41,7 +41,7 @@ class FileStamps:
         # A path means one thing only under one set of mounts, and a time only within one boot.
         key = fingerprint([_ANSWER.format, function.key, os.readlink("/proc/self/ns/mnt"), boot_id()])
         if (table := _tables.get((key, directory))) is None:
-            table = KeyedStore.open(Identity("stamps", function.name, key), Placement(directory=directory))
+            table = KeyedStore.open(Identity(STAMPS_KIND, function.name, key), Placement(directory=directory))
         self.table = _tables[key, directory] = table
         self._absent: dict[str, int] = {}  # such as a mode that every call passes, as in "RGB"
         if not job.is_importing_parent():  # A spawned child gets its parent's watch only after its imports.

@@ -18,7 +18,7 @@ from onecopy.errors import UnsupportedError
 from onecopy.identity.dependencies import UNBOUND
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.job import is_sent_whole
-from onecopy.memory.segments.header import Identity
+from onecopy.memory.segments.header import Identity, State
 from onecopy.results.memoized.opening import identity_of, open_cache
 from onecopy.results.memoized.options import MemoizeOptions
 from onecopy.stored_names import public
@@ -101,9 +101,10 @@ class Memoized(Generic[R]):
             )
         return warm_calls(self._cache, self._instance, items, workers, progress)
 
-    def _count_(self) -> tuple[int, int]:
-        """Tell `stats` how many results are stored, and their bytes."""
-        return self._cache.count(), self._cache.store.nbytes
+    def _count_(self) -> tuple[int, int, int]:
+        """Tell `stats` how many results are stored, their bytes, and the bytes given back."""
+        store = self._cache.store
+        return self._cache.count(), store.nbytes, store.state[State.GIVEN_BACK]
 
     def _options_(self) -> object:
         """Return what bears on the results besides the function."""

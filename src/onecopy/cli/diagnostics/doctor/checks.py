@@ -20,6 +20,7 @@ from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.records import RecordStore
+from onecopy.memory.stores.views import Views
 from onecopy.system.cgroups import memory_limits
 from onecopy.system.ram import machine_ram
 
@@ -145,7 +146,7 @@ def _kept_directory(directory: str | None) -> Verdict:
         identity, placement = trial_identity(os.urandom(16).hex()), Placement(directory=place)
         with closing(RecordStore.open(identity, placement)) as store:
             spare, in_ram = max(store.segment.spare_bytes(1.0), 0), store.segment.in_ram
-            if spare and not (store.put(0, [b"trial"]) and store.view(0) is not None):
+            if spare and not (store.put(0, [b"trial"]) and store.view(0, Views()) is not None):
                 return Verdict("failed", f"a sample written to {place} cannot be read back", remedy)
     except (OSError, OnecopyError) as error:
         return Verdict("failed", getattr(error, "problem", str(error)), remedy)

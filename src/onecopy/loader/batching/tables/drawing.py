@@ -17,6 +17,7 @@ from onecopy.loader.batching.tables.finding import FoundImages, ImageFinder, has
 from onecopy.loader.batching.tables.record_images import Unfit
 from onecopy.loader.batching.tables.rendering import RenderTable, TablePart
 from onecopy.loader.batching.task import BatchTask
+from onecopy.memory.stores.views import Dropped, Views
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.table import ROW
 from onecopy.transforms.pipeline import Pipeline
@@ -67,7 +68,7 @@ class Tables:
     def may_serve(self) -> bool:
         return any(drawer.tries for drawer in self._drawers.values())
 
-    def of(self, tasks: Sequence[BatchTask]) -> RenderTable | None:
+    def of(self, tasks: Sequence[BatchTask], views: Views) -> RenderTable | None:
         """Draw and find the samples of consecutive tasks. Returns None if they must be read one by one."""
         if not self.may_serve:
             return None
@@ -81,7 +82,9 @@ class Tables:
         sources: list[TablePart] = []
         for drawer, (_, positions, slots, labels) in zip(drawers, parts):
             try:
-                found = drawer.finder.find(slots, labels)
+                found = views.run(drawer.finder.find, slots, labels, views)
+            except Dropped:
+                return None
             except Unfit:
                 found, drawer.tries = None, drawer.tries - 1
             if found is None:

@@ -15,6 +15,7 @@ from onecopy.loader.batching.routes import Route
 from onecopy.loader.batching.tables.record_images import FIELDS, RecordImages, SampleForm, images_in
 from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.log import Located
+from onecopy.memory.stores.views import Views
 from onecopy.samples import leaves_of
 from onecopy.transforms.imaging import jpeg
 from onecopy.transforms.imaging.forms import RGB, ImageType
@@ -48,11 +49,11 @@ class ImageFinder:
         # Most samples of a classification data set have one of a few pickles: a size and a label.
         self._by_pickle: dict[bytes, RecordImages] = {}
 
-    def find(self, slots: Indices, labels: list[Any] | None) -> FoundImages | None:
+    def find(self, slots: Indices, labels: list[Any] | None, views: Views) -> FoundImages | None:
         """Return None unless every sample is cached, and all have one form. May raise `Unfit`."""
-        if slots.min() < 0 or (located := self._cache.store.locate(slots)).lengths.min() < 0:
+        if slots.min() < 0 or (located := self._cache.store.locate(slots, views)).lengths.min() < 0:
             return None
-        return self._of_samples(located, slots) if labels is None else self._of_files(located, labels)
+        return self._of_samples(located, slots, views) if labels is None else self._of_files(located, labels)
 
     def _of_files(self, located: Located, labels: list[Any]) -> FoundImages | None:
         mapping, offsets, lengths = located
@@ -72,7 +73,7 @@ class ImageFinder:
             mapping, rows[:, None], SampleForm(RGB, ((0,),)), [(PLACED, label) for label in labels]
         )
 
-    def _of_samples(self, located: Located, slots: Indices) -> FoundImages | None:
+    def _of_samples(self, located: Located, slots: Indices, views: Views) -> FoundImages | None:
         mapping, offsets, lengths = located
         memory, known = mapping.data, self._by_pickle
         starts = offsets + mapping.view(np.int64)[offsets // 8]  # of the pickles, as `codec` lays them out
@@ -84,7 +85,7 @@ class ImageFinder:
         for at in [at for at, record in enumerate(records) if record is None]:
             payload = mapping[offsets[at] : offsets[at] + lengths[at]]
             records[at] = record = known.get(pickles[at]) or images_in(self._route, int(slots[at]), payload)
-            if record.is_constant and pickles[at] and len(known) < _MOST_REMEMBERED:
+            if record.is_constant and pickles[at] and len(known) < _MOST_REMEMBERED and views.are_whole:
                 known[pickles[at]] = record
         places, forms, rests, _ = zip(*records)
         if forms.count(forms[0]) < len(forms):

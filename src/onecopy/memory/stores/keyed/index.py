@@ -7,6 +7,7 @@
 3. A table that is too full is replaced by a new one at the end of the log. Readers look at the table's
    word again after a miss, in case the old table has been given back under them.
 4. Single cells are read and written with system calls, which cost a process no page tables.
+5. The cell of a dropped record stays as it is, and counts as that of a removed entry.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onecopy.memory.segments.header import HEADER_BYTES
+from onecopy.memory.segments.header import HEADER_BYTES, State
 from onecopy.memory.segments.segment import Segment
-from onecopy.memory.stores.log import EMPTY, FAILED, UNIT, Integers, Words
+from onecopy.memory.stores.log import EMPTY, FAILED, FLOOR_SHIFT, UNIT, Integers, Words, floor_of
 
 LOW, CHECK, STAMP, WORD = range(4)  # the columns of an array of cells
 REMOVED = FAILED  # The word of a cell that searches must go past.
@@ -47,9 +48,10 @@ class Slot(IntEnum):
     USED_CELLS = 2  # entries, and the cells of removed ones
     FREED_BYTES = 3  # of the body, that have been given back
     LONGEST_LISTING = 4  # for `onecopy ls`
+    NEXT_TABLE = 5  # the word of the last table that was begun, which a drop must spare too
 
 
-_TABLE = int(Slot.TABLE)
+_TABLE, _DEAD_END = int(Slot.TABLE), int(State.DEAD_END)
 
 
 class CellTable(NamedTuple):
@@ -88,13 +90,18 @@ class CellTable(NamedTuple):
 
 
 class KeyIndex:
-    def __init__(self, segment: Segment, slots: memoryview) -> None:
+    def __init__(self, segment: Segment, state: memoryview, slots: memoryview) -> None:
         self.segment = segment
+        self._state = state
         self.slots = slots
 
     @property
     def table(self) -> CellTable:
         return CellTable.from_word(self.slots[_TABLE])
+
+    def extents(self) -> list[tuple[int, int]]:
+        """Return what tables take of the body. The next comes first, since it may become the current one."""
+        return [CellTable.from_word(self.slots[slot]).extent for slot in (Slot.NEXT_TABLE, Slot.TABLE)]
 
     def find(self, low: int, high: int) -> tuple[int, int, int]:
         """Return the offset of a key's cell, its stamp and its word.
@@ -107,8 +114,10 @@ class KeyIndex:
             first = table - bits if table else _FIRST_OFFSET
             place, end = first + (low >> 64 - bits) * _CELL_BYTES, first + (_CELL_BYTES << bits)
             place, stamp, word = self._search(low, high, place, end + _SPILL_CELLS * _CELL_BYTES)
-            if word > REMOVED or self.slots[_TABLE] == table:
+            if word > self._state[_DEAD_END] << FLOOR_SHIFT | REMOVED:  # `floor_of`, without the call
                 return place, stamp, word
+            if self.slots[_TABLE] == table:
+                return place, 0, min(word, REMOVED)
 
     def _search(self, low: int, high: int, place: int, end: int) -> tuple[int, int, int]:
         while data := os.pread(self.segment.fd, min(_SEARCH_BYTES, end - place), place):
@@ -130,7 +139,7 @@ class KeyIndex:
             else:
                 stamps, words = self._search_many(table, keys)
             if table == self.table:
-                return stamps, np.where(words > REMOVED, words, np.uint64(EMPTY))
+                return stamps, np.where(words > floor_of(self._state), words, np.uint64(EMPTY))
 
     def _search_many(self, table: CellTable, keys: Words) -> tuple[Words, Words]:
         mapping = self.segment.map(0, table.offset + table.cells * _CELL_BYTES, "read")
@@ -166,7 +175,8 @@ class KeyIndex:
         for start, cells in self.chunks():
             homes = table.homes(cells[:, LOW]) - start
             # A damaged cell may lie where no search would lead.
-            cells = cells[(cells[:, WORD] > REMOVED) & (homes >= 0) & (homes <= np.arange(len(cells)))]
+            is_placed = (homes >= 0) & (homes <= np.arange(len(cells)))
+            cells = cells[is_placed & (cells[:, WORD] > floor_of(self._state))]
             if len(cells):
                 yield cells[cells[:, LOW].argsort()]
 
@@ -202,7 +212,7 @@ class KeyIndex:
     def clear(self) -> None:
         table = CellTable.from_word(0)
         self.write_chunk(table, 0, np.zeros((table.cells, 4), np.uint64))
-        self.slots[_TABLE] = 0
+        self.slots[_TABLE] = self.slots[Slot.NEXT_TABLE] = 0
 
 
 def highs_of(cells: Words) -> Words:

@@ -158,7 +158,7 @@ class ListedStore(RecordStore):
         for start in range(0, length, _BLOCK_SLOTS):
             end = min(start + _BLOCK_SLOTS, length)
             slots = np.arange(start, end) if indices is None else indices[start:end]
-            if len(slots := slots[self._words()[slots] <= FAILED]):
+            if len(slots := slots[self._words()[slots] <= self._log.floor]):
                 self._link(slots)
         seconds = time.monotonic() - started
         if indices is None or seconds > _SLOW_SEARCH_SECONDS:

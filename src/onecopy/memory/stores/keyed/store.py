@@ -3,8 +3,8 @@
 1. A key is a digest of 16 bytes, and is compared in full. Its stamp is a number that stands for the state
    of what was read, such as a file's size and time. A new stamp replaces the entry.
 2. Readers take no lock. Writers append a record and then set its cell, under the write lock.
-3. A replaced record stays where it is for as long as anyone has the store open, so its word can be kept.
-   Only a store in which nobody keeps words may `purge` records.
+3. A replaced record stays where it is until it is dropped or nobody has the store open, so its word can be
+   kept. Only a store in which nobody keeps words may `purge` records.
 """
 
 from __future__ import annotations
@@ -17,15 +17,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from onecopy.memory import pressure
 from onecopy.memory.libc import Buffer, Bytes
-from onecopy.memory.segments.header import Identity, State
+from onecopy.memory.segments.header import STAMPS_KIND, Identity, State
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import READERS_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores import log
 from onecopy.memory.stores.keyed import upkeep
 from onecopy.memory.stores.keyed.index import KEY, LOW, REMOVED, SLOTS, CellTable, KeyIndex, Slot
-from onecopy.memory.stores.log import EMPTY, HEAD, HEAD_BYTES, UNPROVEN, RecordLog, Words
+from onecopy.memory.stores.log import EMPTY, HEAD, HEAD_BYTES, UNIT, UNPROVEN, RecordLog, Words
 from onecopy.system import locks
 
 _ZEROS_BYTES = 1 << 20
@@ -41,11 +42,13 @@ class KeyedStore:
         if not self.state[State.CHECKED] and (lost := self.log.lock.call(self._take_over)):
             self.log.report_damage(f"is cut short or has a damaged index, and has lost {lost:,} entries")
         locks.hold_shared(segment.fd, READERS_BYTE)
+        if segment.in_ram and segment.identity.kind != STAMPS_KIND:
+            pressure.watch(self.log)
 
     def _attach(self, segment: Segment, state: memoryview, slots: memoryview) -> None:
         self.segment, self.state = segment, state
-        self.index = KeyIndex(segment, slots)
-        self.log = RecordLog(segment, state, lambda: slots[Slot.FREED_BYTES])
+        self.index = KeyIndex(segment, state, slots)
+        self.log = RecordLog(segment, state, lambda: slots[Slot.FREED_BYTES], self.index.extents)
 
     @staticmethod
     def identity(identity: Identity) -> Identity:
@@ -91,8 +94,7 @@ class KeyedStore:
     @property
     def nbytes(self) -> int:
         """The room that the records take, without the index."""
-        others = self.index.slots[Slot.FREED_BYTES] + self.index.table.extent[1]
-        return max(0, self.segment.size() - self.segment.identity.body_offset - others)
+        return max(0, self.log.nbytes - self.index.table.extent[1])
 
     @property
     def full(self) -> bool:
@@ -190,7 +192,9 @@ class KeyedStore:
         for cells in self.index.entries():
             chosen = cells if among is None else cells[among(cells[:, LOW])]
             for low, check, stamp, word in map(np.ndarray.tolist, chosen):
-                yield KEY.pack(low, check ^ stamp ^ word >> 1), stamp, self.log.read_note(word)
+                note = self.log.read_note(word)
+                if not self.log.is_dropped(word):
+                    yield KEY.pack(low, check ^ stamp ^ word >> 1), stamp, note
 
     def prove(self, record: Bytes, key: bytes, word: int) -> bool:
         """Match an unproven record to its key and checksum, so that no other reader need do so."""
@@ -241,19 +245,21 @@ class KeyedStore:
         index, old, entries = self.index, self.index.table, self.count()
         size = CellTable.at(0, entries).extent[1]
         whole, rest = divmod(size, _ZEROS_BYTES)
+        index.slots[Slot.NEXT_TABLE] = CellTable.at(-(-self.segment.size() // UNIT) * UNIT, entries).word
         start = self.log.append_or_give_up([bytes(_ZEROS_BYTES)] * whole + [bytes(rest)], size)
         if start is None:
+            index.slots[Slot.NEXT_TABLE] = 0
             return False
         new = CellTable.at(start, entries)
+        index.slots[Slot.NEXT_TABLE] = new.word
         if (count := index.fill(new, index.entries())) is None:
             self.log.quota.give_up(0)
-            return False
-        if index.table == old:  # Or another process has done it, while this one was stopped.
+        elif index.table == old:  # Or another process has done it, while this one was stopped.
             index.slots[Slot.ENTRIES] = index.slots[Slot.USED_CELLS] = count
             index.slots[Slot.TABLE], new = new.word, old
         index.slots[Slot.FREED_BYTES] += new.extent[1]
         self.segment.punch(*new.extent)
-        return True
+        return count is not None
 
     def _take_over(self) -> int:
         """Make a new segment, or one of an earlier run, ready for use. Returns how many entries are lost."""
@@ -261,6 +267,7 @@ class KeyedStore:
             return 0
         lost = 0
         if self.segment.is_file:
+            self.index.slots[Slot.NEXT_TABLE] = 0
             lost = upkeep.distrust_earlier_run(self.index)
             upkeep.reclaim(self.index, self.state)
         self.state[State.STORED] = self.index.slots[Slot.ENTRIES]

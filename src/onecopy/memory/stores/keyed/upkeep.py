@@ -111,7 +111,7 @@ def _compact(index: KeyIndex, words: Words, state: memoryview) -> None:
     with closing(Segment.open(unique, Placement(directory=os.path.dirname(os.path.dirname(path))))) as new:
         os.posix_fallocate(new.fd, 0, sum(table.extent))
         _copy_records(old, new, offsets, sizes)
-        copy = KeyIndex(new, new.map_front()[1])
+        copy = KeyIndex(new, *new.map_front())
         if copy.fill(table, _moved(index, words, log.make_words(places, sizes))) != len(words):
             return
         copy.slots[Slot.TABLE], copy.slots[Slot.LONGEST_LISTING] = (
