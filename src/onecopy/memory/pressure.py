@@ -21,7 +21,6 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from onecopy.errors import StorageError
 from onecopy.memory.budget import reserve_bytes, reserved_bytes
 from onecopy.system import forking
 from onecopy.system.cgroups import group_bit, group_folders, read_memory_limit
@@ -131,11 +130,9 @@ def _shrink(limit: Limit, more_bytes: int = 0) -> bool:
     def wanted_bytes() -> int:
         return _lacking_bytes(limit, _RESTORED_SHARE) + more_bytes
 
-    payer, weighed = 0 if limit is None else group_bit(limit), []
-    for reference in _caches.copy().values():
-        with suppress(OSError, StorageError):  # It has just been closed.
-            if (cache := reference()) and (weight := cache.weight(payer)) > 0:
-                weighed.append((weight, cache))
+    payer = 0 if limit is None else group_bit(limit)
+    caches = filter(None, [reference() for reference in _caches.copy().values()])
+    weighed = [(weight, cache) for cache in caches if (weight := cache.weight(payer)) > 0]
     for _, cache in sorted(weighed, key=lambda pair: -pair[0]):
         if wanted_bytes() <= 0:
             break

@@ -199,21 +199,30 @@ class RecordLog:
 
         return self.lock.call(under_lock)
 
+    def watch_ram(self) -> None:
+        """Give RAM back from now on, whenever it runs short."""
+        if self.segment.in_ram:
+            self._reaches(0)
+            pressure.watch(self)
+
     def weight(self, payer: int) -> int:
-        """Return about how many bytes `give_back` could free for a group's bit, or for 0, the machine."""
+        """Return about how many bytes `give_back` could free for a group's bit, or for 0, the machine.
+
+        It makes no system call, since a job may have thousands of caches and little time.
+        """
         payers = self._state[State.PAYERS]  # An earlier release has noted none.
-        if self.segment.fd < 0 or (payer and payers and not payer & payers):
+        if payer and payers and not payer & payers:
             return 0
-        return self.segment.size() - max(self._punched_end, self.segment.identity.body_offset)
+        end = max(self._state[State.GRANTED], self._known_size)
+        return end - max(self._punched_end, self.segment.identity.body_offset)
 
     def give_back(self, wanted_bytes: Callable[[], int]) -> None:
         """Drop the oldest records until no bytes are wanted, unless another process is doing so."""
         state, body = self._state, self.segment.identity.body_offset
-        state[State.GRANTED] = 0
         with self._drop_lock.threads, closing(self._drop_lock):
             if self.segment.fd < 0 or not self._drop_lock.acquire(wait=False):
                 return
-            size = self.segment.size()
+            size = state[State.GRANTED] = self.segment.size()
             # Asked under the lock, or each rank would give back the same amount.
             while self._punched_end < size and (wanted := wanted_bytes()) > 0:
                 start = max(state[_DEAD_END], body)

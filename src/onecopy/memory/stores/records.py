@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from onecopy.errors import ArgumentError
-from onecopy.memory import pressure
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import Identity, State
 from onecopy.memory.segments.placement import Placement
@@ -54,8 +53,7 @@ class RecordStore:
         self._salt = xxh3_64_intdigest(segment.identity.key.encode())
         if not self.state[State.CHECKED] and (lost := self._log.lock.call(self._distrust_earlier_run)):
             self._log.report_damage(f"is cut short or has a damaged index, and has lost {lost:,} samples")
-        if segment.in_ram:
-            pressure.watch(self._log)
+        self._log.watch_ram()
 
     @classmethod
     def open(cls, identity: Identity, placement: Placement) -> RecordStore:

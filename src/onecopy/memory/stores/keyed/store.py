@@ -17,7 +17,6 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from onecopy.memory import pressure
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import STAMPS_KIND, Identity, State
 from onecopy.memory.segments.placement import Placement
@@ -42,8 +41,8 @@ class KeyedStore:
         if not self.state[State.CHECKED] and (lost := self.log.lock.call(self._take_over)):
             self.log.report_damage(f"is cut short or has a damaged index, and has lost {lost:,} entries")
         locks.hold_shared(segment.fd, READERS_BYTE)
-        if segment.in_ram and segment.identity.kind != STAMPS_KIND:
-            pressure.watch(self.log)
+        if segment.identity.kind != STAMPS_KIND:
+            self.log.watch_ram()
 
     def _attach(self, segment: Segment, state: memoryview, slots: memoryview) -> None:
         self.segment, self.state = segment, state
