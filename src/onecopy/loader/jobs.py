@@ -55,7 +55,7 @@ class Jobs:
         self._recycler = Recycler(page_aligned)
         self._cpus = cpus_for_process()
         self._pipelines = Pipelines()
-        self._prefetch = Prefetch(self._recycler)
+        self._prefetch = Prefetch(self._recycler, destination)
         self._workers: Pool | None = None
         self._workers_seed = 0
         self._tried: tuple[object, int, dict[str, int]] = None, 0, {}  # see `_try_initializer`
@@ -101,7 +101,7 @@ class Jobs:
             maker = stack.enter_context(closing(self._maker(loader, origins)))
             inline = transforms.in_place()(maker.inline)
             sent = self._sent(partial(inline, task) for task in _keyed(tasks, origins))
-        return map(lambda hand_over: self._prefetch.measured(hand_over()), sent)  # noqa: C417 (it keeps none)
+        return map(lambda hand_over: hand_over(), sent)  # noqa: C417 (it keeps none)
 
     def _threads(
         self,
@@ -185,7 +185,7 @@ class Jobs:
                 "making a batch raised StopIteration.",
                 remedy="Look for a call of next() in the dataset or its transforms.",
             ) from error
-        return self.destination.send(batch)
+        return self.destination.send(self._prefetch.measured(batch))
 
     def _sent(self, jobs: Iterator[Job]) -> Iterator[HandOver]:
         """Finish jobs on the training thread, where any code of the user's that they hold must run."""

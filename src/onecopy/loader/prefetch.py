@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from torch.utils.data import DataLoader
 
-from onecopy.fill.window import bytes_held
+from onecopy.loader.batching.device import Destination, HostBytes
 from onecopy.loader.batching.task import BatchTask
 from onecopy.memory.budget import InFlight
 from onecopy.memory.libc import return_large_blocks_at_once
@@ -26,7 +27,7 @@ _BESIDE = _WITH_THE_LOOP + 1  # And one batch's samples are not yet stacked.
 _UNSEEN_BATCH_BYTES = 256 << 20  # What a worker is thought to need until a batch has been measured.
 _READ_AHEAD_SAMPLES = 4 * READS_IN_FLIGHT
 _READ_AHEAD_BYTES = 64 << 20
-_MOST_PARTS_MEASURED = 100_000  # A batch may be a list of ragged samples.
+_PINNED_COPIES = _WITH_THE_LOOP + 1  # Only the next batch is sent ahead, and torch recycles the blocks.
 
 
 def batches_for_threads(loader: DataLoader[object], chunk: int) -> Wanted:
@@ -55,14 +56,16 @@ class Prefetch:
     The claim also covers the buffers that wait to be used again, so it lasts as long as the loader does.
     """
 
-    def __init__(self, recycler: Recycler) -> None:
+    def __init__(self, recycler: Recycler, destination: Destination) -> None:
+        self._destination = destination
+        self._lock = threading.Lock()  # The thread that sends batches measures them too.
         self._recycler = recycler
         self._wanted: Wanted = lambda *_: 0
         self._claim: InFlight | None = None
         self._batch_size = self._batches_seen = 0
-        self._measured_bytes = 0  # of the largest batch that was looked at in this pass
-        self._last_pass_bytes = 0
-        self._planned_for: tuple[int, int] | None = None  # a batch's samples and bytes
+        self._measured = HostBytes()  # of the largest batch that was looked at in this pass
+        self._last_pass = HostBytes()
+        self._planned_for: tuple[int, HostBytes] | None = None  # a batch's samples and bytes
         self._depth = 0
         # Each worker holds the samples of a batch and some buffers, so with little room only a few get tasks.
         self.most_workers = sys.maxsize
@@ -70,7 +73,7 @@ class Prefetch:
     def begin(self, wanted: Wanted) -> None:
         """Start a pass."""
         self._wanted = wanted
-        self._last_pass_bytes, self._measured_bytes = self._measured_bytes or self._last_pass_bytes, 0
+        self._last_pass, self._measured = self._known(), HostBytes()
         self._batch_size = self._batches_seen = self._depth = 0
         self._planned_for = None
 
@@ -87,34 +90,44 @@ class Prefetch:
             yield task
 
     def measured(self, batch: T) -> T:
-        """Pass a batch on, and look at the first, second, fourth, eighth and so on of each pass."""
+        """Pass on a batch that is yet to be sent. Look at a pass's first, second, fourth and so on."""
         self._batches_seen += 1
         if self._batches_seen.bit_count() == 1:
-            self._measured_bytes = max(self._measured_bytes, bytes_held(batch, _MOST_PARTS_MEASURED))
+            self._measured = HostBytes(*map(max, self._measured, self._destination.host_bytes(batch)))
             self._plan()
         return batch
 
+    def _known(self) -> HostBytes:
+        return self._measured if self._measured.made else self._last_pass
+
     def _plan(self) -> None:
-        batch_bytes = self._measured_bytes or self._last_pass_bytes
-        if self._planned_for == (self._batch_size, batch_bytes):
-            return
-        self._planned_for = self._batch_size, batch_bytes
-        self._depth = wanted = self._wanted(self._batch_size, batch_bytes)
-        if batch_bytes:
-            fitting = (
-                self._claimed((wanted + _BESIDE) * batch_bytes, (1 + _BESIDE) * batch_bytes) // batch_bytes
-            )
-            if fitting < wanted + _BESIDE:
-                # Each batch under way may now have a worker of its own, which holds its samples as well.
-                # Without one ahead, loading and training would take turns. That is the last thing to give up.
-                self._depth = min(wanted, max((fitting - _WITH_THE_LOOP) // 2, min(fitting // 2, 1)))
-            if fitting <= _BESIDE:
-                return_large_blocks_at_once()
-            self._recycler.limit_bytes = (self._depth + _BESIDE) * batch_bytes
-        elif wanted:
+        with self._lock:
+            if self._planned_for == (plan := (self._batch_size, self._known())):
+                return
+            self._planned_for = plan
+            wanted = self._wanted(plan[0], plan[1].made)
+            self._depth = depth = self._fitting_depth(wanted, *plan[1])
+            self.most_workers = sys.maxsize if depth == wanted else max(1, depth)
+
+    def _fitting_depth(self, wanted: int, batch_bytes: int, copied_bytes: int) -> int:
+        if not batch_bytes:
+            if not wanted:
+                return 0
             with InFlight(wanted * _UNSEEN_BATCH_BYTES) as trial:
-                self._depth = trial.nbytes // _UNSEEN_BATCH_BYTES
-        self.most_workers = sys.maxsize if self._depth == wanted else max(1, self._depth)
+                return trial.nbytes // _UNSEEN_BATCH_BYTES
+        depth, copies = wanted, _PINNED_COPIES * copied_bytes
+        claimed = self._claimed(
+            (wanted + _BESIDE) * batch_bytes + copies, (1 + _BESIDE) * batch_bytes + copies
+        )
+        fitting = max(0, claimed - copies) // batch_bytes
+        if fitting < wanted + _BESIDE:
+            # Each batch under way may now have a worker of its own, which holds its samples as well.
+            # Without one ahead, loading and training would take turns. That is the last thing to give up.
+            depth = min(wanted, max((fitting - _WITH_THE_LOOP) // 2, min(fitting // 2, 1)))
+        if fitting <= _BESIDE:
+            return_large_blocks_at_once()
+        self._recycler.limit_bytes = (depth + _BESIDE) * batch_bytes
+        return depth
 
     def _claimed(self, wanted_bytes: int, needed_bytes: int) -> int:
         if self._claim is None or self._claim.nbytes != wanted_bytes:

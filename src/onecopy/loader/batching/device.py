@@ -13,17 +13,28 @@ For CUDA:
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from onecopy.errors import ArgumentError
+from onecopy.fill.window import bytes_held
 from onecopy.loader.batching.containers import map_tensors
-from onecopy.system.accelerators import pinning_device, working_on
+from onecopy.system.accelerators import pinned_bytes, pinning_device, working_on
 from onecopy.system.torch_internals import pin_memory
 
 Device = torch.device | str | int | None
+
+_MOST_PARTS_MEASURED = 100_000  # A batch may be a list of ragged samples.
+
+
+class HostBytes(NamedTuple):
+    """The RAM that one batch takes."""
+
+    made: int = 0  # as it comes from its threads or its worker
+    copied: int = 0  # the pinned copies that sending it makes
 
 
 class Destination:
@@ -50,6 +61,26 @@ class Destination:
         elif self._pinned and self.is_host:
             self._gpu = pinning_device()
         return self._gpu
+
+    def host_bytes(self, batch: object) -> HostBytes:
+        """Measure a batch that is yet to be sent. Images for a device are then still bytes."""
+        made, copied, seen = bytes_held(batch, _MOST_PARTS_MEASURED), 0, set()
+
+        def correct(value: Any) -> None:
+            nonlocal made, copied
+            if not _is_dense(value) or id(value) in seen:
+                return
+            seen.add(id(value))
+            if not value.is_cpu:
+                made -= value.nbytes
+            elif self._gpu is not None and value.is_pinned():
+                made += pinned_bytes(value.nbytes) - value.nbytes
+            elif self._gpu is not None:
+                copied += pinned_bytes(value.nbytes)
+
+        with nullcontext() if self._gpu is None else working_on(self._gpu):
+            map_tensors(batch, correct)
+        return HostBytes(max(1, made), copied)
 
     def send(self, batch: object) -> Callable[[], Any]:
         """Start a batch on its way, from any thread. The training thread calls the result to get it."""
