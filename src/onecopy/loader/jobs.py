@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import chain, cycle, starmap
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -81,7 +81,7 @@ class Jobs:
         routes = setup.routes or Routes(loader.dataset, self._pipelines)
         on_threads = routes is setup.routes or not obstacle_to_threads(loader, routes)
         if on_threads and routes.checked and (first := next(tasks, None)) is not None:
-            tasks = chain([first], tasks)
+            tasks = itertools.chain([first], tasks)
             on_threads = routes.confirm(first.indices)  # Otherwise all samples are misses again.
         self._prefetch.begin(
             batches_for_threads(loader, CHUNK) if on_threads else batches_for_workers(loader)
@@ -125,18 +125,17 @@ class Jobs:
                 origins.follow_initializer(states, is_persistent=loader.persistent_workers)
         held = HeldGenerators(*relabellers, verdicts=origins.verdicts)
         count = min(loader.num_workers, self._cpus)  # They never wait for storage, so more gain nothing.
-        turns = cycle(range(loader.num_workers))
 
         @cache
-        def workers() -> Pool:
+        def workers() -> tuple[Pool, Callable[[BatchTask], Future[Any]]]:
+            self._prefetch.begin(batches_for_workers(loader))
             with transforms.in_place():
                 pool = self._new_pool(loader, origins, loader.num_workers, loader.multiprocessing_context)
-                return stack.enter_context(pool)
+            return stack.enter_context(pool), self._submitting(pool, stack)
 
         def in_workers(task: BatchTask) -> Job:
-            return partial(
-                workers().result, workers().submit(task, next(turns) % self._prefetch.most_workers)
-            )
+            pool, submit = workers()
+            return partial(pool.result, submit(task))
 
         return ThreadedBatches(routes, transforms, held, count, self._memory(), loader.timeout, in_workers)
 
@@ -225,17 +224,21 @@ class Jobs:
         stack.callback(lambda: None if pool.is_usable else pool.close())
         return pool
 
-    def _from_workers(self, pool: Pool, tasks: Iterator[BatchTask], stack: ExitStack) -> Iterator[HandOver]:
-        running: set[Future[Any]] = set()
+    def _submitting(self, pool: Pool, stack: ExitStack) -> Callable[[BatchTask], Future[Any]]:
+        """Return what gives tasks to the workers in turn. `stack` cancels the unfinished ones."""
+        running, numbers = set[Future[Any]](), itertools.count()
         stack.callback(lambda: [future.cancel() for future in list(running)])
 
-        def submit(number: int, task: BatchTask) -> Future[Any]:
-            future = pool.submit(task, number % min(pool.num_workers, self._prefetch.most_workers))
+        def submit(task: BatchTask) -> Future[Any]:
+            future = pool.submit(task, next(numbers) % min(pool.num_workers, self._prefetch.most_workers))
             running.add(future)
             future.add_done_callback(running.discard)
             return future
 
-        futures = starmap(submit, enumerate(tasks))
+        return submit
+
+    def _from_workers(self, pool: Pool, tasks: Iterator[BatchTask], stack: ExitStack) -> Iterator[HandOver]:
+        futures = map(self._submitting(pool, stack), tasks)
         if self.destination.pin_for() is None:
             return self._sent(map(partial(partial, pool.result), futures))  # A generator would keep a batch.
 
