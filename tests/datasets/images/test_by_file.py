@@ -11,7 +11,6 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
@@ -192,17 +191,6 @@ def test_a_transform_can_turn_a_photo_upright(tmp_path, store, ending):
     exif[0x0112] = 6
     photo(0, 48, 80).save(tmp_path / f"a/0.{ending}", exif=exif)
     assert ImageFolder(tmp_path, ImageOps.exif_transpose, size=48, store=store)[0][0].size == (48, 80)
-
-
-@pytest.mark.parametrize("store", ["file", "pixels"])
-def test_clipping_deep_images_is_warned_of_once(tmp_path, store):
-    (tmp_path / "a").mkdir()
-    photo(0).save(tmp_path / "a/0.png")
-    for name in ("1.png", "2.tif"):
-        Image.fromarray(np.arange(4096, dtype=np.uint16).reshape(64, 64)).save(tmp_path / "a" / name)
-    with pytest.warns(OnecopyWarning, match="1.png.*more than 8 bits") as caught:
-        list(ImageFolder(tmp_path, store=store))
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("mode", [mode.value for mode in v1.InterpolationMode])

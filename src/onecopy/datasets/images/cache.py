@@ -7,11 +7,10 @@ import os
 from onecopy.datasets.failures import load_error
 from onecopy.datasets.images.files.dead_records import remove_dead_records
 from onecopy.datasets.images.files.table import NO_FILE, FileTable
-from onecopy.datasets.images.image_store import is_clipped
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.leaf import NO_SLOT
 from onecopy.datasets.sample_cache import CacheT, SampleCache
-from onecopy.errors import SampleError, StorageError, warn
+from onecopy.errors import SampleError, StorageError
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import State, is_first
 from onecopy.memory.stores.keyed import ListedStore
@@ -94,12 +93,6 @@ class ImageCache(SampleCache):
     def put_fetched(self, slot: int, fetched: tuple[Bytes, FileInfo]) -> list[Buffer]:
         data, info = fetched
         parts = self.attempt(slot, self.image_store.from_file, data)
-        state = self.store.state
-        if not state[State.CLIPPED] and is_clipped(data) and is_first(state, State.CLIPPED):
-            warn(
-                f"{self.describe(slot)} has more than 8 bits a pixel, and loses its range as RGB, as it does "
-                "in torchvision. To keep it, pass a loader= that scales the values or returns an array."
-            )
         self._put(slot, parts, info)
         return parts
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from onecopy.datasets.images.files.table import encoded
-from onecopy.datasets.images.image_store import is_clipped
 from onecopy.datasets.images.opening import store_identity
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.identity.files import path_digest
@@ -64,5 +63,4 @@ class EarlyFill:
     def _put(self, store: KeyedStore, name: str, read: Callable[[], tuple[Bytes, FileInfo]]) -> None:
         data, info = read()
         parts = self._options.image_store.from_file(data)
-        if not is_clipped(data):  # That takes a warning, which a miss gives.
-            store.put(path_digest(name), parts, info.stamp, encoded(name))
+        store.put(path_digest(name), parts, info.stamp, encoded(name))

@@ -29,7 +29,6 @@ STORES = ("file", "pixels", "jpeg")
 JPEG_QUALITY = 90
 MAX_SIDE = 16384
 _MAX_EXIF_BYTES = 65533  # One JPEG marker holds it.
-_START_OF_JPEG = b"\xff\xd8"
 _SHAPE = struct.Struct("<II24x")  # height and width; then RGB rows; then a pickle of the image's `info`
 PIXELS_OFFSET = _SHAPE.size
 
@@ -126,14 +125,6 @@ def _stored_pixels(payload: Bytes) -> Pixels:
     height, width = _SHAPE.unpack_from(payload)  # type: ignore[arg-type]
     array: Bytes = np.ndarray((height, width, 3), np.uint8, payload, _SHAPE.size)
     return Pixels(array, pickle.loads(payload[_SHAPE.size + array.size :].data))
-
-
-def is_clipped(file: Bytes) -> bool:
-    """Tell whether a file holds gray values of more than 8 bits, which Pillow clips to make them RGB."""
-    if file[:2].tobytes() == _START_OF_JPEG:
-        return False
-    with Image.open(io.BytesIO(file.data)) as image:
-        return image.mode.startswith(("I", "F"))
 
 
 def encode_jpeg(image: Image.Image, **metadata: bytes) -> bytes:

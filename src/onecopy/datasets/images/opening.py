@@ -21,7 +21,7 @@ from onecopy.identity.hashing import fingerprint
 from onecopy.identity.readers import is_reader
 from onecopy.identity.scope import Scope
 from onecopy.memory.segments.folder import keeps_older
-from onecopy.memory.segments.header import Identity, State, is_first
+from onecopy.memory.segments.header import FORMAT_VERSION, Identity, State, is_first
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import Segment
 from onecopy.memory.stores.keyed import KeyedStore, ListedStore
@@ -54,12 +54,19 @@ def open_cache(
         )
     ListedStore.check_length(files.root.name, len(files.paths))
     probes = None if options.loader is None else LoaderProbes(files, options.loader, scope)
-    if files.root.local and keeps_older(options.placement.directory, "images", up_to_format=1):
+    is_oldest = files.root.local and keeps_older(options.placement.directory, "images", up_to_format=1)
+    if is_oldest:
         from onecopy.migrations import image_stores
 
         store = image_stores.open_store(files, options, probes, given_rows, tidy=tidy)
-        return cache_over(store, files, options, probes)
-    return cache_over(open_store(files, options, probes, tidy=tidy), files, options, probes)
+    else:
+        store = open_store(files, options, probes, tidy=tidy)
+    cache = cache_over(store, files, options, probes)
+    if probes is None and (is_oldest or store.keyed.segment.identity.format_version < FORMAT_VERSION):
+        from onecopy.migrations import clipped_images
+
+        clipped_images.remove(cache)
+    return cache
 
 
 def cache_over(

@@ -29,10 +29,23 @@ class DecodeError(OSError):
     """A file is no image, or not a whole one."""
 
 
+class ClippingError(DecodeError):
+    """A gray image has values that are no bytes, which Pillow would cut off to make it RGB."""
+
+
 def open_rgb(data: Bytes) -> Image.Image:
     """Decode with Pillow, which also enforces its limit on pixels per image."""
     with _opened(data) as image:
-        return image.convert("RGB")
+        rgb = image.convert("RGB")
+    if image.mode.startswith(("I", "F")):  # Pillow scales all other deep images as it reads them.
+        values = np.asarray(image)
+        if not np.array_equal(values, np.asarray(rgb.getchannel(0))):
+            raise ClippingError(
+                f"its values run from {values.min():g} to {values.max():g}, and RGB holds only whole numbers "
+                "from 0 to 255. Give the dataset a loader= of your own that scales them or returns an array, "
+                "with the files in a local folder"
+            )
+    return rgb
 
 
 def decode_with_library(data: Bytes) -> Bytes:
