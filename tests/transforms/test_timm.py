@@ -112,9 +112,22 @@ def test_augmix_runs_as_written_between_fused_steps():
     assert_like_library(transform, IMAGES, wholly=False, level=LEVEL)
 
 
-@pytest.mark.parametrize("version", ["0.6.13", "1.9.0", "unknown"])
-def test_a_version_that_is_not_known_runs_as_written(version, monkeypatch):
-    monkeypatch.setattr(timm, "__version__", version)
-    transform = create_transform(56, is_training=True, **TRAINING["deit"])
-    assert onecopy.fuse(transform).explain().count(f"does not know timm {version}") == 4
-    assert_like_library(transform, IMAGES, wholly=False, level=LEVEL)
+def test_the_version_plays_no_part(monkeypatch):
+    monkeypatch.setattr(timm, "__version__", "9.0.0")
+    assert_like_library(create_transform(56, is_training=True, **TRAINING["deit"]), IMAGES, level=LEVEL)
+
+
+@pytest.mark.parametrize(
+    ("holder", "name", "value"),
+    [
+        (auto_augment, "_LEVEL_DENOM", 30.0),
+        (auto_augment, "_randomly_negate", abs),
+        (auto_augment.AugmentOp, "__call__", lambda op, image: image.rotate(180)),
+    ],
+)
+def test_a_policy_runs_as_written_once_what_it_uses_is_patched(holder, name, value, monkeypatch):
+    policy = auto_augment.rand_augment_transform("rand-m9-p1.0", {})
+    fast = onecopy.fuse(policy)
+    monkeypatch.setattr(holder, name, value)
+    assert "patched" in fast.explain()
+    assert_like_library(policy, IMAGES, fast=fast, wholly=False, worst=0)

@@ -20,6 +20,8 @@ from onecopy.transforms.steps.base import LibraryTransform
 class Compose(Node):
     """Also the base of the other containers, which differ in the steps that they choose."""
 
+    stands_on: tuple[type, ...] = ()  # the library's steps that it runs in place of its transform's code
+
     def __init__(self, transform: LibraryTransform, compile_step: Callable[[Transform], Node]) -> None:
         super().__init__(transform)
         self._container = transform
@@ -71,6 +73,7 @@ class Compose(Node):
 class ClassificationPreset(Compose):
     """What `weights.transforms()` gives for one of torchvision's classifiers, as the steps that it makes."""
 
+    stands_on = v1.Resize, v1.CenterCrop, v2.PILToTensor, v1.ConvertImageDtype, v1.Normalize
     _made: tuple[object, list[Transform]] = None, []
 
     def _steps(self) -> list[Transform]:

@@ -19,8 +19,9 @@ from onecopy.transforms.known_node import KnownNode
 from onecopy.transforms.node import Node, Trace, Transform
 from onecopy.transforms.random_source import BatchRandomSource, Generators
 from onecopy.transforms.sample import Sample, describe
-from onecopy.transforms.steps.base import is_unpatched
+from onecopy.transforms.steps.base import obstacle_in
 from onecopy.transforms.steps.known import step_class
+from onecopy.transforms.steps.recognition import UNKNOWN, is_known, libraries
 from onecopy.transforms.wrappers import WrapperNode, call
 
 
@@ -35,7 +36,14 @@ class Pipeline:
 
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
+        self._libraries = libraries(is_thorough=True)
         self._root = compile_transform(transform)
+
+    def _followed(self) -> Node:
+        """Compile again if a library has been patched. `Loader` traces at each pass, which comes here."""
+        if (now := libraries()) is not self._libraries:
+            self._root, self._libraries = compile_transform(self.transform), now
+        return self._root
 
     @property
     def fuses(self) -> bool:
@@ -43,7 +51,7 @@ class Pipeline:
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """Give the transform's result, with its draws from the global generators."""
-        return call(self._root, *args, **kwargs)
+        return call(self._followed(), *args, **kwargs)
 
     def run(self, random: Generators, /, *args: object) -> Any:
         """Apply the transform. Both the arguments and the result may hold `LazyImage`s."""
@@ -110,7 +118,7 @@ class Pipeline:
         leaves, _ = tree_flatten(value, lambda item: type(item) is ImageType)
         entries = (leaf if type(leaf) is ImageType else describe(leaf) for leaf in leaves)
         trace = Trace([tuple(filter(None, entries))], is_bare=bool(leaves) and leaves[0] is value)
-        self._root.trace(trace)
+        self._followed().trace(trace)
         return trace
 
 
@@ -126,6 +134,7 @@ def compile_transform(transform: Transform, outer: tuple[object, ...] = ()) -> N
     compile_inner = partial(compile_transform, outer=(*outer, owner))
     if type(transform) not in CONTAINERS:
         return WrapperNode(transform, compile_inner)
-    if not is_unpatched(transform):
-        return Node(transform, "it has been hooked or patched")
-    return CONTAINERS[type(transform)](transform, compile_inner)
+    container = CONTAINERS[type(transform)]
+    if obstacle := obstacle_in(transform) if all(map(is_known, container.stands_on)) else UNKNOWN:
+        return Node(transform, obstacle)
+    return container(transform, compile_inner)

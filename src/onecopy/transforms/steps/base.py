@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import torch
 from PIL import Image
 from torchvision.transforms import v2
 
@@ -13,10 +14,10 @@ from onecopy.transforms.geometry import Geometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Annotation, Fill, Operation
 from onecopy.transforms.random_source import Generators
+from onecopy.transforms.steps.recognition import UNKNOWN, is_known
 
 Operations = Sequence[Operation]
 LibraryTransform = Any  # an object of torchvision's or timm's, neither of which ships types
-_METHODS = ("__call__", "forward", "get_params", "make_params", "transform")
 
 
 class Step:
@@ -99,12 +100,14 @@ def bounds(setting: Sequence[float]) -> tuple[float, float]:
     return low, high
 
 
-def is_unpatched(transform: LibraryTransform) -> bool:
-    """Tell whether calling a transform runs its library's code, with no hook and no replaced method."""
+def obstacle_in(transform: LibraryTransform) -> str:
+    """Say why calling a transform may not run the code that we know, or return ""."""
     kind = type(transform)
-    if has_hooks(transform) or any(callable(getattr(kind, name, None)) for name in vars(transform)):
-        return False
-    methods = (getattr(kind, name, None) for name in _METHODS)
-    # By the globals, since `functools.wraps` copies `__module__`.
+    # An attribute may hide a method, or a setting of the class.
+    if has_hooks(transform) or any(hasattr(kind, name) for name in vars(transform)):
+        return "it has been hooked or patched"
+    # A digest lacks the methods from torch. Their globals tell, since `functools.wraps` copies `__module__`.
+    methods = (getattr(kind, name, None) for name in ("__call__", "forward"))
     homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods if method)
-    return all(home.partition(".")[0] in ("torch", "torchvision", "timm") for home in homes)
+    is_librarys = all(home.partition(".")[0] in ("torch", "torchvision", "timm") for home in homes)
+    return "" if (kind is torch.nn.Sequential or is_known(kind)) and is_librarys else UNKNOWN

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import sys
-
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -19,7 +16,8 @@ from onecopy.transforms.steps import (
     timm_policies,
     warps,
 )
-from onecopy.transforms.steps.base import LibraryTransform, Step, is_unpatched, require
+from onecopy.transforms.steps.base import LibraryTransform, Step, obstacle_in, require
+from onecopy.transforms.steps.recognition import full_name
 
 # By the name that the transform has in v1, v2 or both.
 TORCHVISION: dict[str, type[Step]] = {
@@ -63,7 +61,7 @@ _BY_CLASS = {
     getattr(module, name): step
     for module in (v1, v2)
     for name, step in TORCHVISION.items()
-    if hasattr(module, name)
+    if getattr(getattr(module, name, None), "__name__", "") == name
 }
 
 # By name, since timm is not a dependency.
@@ -79,24 +77,19 @@ _TIMM: dict[str, type[Step]] = {
     "timm.data.auto_augment.AutoAugment": timm_policies.AutoAugment,
     "timm.data.random_erasing.RandomErasing": erasing.TimmRandomErasing,
 }
-# Raise the second once tests/transforms/test_timm.py passes with a newer timm.
-_OLDEST_TIMM, _NEWEST_TIMM = (0, 9, 16), (1, 0, 32)
 
 
 def step_class(transform: object) -> type[Step] | None:
     kind = type(transform)
-    return _BY_CLASS.get(kind) or _TIMM.get(f"{kind.__module__}.{kind.__qualname__}")
+    return _BY_CLASS.get(kind) or _TIMM.get(full_name(kind))
 
 
 def make_step(transform: LibraryTransform) -> Step:
     """Read a known transform's settings. Raises `Unfusable` if it has to run as written."""
     step = step_class(transform)
     assert step is not None
-    if type(transform) not in _BY_CLASS:
-        version = str(getattr(sys.modules.get("timm"), "__version__", ""))
-        numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
-        require(_OLDEST_TIMM <= numbers <= _NEWEST_TIMM, f"onecopy does not know timm {version}")
-    require(is_unpatched(transform), "it has been hooked or patched")
+    obstacle = obstacle_in(transform)
+    require(not obstacle, obstacle)
     try:
         return step(transform)
     except (AttributeError, LookupError, TypeError, ValueError) as error:

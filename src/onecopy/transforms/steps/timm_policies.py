@@ -15,7 +15,8 @@ from onecopy.transforms.imaging import color, geometry
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Adjust, Operation
 from onecopy.transforms.random_source import Generator, Generators
-from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, is_unpatched, require
+from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, obstacle_in, require
+from onecopy.transforms.steps.recognition import UNKNOWN, is_known
 
 _FULL_MAGNITUDE = 10.0
 _MODES = {
@@ -99,6 +100,7 @@ class _Policy(Step):
     def __init__(self, transform: LibraryTransform, ops: Iterable[LibraryTransform]) -> None:
         super().__init__(transform)
         timm = sys.modules[type(transform).__module__]
+        require(is_known(timm.AugmentOp), UNKNOWN)
         self._fill_depths = set()
         for op in ops:
             require(
@@ -137,7 +139,7 @@ class _Policy(Step):
 
 
 def _is_as_shipped(op: LibraryTransform, timm: ModuleType) -> bool:
-    if op.name not in _OPERATIONS or set(op.kwargs) != {"resample", "fillcolor"} or not is_unpatched(op):
+    if op.name not in _OPERATIONS or set(op.kwargs) != {"resample", "fillcolor"} or obstacle_in(op):
         return False
     functions = op.aug_fn, op.level_fn
     is_timms = all(
