@@ -249,6 +249,16 @@ def test_fused_steps_repeat_where_the_originals_do_on_threads_and_in_workers(fol
         assert passes(in_workers, way, [0]) == passes(made(Loader, way, **options), way, [0])
 
 
+def test_threads_go_on_if_worker_init_fn_fails_and_do_not_try_it_again(folder, tmp_path):
+    def fail(worker):
+        with open(tmp_path / "calls", "a") as file:
+            file.write("x")
+        raise OSError
+
+    loader = Loader(ImageFolder(folder, v1.ToTensor(), size=(8, 8)), 4, num_workers=2, worker_init_fn=fail)
+    assert len([*loader, *loader]) == 6 and (tmp_path / "calls").read_text() == "x"
+
+
 def test_a_seeded_target_transform_repeats_on_threads(folder):
     generator = np.random.default_rng(0)
     dataset = ImageFolder(folder, v1.ToTensor(), lambda label: generator.random(), size=(8, 8))

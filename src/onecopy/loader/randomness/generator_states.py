@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def digest(generators: Iterable[Generator]) -> int:
 def is_seeded(generator: Generator) -> bool:
     """Tell a generator that was given a seed from one that took the system's entropy, or torch's default."""
     if isinstance(generator, random.Random):
-        return _has_short_seed(np.array(generator.getstate()[1][:_WORDS], np.uint32))
+        return _has_short_seed(np.array(generator.getstate()[1][:_WORDS], np.uint32).tobytes())
     if isinstance(generator, torch.Generator):
         return _TORCHS_DEFAULT_SEED != generator.initial_seed() < _MOST_TORCH_SEED
     entropy = getattr(bit_generator_of(generator).seed_seq, "entropy", None)  # A plain seed leaves none.
@@ -81,14 +82,15 @@ def _is_untwisted(words: Any) -> bool:
     return first == _TOP_BIT or second == (1812433253 * (first ^ first >> 30) + 1) % 2**32
 
 
-def _has_short_seed(words: Words) -> bool:
+@lru_cache(maxsize=256)
+def _has_short_seed(state: bytes) -> bool:
     """`random.Random` keeps no note of its seed, but seeding and twisting can both be undone.
 
     Seeding repeats the seed's words over the whole state, so a short one leaves few distinct values. The
     system's entropy fills the state with different ones.
     """
     start = np.random.RandomState(19650218).get_state(legacy=False)["state"]["key"]  # type: ignore[call-overload,unused-ignore]
-    places = np.arange(_WORDS, dtype=np.uint32)
+    words, places = np.frombuffer(state, np.uint32), np.arange(_WORDS, dtype=np.uint32)
     for _ in range(_MOST_TWISTS):
         mixed = (words + places)[1:] ^ _spread(words[:-1], 1566083941)
         seed = mixed[1:] - (start[2:] ^ _spread(mixed[:-1], 1664525))
