@@ -13,8 +13,22 @@ import numpy as np
 from onecopy.attributes import can_copy, is_a, members, package_of
 from onecopy.errors import UnsupportedError
 from onecopy.memory.stores.blob import BlobWriter, is_shared
+from onecopy.sharing.containers.aliases import Aliases, Link
 from onecopy.sharing.containers.pickled_rows import MAX_DEPTH
-from onecopy.sharing.parts import LARGE_ITEMS, PartRecord, is_large, kind_of, rows_of, write_part
+from onecopy.sharing.parts import (
+    LARGE_BYTES,
+    LARGE_ITEMS,
+    PartRecord,
+    estimate_bytes,
+    holds_overlapping_views,
+    is_arrow,
+    is_large,
+    is_settled,
+    kind_of,
+    rows_of,
+    write_part,
+)
+from onecopy.sharing.rebinding import captured_by
 
 # A row is copied at each read. That will not do for the columns in {"paths": [...], "labels": array}.
 _MOST_COLUMNS = 64
@@ -40,10 +54,11 @@ class Part:
     kind: str
     name: str
     inner: dict[int, Any] = field(default_factory=dict)  # rows that are shared by themselves, by position
+    links: Iterator[Link] | None = None
 
     def write(self, writer: BlobWriter) -> PartRecord:
         try:
-            return write_part(writer, self.value, self.kind, self.inner)
+            return write_part(writer, self.value, self.kind, self.inner, self.links)
         except UnsupportedError as error:
             if self.name == type(self.value).__name__:
                 raise
@@ -63,23 +78,47 @@ class PartFinder:
             self._add(self.root, kind, type(root).__name__, 0)
         else:
             self._visit(self.root, type(root).__name__, 0)
+        tables = {
+            node: rows_of(part.value, part.kind)
+            for node, part in self.parts.items()
+            if part.kind in ("list", "dict") and is_a(part.value, (list, tuple, dict))
+        }
+        aliases = Aliases(tables)  # type: ignore[arg-type]
+        for node in tables:
+            self.parts[node].links = aliases.links(node)
 
     def holders(self) -> set[int]:
-        """Return the ids of the objects from which a part is reached."""
-        found, pending = set(), [*self.parts, id(self.root)]
+        """Return the ids of the objects from which a part or the root is reached, through closures too."""
+        copied = self._lead_to([*self.parts, id(self.root)])
+        pending = [value for node, value in self._seen.items() if node not in self.parts]
+        for value in pending:
+            for item in captured_by(value, copied):
+                self._holders[id(item)].append(id(value))
+                if id(item) not in self._seen:
+                    self._seen[id(item)] = item
+                    pending.append(item)
+        return self._lead_to(list(copied))
+
+    def _lead_to(self, pending: list[int]) -> set[int]:
+        found = set()
         while pending:
             if (node := pending.pop()) not in found:
                 found.add(node)
                 pending += self._holders[node]
         return found
 
-    def _visit(self, value: object, name: str, depth: int) -> None:
+    def _visit(self, value: Any, name: str, depth: int) -> None:
         if id(value) in self._seen:
             return
         _check_depth(name, depth)
         self._seen[id(value)] = value
         kind = kind_of(value)
-        if kind and (is_large(value, kind) or is_shared(value)):
+        # `share` leaves a table alone, since it may be mapped from a file. `once` would have to pickle it.
+        if self._whole and is_arrow(value) and value.get_total_buffer_size() >= LARGE_BYTES:
+            self._add(value, "arrow", name, depth)
+        if kind and not self._whole and holds_overlapping_views(value, kind):
+            return
+        if kind and (is_shared(value) or is_large(value, kind)):
             if self._whole or not isinstance(value, np.memmap):
                 self._add(value, kind, name, depth)
             return
@@ -88,7 +127,7 @@ class PartFinder:
             self._visit(item, name + selector, depth + 1)
 
     def _add(self, value: Any, kind: str, name: str, depth: int) -> None:
-        if id(value) in self.parts or (is_shared(value) and not self._whole):
+        if id(value) in self.parts or (not self._whole and is_settled(value)):
             return
         _check_depth(name, depth)
         self._seen[id(value)] = value
@@ -126,7 +165,9 @@ def _holds(value: object, is_wanted: Callable[[Any, str], bool], seen: dict[int,
 
 
 def _is_long(value: Any, kind: str) -> bool:
-    return kind not in ("array", "tensor") and len(value) >= _LONG_ITEMS
+    if kind in ("array", "tensor"):  # In a row it would be stored with every repeat.
+        return bool(estimate_bytes(value, kind) < value.nbytes)
+    return len(value) >= _LONG_ITEMS
 
 
 def _check_depth(name: str, depth: int) -> None:

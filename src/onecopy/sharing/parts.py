@@ -7,17 +7,23 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onecopy.attributes import is_a
 from onecopy.memory.codec import is_image, is_plain_tensor
 from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
+from onecopy.sharing.containers.aliases import Link
+from onecopy.sharing.containers.buffer_pickles import read_pickle, write_pickle
 from onecopy.sharing.containers.key_hashes import is_key_type
-from onecopy.sharing.containers.shared_array import SharedArray, open_array, write_array
-from onecopy.sharing.containers.shared_dict import SharedDict, write_items
-from onecopy.sharing.containers.shared_list import SharedList, write_rows
+from onecopy.sharing.containers.loans import Loans
+from onecopy.sharing.containers.look_alikes import origin_of
+from onecopy.sharing.containers.shared_array import SharedArray, compact, open_array, write_array
+from onecopy.sharing.containers.shared_dict import SharedDefaults, SharedDict, open_dict, write_items
+from onecopy.sharing.containers.shared_list import Editing, SharedList, write_rows
 from onecopy.sharing.containers.shared_objects import SharedObjects, object_rows
 
 PartRecord = tuple[Any, ...]
@@ -28,9 +34,10 @@ _HEAVY_BYTES = 1 << 20
 _ROW_BYTES = 100  # A guess, good enough to rank parts by size.
 _KINDS: dict[type, str] = {
     **dict.fromkeys((list, tuple, SharedList), "list"),
-    **dict.fromkeys((dict, defaultdict, OrderedDict, SharedDict), "dict"),
+    **dict.fromkeys((dict, defaultdict, OrderedDict, SharedDict, SharedDefaults), "dict"),
     **dict.fromkeys((np.ndarray, np.memmap, SharedArray, SharedObjects), "array"),
 }
+_linked_loans: WeakKeyDictionary[Blob, Loans] = WeakKeyDictionary()
 
 
 def kind_of(value: Any) -> str | None:
@@ -48,9 +55,30 @@ def kind_of(value: Any) -> str | None:
     return None
 
 
+def is_arrow(value: object) -> bool:
+    arrow = sys.modules.get("pyarrow")
+    return arrow is not None and is_a(
+        value, (arrow.Table, arrow.RecordBatch, arrow.ChunkedArray, arrow.Array)
+    )
+
+
+def stored_form(value: Any, kind: str) -> tuple[Any, ...]:
+    """Return the elements that are stored for an array or tensor, then how it lies in them."""
+    if kind == "array":
+        return compact(value)
+    from onecopy.sharing.containers import shared_tensor
+
+    return shared_tensor.compact(value)
+
+
+def is_settled(value: Any) -> bool:
+    """Tell a value that lies in shared memory, and has no edited rows in private."""
+    return is_shared(value) and not (hasattr(type(value), "_edits_") and value._edits_())
+
+
 def estimate_bytes(value: Any, kind: str) -> int:
     if kind in ("array", "tensor"):
-        return int(value.nbytes)
+        return int(stored_form(value, kind)[0].nbytes)
     return len(value) * _ROW_BYTES if isinstance(value, Collection) else sys.maxsize
 
 
@@ -63,7 +91,33 @@ def is_large(value: Any, kind: str) -> bool:
     if kind == "dict" and not all(map(is_key_type, set(map(type, value)))):
         return False
     # Not a long list of datasets, as in a ConcatDataset: every read would rebuild a whole one.
-    return kind not in ("list", "dict") or not _is_dataset(next(iter(rows_of(value, kind))))
+    # Nor one of callables, which may be bound to the object.
+    if kind not in ("list", "dict"):
+        return True
+    first = next(iter(rows_of(value, kind)))
+    return not (_is_dataset(first) or (callable(first) and not isinstance(first, type)))
+
+
+def holds_overlapping_views(value: Any, kind: str) -> bool:
+    """Tell a list such as `[x[i : i + 512] for i in ...]`, whose rows far outweigh the memory under them."""
+    if type(value) not in (list, tuple, dict) or len(value) < 2:
+        return False
+    rows = rows_of(value, kind)
+    first, last = (dict(_arrays_in(next(ends))) for ends in (iter(rows), reversed(rows)))  # type: ignore[call-overload]
+    return any(len(value) * first[base] > 2 * base[1] + _HEAVY_BYTES for base in first.keys() & last.keys())
+
+
+def _arrays_in(row: Any) -> Iterator[tuple[tuple[int, int], int]]:
+    """Yield the address and size of the memory under each view in a row, with the view's own size."""
+    for item in row.values() if type(row) is dict else row if type(row) in (list, tuple) else [row]:
+        if type(item) is np.ndarray and item.base is not None:
+            base: Any = item
+            while hasattr(getattr(base, "base", None), "__array_interface__"):
+                base = base.base
+            if isinstance(base, np.ndarray):
+                yield (base.ctypes.data, base.nbytes), item.nbytes
+        elif kind_of(item) == "tensor" and (storage := item.untyped_storage()).nbytes() > item.nbytes:
+            yield (storage.data_ptr(), storage.nbytes()), item.nbytes
 
 
 def _has_heavy_rows(rows: Iterable[Any]) -> bool:
@@ -93,36 +147,54 @@ def rows_of(value: Any, kind: str) -> Iterable[Any]:
     return rows
 
 
-def write_part(writer: BlobWriter, value: Any, kind: str, left_out: Collection[int]) -> PartRecord:
+def write_part(
+    writer: BlobWriter, value: Any, kind: str, left_out: Collection[int], links: Iterable[Link] | None
+) -> PartRecord:
     """Write a part. `left_out` are the positions of rows that are shared by themselves."""
     if kind in ("list", "dict"):
         rows = rows_of(value, kind)
         if left_out:
             rows = (None if position in left_out else row for position, row in enumerate(rows))
-        return kind, tuple(write_rows(writer, rows) if kind == "list" else write_items(writer, value, rows))
+        layout = write_rows(writer, rows) if kind == "list" else write_items(writer, value, rows)
+        return kind, tuple(layout), origin_of(value, kind), links and tuple(write_rows(writer, links))
     if kind == "objects":
         rows = value.rows if isinstance(value, SharedObjects) else object_rows(value)
         return kind, tuple(write_rows(writer, rows)), value.shape
     if kind == "array":
-        return kind, write_array(writer, value), np.lib.format.dtype_to_descr(value.dtype), value.shape
+        stored, start, strides = stored_form(value, kind)
+        place = write_array(writer, stored) + start
+        return kind, place, np.lib.format.dtype_to_descr(value.dtype), value.shape, strides
     if kind == "tensor":
         from onecopy.sharing.containers.shared_tensor import write_tensor
 
-        return kind, write_tensor(writer, value), str(value.dtype).removeprefix("torch."), tuple(value.shape)
+        stored, strides = stored_form(value, kind)
+        dtype = str(value.dtype).removeprefix("torch.")
+        return kind, write_tensor(writer, stored), dtype, tuple(value.shape), strides
+    if kind == "arrow":
+        return kind, *write_pickle(writer, value)
     from onecopy.sharing.containers.shared_frame import write_frame
 
     return kind, *write_frame(writer, value)
 
 
-def open_part(blob: Blob, record: PartRecord, inner: dict[int, Any]) -> Any:
-    """Return the shared value. `inner` holds the rows that were left out."""
+def open_part(blob: Blob, record: PartRecord, inner: dict[int, Any], loans: Loans | None = None) -> Any:
+    """Return the shared value. `inner` holds the rows that were left out.
+
+    Parts that have rows in common need the same `loans`. By default, those in one blob get the same.
+    """
     kind, place, *rest = record
     if kind in ("list", "dict"):
-        return (SharedList if kind == "list" else SharedDict)(blob, place, inner)
+        origin, links = rest or (kind, None)
+        editing = links and Editing(loans or _linked_loans.setdefault(blob, Loans()), links)
+        if kind == "list":
+            return SharedList(blob, place, inner, None, editing, origin)
+        return open_dict(blob, place, inner, editing, origin)
+    if kind == "arrow":
+        return read_pickle(blob, place, *rest)
     if kind == "objects":
         return SharedObjects(SharedList(blob, place), *rest)
     if kind == "array":
-        return open_array(blob, place, np.lib.format.descr_to_dtype(rest[0]), rest[1])
+        return open_array(blob, place, np.lib.format.descr_to_dtype(rest[0]), *rest[1:])
     if kind == "tensor":
         from onecopy.sharing.containers.shared_tensor import open_tensor
 

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from onecopy.attributes import copy_with
 from onecopy.errors import UnsupportedError
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
-from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
+from onecopy.memory.stores.blob import Blob, BlobWriter
+from onecopy.sharing.containers.loans import Loans
 from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.part_finder import Part, PartFinder
-from onecopy.sharing.parts import PartRecord, estimate_bytes, open_part
+from onecopy.sharing.parts import PartRecord, estimate_bytes, is_settled, open_part, stored_form
+from onecopy.sharing.rebinding import rebuild
 from onecopy.stored_names import public
 
 # The largest parts get a segment each, so that ranks which differ in one part still share the others.
@@ -28,8 +27,9 @@ _OWN_SEGMENTS = 7
 def share(obj: object) -> Any:
     """Return an equivalent of `obj` whose large lists, dicts, arrays and tensors are in shared memory.
 
-    Processes that share equal data end with one copy, whether or not they have a common parent. Shared
-    values are read-only. `obj` itself is left alone, so drop it to free its memory.
+    Processes that share equal data end with one copy, whether or not they have a common parent. A write
+    to a shared value raises, or takes effect in this process. `obj` itself is left alone, so drop it to free
+    its memory.
 
     Args:
         obj: A list, iterator, dict, array, tensor or frame, or any object that holds them, such as a dataset.
@@ -40,7 +40,7 @@ def share(obj: object) -> Any:
         <class 'onecopy.SharedDict'>
     """
     placement, finder = Placement.of(), PartFinder(obj, whole=False)
-    if is_shared(obj):
+    if is_settled(obj):
         return obj
     parts = sorted(finder.parts.values(), key=lambda part: -estimate_bytes(part.value, part.kind))
     groups = [[part] for part in parts[:_OWN_SEGMENTS]] + [parts[_OWN_SEGMENTS:]]
@@ -59,7 +59,12 @@ def _store(parts: list[Part], placement: Placement) -> Iterator[tuple[Blob, Part
     name = parts[0].name + (f" and {len(parts) - 1} more" if len(parts) > 1 else "")
     if all(part.kind in ("array", "tensor") for part in parts):
         # These are hashed where they lie, so that only one rank writes them.
-        key = fingerprint([np.asarray(part.value) if part.kind == "array" else part.value for part in parts])
+        key = fingerprint(
+            [
+                (str(part.value.dtype), tuple(part.value.shape), stored_form(part.value, part.kind))
+                for part in parts
+            ]
+        )
         blob = Blob.obtain(Identity("shared", name, key), placement, build)
     else:
         blob = Blob.of_content("shared", name, placement, build)
@@ -75,6 +80,7 @@ class _Rebuilder:
         self._stored = stored
         self._copies: dict[int, Any] = {}
         self._opening: set[int] = set()
+        self._loans = Loans()
 
     def convert(self, value: object) -> Any:
         node = id(value)
@@ -83,10 +89,10 @@ class _Rebuilder:
         if node in self._copies:
             return self._copies[node]
         if node not in self._parts:
-            return copy_with(value, self.convert, partial(self._copies.setdefault, node))
+            return rebuild(value, self.convert, partial(self._copies.setdefault, node))
         part = self._parts[node]
         if node in self._opening:
             raise UnsupportedError(f"cannot share {part.name}: it is cyclic (it holds itself).")
         self._opening.add(node)
         inner = {position: self.convert(row) for position, row in part.inner.items()}
-        return self._copies.setdefault(node, open_part(*self._stored[node], inner))
+        return self._copies.setdefault(node, open_part(*self._stored[node], inner, self._loans))

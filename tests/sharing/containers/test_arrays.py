@@ -19,6 +19,14 @@ from onecopy.memory.stores.blob import is_shared
 GRID = np.arange(20_000.0).reshape(200, 100)
 
 
+class Samples:
+    def __init__(self, table):
+        self.table = table
+
+    def __getitem__(self, index):
+        return self.table[index]
+
+
 def through_multiprocessing(value):
     handle = ForkingPickler.dumps(value)
     assert len(handle) < 4000
@@ -51,6 +59,8 @@ def test_an_array_stays_an_equal_array(array):
         lambda a: operator.setitem(a, 0, 1),
         lambda a: operator.iadd(a, 1),
         lambda a: a[:5].fill(1),
+        lambda a: operator.setitem(a[7], 3, 1),
+        lambda a: [row.fill(1) for row in a],
         lambda a: a.T.sort(),
         lambda a: a.reshape(-1).put(0, 1),
         lambda a: np.add(GRID, 1, out=a),
@@ -70,8 +80,7 @@ def test_a_write_to_an_array_is_refused(write):
     "compute",
     [
         lambda a: a + 1,
-        lambda a: a[3],
-        lambda a: next(iter(a)),
+        lambda a: Samples(a)[3],
         lambda a: a[[1, 2]],
         lambda a: a.mean(0),
         lambda a: a.cumsum(0),
@@ -117,16 +126,11 @@ def any_mode(request):
         yield
 
 
-def test_indexing_a_tensor_gives_a_private_one(any_mode):
+def test_a_sample_of_a_tensor_is_private(any_mode):
     shared = share(torch.tensor(GRID))
     for result in (
-        shared[3],
-        shared[3, 4],
-        shared[2:4],
-        shared[:0],
-        shared[...],
+        *map(Samples(shared).__getitem__, (3, (3, 4), slice(2, 4), slice(0), ...)),
         shared[[1]],
-        next(iter(shared)),
         shared.sum(1),
         shared[0] * 2,
     ):
@@ -144,6 +148,9 @@ def test_indexing_a_tensor_gives_a_private_one(any_mode):
         lambda t: operator.setitem(t, 0, 1),
         lambda t: operator.imul(t, 2),
         lambda t: t.zero_(),
+        lambda t: operator.setitem(t[7], 3, 1),
+        lambda t: t[2:4].zero_(),
+        lambda t: [row.zero_() for row in t],
         lambda t: torch.ops.aten.add_.Tensor(t, 1),
         lambda t: t.view(-1).add_(1),
         lambda t: t.data.fill_(1),
@@ -159,6 +166,26 @@ def test_a_write_to_a_tensor_is_refused(write, any_mode):
     with pytest.raises(ReadOnlyError, match="read-only"):
         write(shared)
     assert np.array_equal(shared, GRID)
+
+
+def test_a_row_of_a_tensor_can_be_given_gradients():
+    row = share(torch.tensor(GRID))[3].unsqueeze_(0).requires_grad_()
+    (row * 2).sum().backward()
+    assert row.grad.tolist() == [[2] * 100]
+
+
+def test_a_write_through_an_array_of_records_or_objects_is_not_lost():
+    records, cells = share(np.zeros(9, [("label", int)])), share(np.full((9, 2), None))
+    for row, key in ((records[7], "label"), (cells[7], 1), (cells[2:4], 0), (cells.ravel(), 0)):
+        with pytest.raises(ValueError, match="read-only"):
+            row[key] = 1
+    sample = Samples(cells)[7]
+    sample[1] = 1
+    assert cells[7, 1] is None
+    dicts = share(np.array([{"label": 0}, {"label": 0}]))
+    dicts[1]["label"] = 1
+    assert dicts.tolist() == [{"label": 0}, {"label": 1}] and isinstance(dicts, np.ndarray)
+    assert pd.DataFrame({"row": dicts}).row[1] == {"label": 1}
 
 
 def test_a_write_that_gets_past_the_checks_reaches_no_other_reader():

@@ -197,6 +197,10 @@ class Shared:
 
     __slots__ = ()
 
+    def _can_change_(self) -> bool:
+        """Tell whether it has rows, such as dicts, that this process could edit in private."""
+        return False
+
 
 def is_shared(value: object) -> bool:
     """Tell whether a value is a list, dict, array, tensor or frame that lies in onecopy's shared memory."""

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from onecopy.attributes import package_of
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import UnstableValueError, fingerprint, qualified_name
+from onecopy.sharing.containers.shared_list import SharedList
 
 _MOST_MEMBERS = 1024  # of a container that may hold tables, as TensorDataset's and ConcatDataset's do
 _DEEPEST = 3
@@ -44,7 +45,7 @@ def tables(source: Any, seen: frozenset[int] = frozenset()) -> dict[str, Any]:
 
     attributes = sorted(_attributes(source).items()) if length is not None else []
     found = {name: table for attribute in attributes for name, table in search(*attribute, 0)}
-    if isinstance(source, list | tuple | dict) or hasattr(source, "__array__"):
+    if isinstance(source, list | tuple | dict | SharedList) or hasattr(source, "__array__"):
         found["itself"] = source
     return found
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from onecopy.memory.stores.blob import BlobWriter
 from onecopy.sharing.containers.fields import KINDS, Column, cell_reader, prepare, read_cells, write_column
-from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
+from onecopy.sharing.containers.pickled_rows import decode_row, encode_in_pieces
 from onecopy.sharing.containers.regions import ListLayout, Region, RegionWriter
 from onecopy.sharing.containers.texts import text_reader
 
@@ -75,12 +75,16 @@ class ListWriter:
     def _add_pickles(self, rows: Iterator[object]) -> None:
         start, bounds, pending = self._region.append(b""), array("q", [0]), bytearray()
         for number, row in enumerate(rows, self._length):
-            data = encode_row(row, number)
-            bounds.append(bounds[-1] + len(data))
-            pending += data
-            if len(pending) >= _WRITE_BYTES:
-                self._region.append(pending, align=1)
-                pending = bytearray()
+            end = bounds[-1]
+            for piece in encode_in_pieces(row, number):
+                end += len(piece)
+                if len(pending) + len(piece) < _WRITE_BYTES:
+                    pending += memoryview(piece)  # type: ignore[arg-type]
+                else:  # A row's large array goes straight from where it lies.
+                    self._region.append(pending, align=1)
+                    self._region.append(piece, align=1)
+                    pending = bytearray()
+            bounds.append(end)
         self._region.append(pending, align=1)
         places = start, self._region.append_integers(np.asarray(bounds))
         self._close_block(len(bounds) - 1, "pickle", (), [places])
@@ -143,6 +147,8 @@ class Block:
         self._count, self._form, self._keys, self._columns = json.loads(
             region.chars()[bounds[number] : bounds[number + 1]]
         )
+        self.is_flat = self._form != "pickle"  # whether no field of a row can be edited
+        self.is_constant = self._form in ("cell", "tuple")
 
     def reader(self, field: object) -> Reader:
         """Return a function from a row's place in the block to the row, or to one field of it."""

@@ -16,6 +16,7 @@ import numpy as np
 from onecopy.errors import OnecopyError, UnsupportedError
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory import codec
+from onecopy.memory.libc import Buffer
 
 MAX_DEPTH = 100
 _NUMBERS = frozenset({int, float, bool, type(None)})
@@ -27,12 +28,16 @@ class _NestingError(Exception):
 
 
 def encode_row(row: object, number: int) -> bytes:
+    return b"".join(encode_in_pieces(row, number))  # type: ignore[arg-type]
+
+
+def encode_in_pieces(row: object, number: int) -> list[Buffer]:
     try:
         form = _Canonical()
         copy = form.of(row, 0)
         if form.is_built_in:
-            return pickle.dumps(copy, protocol=5)
-        return b"".join([b"\0", *codec.encode(copy)])  # type: ignore[list-item]
+            return [pickle.dumps(copy, protocol=5)]
+        return [b"\0", *codec.encode(copy)]
     except (_NestingError, RecursionError):
         raise UnsupportedError(
             f"cannot share row {number}, a {type(row).__name__}: it is cyclic (it holds itself), or is "

@@ -10,7 +10,23 @@ from numpy.typing import NDArray
 
 from onecopy.memory.codec import array_chunks
 from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
+from onecopy.sharing.containers.callers import wants_copy
 from onecopy.sharing.containers.read_only import refuse
+
+
+def compact(array: NDArray[Any]) -> tuple[NDArray[Any], int, tuple[int, ...] | None]:
+    """Return what to store for an array, where in that it starts, and its strides unless they are C's.
+
+    Windows that overlap, or a broadcast, repeat their bytes. Of those only the memory under them is stored.
+    """
+    array = np.asarray(array)
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
+    span = sum(map(abs, reaches)) + array.itemsize
+    if span >= array.nbytes:
+        return array, 0, None
+    lowest = array[tuple(slice(-1, None) if reach < 0 else slice(1) for reach in reaches)]
+    memory = np.lib.stride_tricks.as_strided(lowest.reshape(1).view(np.uint8), (span,), (1,))
+    return memory, -sum(reach for reach in reaches if reach < 0), array.strides
 
 
 def write_array(writer: BlobWriter, array: NDArray[Any]) -> int:
@@ -59,7 +75,7 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]], Shared):
             return result
         first = index[0] if type(index) is tuple and index else index
         is_row = isinstance(first, int | np.integer) or getattr(first, "ndim", None) == 0
-        return result.copy() if is_row and self._blob is not None else self._adopt(result)
+        return result.copy() if is_row and self._blob is not None and wants_copy() else self._adopt(result)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: object, **options: Any) -> Any:
         for target in inputs[:1] if method == "at" else options.get("out", ()):

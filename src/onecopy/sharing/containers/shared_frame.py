@@ -6,21 +6,17 @@ Columns of Python strings become Arrow strings first, since only those lie in bu
 from __future__ import annotations
 
 import copy
-import io
 import pickle
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import numpy as np
 import pandas as pd  # type: ignore[import-untyped, unused-ignore]
 
 from onecopy.errors import UnsupportedError
 from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
+from onecopy.sharing.containers.buffer_pickles import Spans, read_pickle, refer_to, write_pickle
 from onecopy.stored_names import pickled_by_stored_name
-
-Spans = list[tuple[int, int]]
 
 
 class _SharedPandas(Shared):
@@ -43,8 +39,7 @@ class SharedSeries(_SharedPandas, pd.Series):  # type: ignore[misc]
 
 
 def write_frame(writer: BlobWriter, frame: Any) -> tuple[bytes, Spans]:
-    # A deep copy joins the columns of each type, so that pandas has no cause to do so later, in private.
-    frame = frame.copy()
+    frame = frame.copy(deep=False)
     if frame.ndim == 1:
         frame = _with_arrow_text(frame)
     else:
@@ -53,13 +48,13 @@ def write_frame(writer: BlobWriter, frame: Any) -> tuple[bytes, Spans]:
                 frame.isetitem(position, column)
     frame.index = _with_arrow_text(frame.index)
     try:
-        return _pickle(frame, writer.append)
+        return write_pickle(writer, frame, _reduce)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UnsupportedError(f"cannot share a frame: {error}. Its cells must be picklable.") from error
 
 
 def open_frame(blob: Blob, pickled: bytes, spans: Spans) -> Any:
-    plain = pickle.loads(pickled, buffers=[blob.data[offset : offset + size] for offset, size in spans])
+    plain = read_pickle(blob, pickled, spans)
     shared = (SharedSeries if plain.ndim == 1 else SharedFrame)(plain, copy=False)
     shared.attrs = plain.attrs
     object.__setattr__(shared, "_blob", blob)
@@ -73,11 +68,12 @@ def _with_arrow_text(values: Any) -> Any:
     return values
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, pd.arrays.ArrowExtensionArray):  # Its own pickle copies the buffers.
-            return _from_arrow, (value.dtype, value.__arrow_array__())
-        return NotImplemented
+def _reduce(value: object) -> Any:
+    if isinstance(value, pd.arrays.ArrowExtensionArray):  # Its own pickle copies the buffers.
+        return _from_arrow, (value.dtype, value.__arrow_array__())
+    if type(value).__module__ == "pandas.core.internals.blocks":  # Protocol 5 would copy a strided block.
+        return value.__reduce__()
+    return NotImplemented
 
 
 @pickled_by_stored_name
@@ -85,25 +81,11 @@ def _from_arrow(dtype: Any, chunks: object) -> Any:
     return dtype.__from_arrow__(chunks)
 
 
-def _pickle(frame: object, place: Callable[[Any], int | None]) -> tuple[bytes, Spans]:
-    """Pickle a frame without those buffers to which `place` gives an offset."""
-    text, spans = io.BytesIO(), []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        data = np.frombuffer(buffer.raw(), np.uint8)
-        if (offset := place(data)) is not None:
-            spans.append((offset, len(data)))
-        return offset is None
-
-    _Pickler(text, protocol=5, buffer_callback=stays_inside).dump(frame)
-    return text.getvalue(), spans
-
-
 def _send(frame: Any) -> Any:
     blob = vars(frame).get("_blob")
     if blob is None:
         return frame.__reduce__()
-    return open_frame, (blob, *_pickle(frame._plain_(), lambda data: blob.offset_of(data.ctypes.data)))
+    return open_frame, (blob, *refer_to(blob, frame._plain_(), _reduce))
 
 
 ForkingPickler.register(SharedFrame, _send)

@@ -1,20 +1,27 @@
-"""A read-only list whose rows lie in shared memory. Reading one makes a fresh copy and dirties no page."""
+"""A list of fixed length whose rows lie in shared memory. Reading one dirties no page."""
 
 from __future__ import annotations
 
 import operator
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain, count, islice
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onecopy.attributes import ATOMS
 from onecopy.errors import ArgumentError, OutOfRangeError, UnsupportedError
-from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
+from onecopy.memory.codec import is_plain_tensor
+from onecopy.memory.stores.blob import Blob, BlobWriter
+from onecopy.sharing.containers.aliases import hand_out_linked
 from onecopy.sharing.containers.blocks import BLOCK_BITS, BLOCK_ROWS, Block, ListWriter, Reader
+from onecopy.sharing.containers.callers import wants_copy
+from onecopy.sharing.containers.loans import Loans
+from onecopy.sharing.containers.look_alikes import BUILT_INS, LookAlike
 from onecopy.sharing.containers.read_only import refusal
 from onecopy.sharing.containers.regions import ListLayout, Region
 from onecopy.stored_names import public
@@ -27,19 +34,27 @@ def write_rows(writer: BlobWriter, rows: Iterable[object]) -> ListLayout:
 
     Nothing else may append to `writer` until this returns.
     """
-    if type(rows) is SharedList and rows._field is None and not rows._parts:
+    if type(rows) is SharedList and rows._field is None and not (rows._parts or rows._edits_()):
         return rows._layout._replace(start=writer.append(rows._region.data))
     blocks = ListWriter(writer)
     blocks.add_rows(rows)
     return blocks.finish()
 
 
+class Editing(NamedTuple):
+    """Where a list's edited rows are kept. Lists with rows in common have `links` and the same `loans`."""
+
+    loans: Loans
+    links: ListLayout | None = None
+
+
 @public
-class SharedList(Shared, Sequence[Any]):
+class SharedList(LookAlike, Sequence[Any]):
     """A list that every process on the machine reads from one copy. Made by `share`.
 
-    It is read-only, and each row that you read is a fresh copy. A slice, a sum, a copy or a pickle of it is
-    an ordinary list. It crosses `multiprocessing` as a small handle.
+    It passes `isinstance(rows, list)`. Rows cannot be added, removed or replaced. An edit inside a row takes
+    effect in this process, except that a dataset's `__getitem__` gets a copy to edit. A slice, a sum, a copy
+    or a pickle of it is an ordinary list. It crosses `multiprocessing` as a small handle.
 
     Example:
         >>> rows = onecopy.share([("cat.jpg", 0), ("dog.jpg", 1)])
@@ -47,20 +62,24 @@ class SharedList(Shared, Sequence[Any]):
         (('dog.jpg', 1), [0, 1])
     """
 
+    _origin = "list"
+
     def __init__(
         self,
         blob: Blob,
         layout: ListLayout,
         parts: dict[int, Any] | None = None,
         field: int | str | None = None,
+        editing: Editing | None = None,
+        origin: str = "list",
     ) -> None:
         """`parts` are rows of a short list that are shared values themselves, by position."""
-        if not isinstance(blob, Blob):
-            raise UnsupportedError("a SharedList is not constructed directly. Call onecopy.share(rows).")
         self._blob = blob
         self._layout = layout = ListLayout(*layout)
         self._parts = parts or {}
         self._field = field
+        self._editing = editing or Editing(Loans())
+        self._origin = origin
         self._length = layout.length
         self._region = Region(blob, layout.start, layout.size)
         self._readers: list[Reader | None] = [None] * -(-layout.length // BLOCK_ROWS)
@@ -78,7 +97,7 @@ class SharedList(Shared, Sequence[Any]):
         """
         if self._field is not None:
             raise UnsupportedError("this list is a column already. Use [row[field] for row in column].")
-        return SharedList(self._blob, self._layout, self._parts, field)
+        return SharedList(self._blob, self._layout, self._parts, field, self._editing)
 
     def __len__(self) -> int:
         return self._length
@@ -93,9 +112,7 @@ class SharedList(Shared, Sequence[Any]):
         return (self._readers[index >> BLOCK_BITS] or self._open(index >> BLOCK_BITS))(index & _ROW_MASK)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._parts:
-            return map(self._open(0), range(self._length))
-        return chain.from_iterable(block.rows(self._field) for block in self._blocks())
+        return self._rows(as_copy=wants_copy())
 
     def __contains__(self, value: object) -> bool:
         return value in iter(self)
@@ -111,45 +128,72 @@ class SharedList(Shared, Sequence[Any]):
         return operator.countOf(iter(self), value)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, list | SharedList):
+        if not self._goes_with(other):
             return NotImplemented
-        if (
-            isinstance(other, SharedList)
-            and not self._parts
-            and self._fingerprint_() == other._fingerprint_()
-        ):
-            return True
-        return len(other) == self._length and all(map(operator.eq, self, other))
+        if isinstance(other, SharedList):
+            if not (self._parts or self._edits_()) and self._fingerprint_() == other._fingerprint_():
+                return True
+            return len(other) == self._length and all(map(operator.eq, self._rows(), other._rows()))
+        return len(other) == self._length and all(map(operator.eq, self._rows(), other))
 
-    def __add__(self, other: object) -> list[Any]:
-        return [*self, *other] if isinstance(other, list | SharedList) else NotImplemented
+    def __add__(self, other: Any) -> Any:
+        if not self._goes_with(other):
+            return NotImplemented
+        return [*self, *other] if isinstance(other, list) else self._like_origin([*self, *other])
 
-    def __radd__(self, other: object) -> list[Any]:
-        return [*other, *self] if isinstance(other, list) else NotImplemented
+    def __radd__(self, other: Any) -> Any:
+        if not self._goes_with(other):
+            return NotImplemented
+        return [*other, *self] if isinstance(other, list) else (*other, *self)
 
-    def __mul__(self, times: int) -> list[Any]:
-        return list(self) * times
+    def __mul__(self, times: int) -> Any:
+        return self._like_origin(list(self) * times)
 
     __rmul__ = __mul__
 
     def copy(self) -> list[Any]:
         return list(self)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        views = [block.integers(self._field) for block in self._blocks()]
-        if not views or self._parts or any(view is None for view in views):
-            return np.array(list(self), dtype)
-        return np.concatenate(views, dtype=np.int64).astype(dtype or np.int64, copy=False)
+    @property
+    def __array__(self) -> Callable[..., NDArray[Any]]:
+        """Only integers have this. Other rows go through a list, so that pandas keeps a tuple in one cell."""
+        views = [None if self._parts else block.integers(self._field) for block in islice(self._blocks(), 1)]
+        if not views or views[0] is None:
+            raise AttributeError("__array__")
+        return self._as_array
+
+    @property
+    def __torch_function__(self) -> Callable[..., Any]:
+        """`torch.stack` takes nothing but a true list. Only tensors have this, which `LongTensor` refuses."""
+        if not is_plain_tensor(self[0] if self else None):
+            raise AttributeError("__torch_function__")
+        return _call_with_built_ins
 
     def __repr__(self) -> str:
-        shown = [*map(reprlib.repr, islice(self, 3)), *["..."] * (self._length > 3)]
+        shown = [*map(reprlib.repr, islice(self._rows(), 3)), *["..."] * (self._length > 3)]
         return f"<SharedList of {self._length:,} rows: [{', '.join(shown)}]>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (), None, iter(self)
+        if self._origin == "tuple":
+            return tuple, (list(self._rows()),)
+        return list, (), None, self._rows()
 
-    def _fingerprint_(self) -> object:
-        return "shared list", self._layout.digest, self._parts, self._field
+    def _can_change_(self) -> bool:
+        return bool(self._parts) or not self._is_constant
+
+    @cached_property
+    def _is_constant(self) -> bool:
+        return all(block.is_constant for block in self._blocks())
+
+    def _count_edits_(self) -> int:
+        return self._editing.loans.count_edits(quickly=True)
+
+    def _edits_(self) -> dict[Any, Any]:
+        return self._editing.loans.edits()
+
+    def _fingerprint_(self) -> tuple[Any, ...]:
+        edits = sorted(self._edits_().items())
+        return "shared list", self._layout.digest, self._parts, self._field, *edits
 
     append = extend = insert = pop = remove = clear = sort = reverse = refusal("list", "list(rows)")
     __setitem__ = __delitem__ = __iadd__ = __imul__ = append
@@ -175,19 +219,81 @@ class SharedList(Shared, Sequence[Any]):
     def _blocks(self) -> Iterator[Block]:
         return (Block(self._region, self._layout, number) for number in range(len(self._readers)))
 
+    def _goes_with(self, other: object) -> TypeGuard[Sequence[Any]]:
+        return isinstance(other, (list, SharedList, BUILT_INS[self._origin]))
+
+    def _like_origin(self, rows: list[Any]) -> Sequence[Any]:
+        return tuple(rows) if self._origin == "tuple" else rows
+
+    def _as_array(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        views = [block.integers(self._field) for block in self._blocks()]
+        if any(view is None for view in views) or self._edits_():
+            return np.array(list(self._rows()), dtype)
+        return np.concatenate(views, dtype=np.int64).astype(dtype or np.int64, copy=False)
+
+    def _rows(self, *, as_copy: bool = True) -> Iterator[Any]:
+        def of_block(number: int, block: Block) -> Iterator[Any]:
+            is_as_stored = as_copy or (block.is_flat and self._field is not None)
+            if not self._parts and (block.is_constant or (is_as_stored and not self._editing.loans.rows)):
+                return block.rows(self._field)
+            hand_out = partial(self._hand_out(block, number), as_copy=is_as_stored)
+            return map(hand_out, count(), block.rows(None))
+
+        return chain.from_iterable(map(of_block, count(), self._blocks()))
+
     def _open(self, number: int) -> Reader:
-        block, parts, field = Block(self._region, self._layout, number), self._parts, self._field
-        stored = block.reader(field)
+        block, field, loans = Block(self._region, self._layout, number), self._field, self._editing.loans
+        stored, whole, hand_out = block.reader(field), block.reader(None), self._hand_out(block, number)
+        is_simple = field is None and not self._parts
 
-        def part_or_stored(row: int) -> Any:
-            if row not in parts:
-                return stored(row)
-            return parts[row] if field is None else parts[row][field]
+        def read_cell(row: int) -> Any:
+            return hand_out(row, whole(row), True) if loans.rows else stored(row)
 
-        read = self._readers[number] = part_or_stored if parts else stored
+        def read_row(row: int) -> Any:
+            value = whole(row)
+            as_copy = type(value) in ATOMS or wants_copy(3)
+            return value if as_copy and is_simple and not loans.rows else hand_out(row, value, as_copy)
+
+        read: Reader = read_row
+        if block.is_flat and not self._parts and (block.is_constant or field is not None):
+            read = stored if block.is_constant else read_cell
+        self._readers[number] = read
         return read
 
+    def _hand_out(self, block: Block, number: int) -> Callable[..., Any]:
+        """Return a function from a stored row to what its reader gets. It does not keep this list alive."""
+        loans, parts, field = self._editing.loans, self._parts, self._field
+        links = SharedList(self._blob, self._editing.links) if self._editing.links else None
+        first, is_flat = number << BLOCK_BITS, block.is_flat
 
-ForkingPickler.register(
-    SharedList, lambda rows: (SharedList, (rows._blob, rows._layout, rows._parts, rows._field))
-)
+        def hand_out(row: int, stored: object, as_copy: bool) -> Any:
+            if row in parts:
+                value = parts[row]
+            elif as_copy and not loans.rows:
+                value = stored
+            elif links is None:
+                value = loans.hand_out(first + row, stored, as_copy=as_copy, is_flat=is_flat)
+            else:
+                value = hand_out_linked(loans, links[first + row], stored, as_copy=as_copy)
+            return value if field is None else value[field]
+
+        return hand_out
+
+
+def _call_with_built_ins(function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    return function(
+        *_as_built_in(args), **{name: _as_built_in(each) for name, each in (kwargs or {}).items()}
+    )
+
+
+def _as_built_in(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_as_built_in, value))
+    return value._like_origin(list(value._rows())) if isinstance(value, SharedList) else value
+
+
+def _send(rows: SharedList) -> tuple[Any, ...]:
+    return SharedList, (rows._blob, rows._layout, rows._parts, rows._field, rows._editing, rows._origin)
+
+
+ForkingPickler.register(SharedList, _send)

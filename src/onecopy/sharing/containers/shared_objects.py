@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onecopy.memory.stores.blob import Shared
+from onecopy.sharing.containers.callers import wants_copy
+from onecopy.sharing.containers.look_alikes import class_for_others
 from onecopy.sharing.containers.read_only import refusal
 from onecopy.sharing.containers.shared_list import SharedList
 
@@ -21,7 +24,7 @@ def object_rows(array: NDArray[Any]) -> Iterator[Any]:
 
 
 class SharedObjects(Shared):
-    """Indexed as the array is, and every result is a private copy. `np.asarray` gives all of it."""
+    """Indexed as the array is, with read-only copies in the place of views. `np.asarray` gives all of it."""
 
     dtype = np.dtype(object)
 
@@ -32,31 +35,38 @@ class SharedObjects(Shared):
         self.ndim = len(shape)
         self.size = math.prod(shape)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return class_for_others(self, np.ndarray, "pandas")  # It would pass an ndarray on to C unconverted.
+
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
         first, *rest = (index or (...,)) if type(index) is tuple else (index,)
         if isinstance(first, slice):
-            return self._array(self.rows[first])[(slice(None), *rest)]
+            return self._view(self.rows[first])[(slice(None), *rest)]
         if np.asarray(first).dtype.kind in "iu" and np.ndim(first) == 0:
-            return self._array([self.rows[first]])[(0, *rest)]
+            return self._view([self.rows[first]])[(0, *rest)]
         if np.ndim(first) == 1:
             chosen = self._array(self.rows[np.asarray(first)])
             return chosen[(np.arange(len(chosen)), *rest)]
-        return np.asarray(self)[index]
+        return self._view(list(self.rows))[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.rows) if self.ndim == 1 else (self._array([row])[0] for row in self.rows)
+        return iter(self.rows) if self.ndim == 1 else (self._view([row])[0] for row in self.rows)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return self._array(list(self.rows)).astype(dtype or object, copy=False)
+
+    def __arrow_array__(self, type: object = None) -> Any:
+        return sys.modules["pyarrow"].array(self._plain_(), type)
 
     def __getattr__(self, name: str) -> Any:
         """Run the rest of an array's methods, such as `tolist` and `astype`, on a private copy."""
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a shared array of objects has no attribute {name!r}")
-        return getattr(np.asarray(self), name)
+        return getattr(self._view(list(self.rows)), name)
 
     def __eq__(self, other: object) -> Any:
         return np.asarray(self) == other
@@ -68,12 +78,27 @@ class SharedObjects(Shared):
         return f"<shared array of objects, shape {self.shape}>"
 
     def __reduce__(self) -> Any:
-        return np.asarray(self).__reduce__()
+        return self._plain_().__reduce__()
 
     def _plain_(self) -> NDArray[Any]:
-        return np.asarray(self)
+        return self._array(list(self.rows._rows()))
+
+    def _can_change_(self) -> bool:
+        return self.rows._can_change_()
+
+    def _count_edits_(self) -> int:
+        return self.rows._count_edits_()
+
+    def _edits_(self) -> dict[Any, Any]:
+        return self.rows._edits_()
 
     __setitem__ = fill = sort = partition = put = resize = refusal("array", "array.copy()")
+
+    def _view(self, rows: list[Any]) -> NDArray[Any]:
+        """Stand in for a view. A write to it would reach nothing, so only a sample's may be written."""
+        array = self._array(rows)
+        array.flags.writeable = wants_copy()
+        return array
 
     def _array(self, rows: list[Any]) -> NDArray[Any]:
         cells = rows if self.ndim == 1 else [cell for row in rows for cell in row]

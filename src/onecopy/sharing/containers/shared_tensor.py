@@ -1,6 +1,6 @@
 """A read-only tensor in shared memory.
 
-1. Indexing copies: `multiprocessing` would move the whole storage behind a view to /dev/shm.
+1. Indexing for a sample copies: `multiprocessing` would move the whole storage behind a view to /dev/shm.
 2. Any other view is a `SharedTensor` again, and any other result a plain tensor.
 3. The mapping is private, so a write that gets past the checks changes this process alone.
 """
@@ -13,24 +13,35 @@ from typing import Any
 import numpy as np
 import torch
 
+from onecopy.memory.codec import tensor_chunks
 from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
+from onecopy.sharing.containers.callers import wants_copy
 from onecopy.sharing.containers.read_only import refusal, refuse
-from onecopy.sharing.containers.shared_array import open_array, write_array
+from onecopy.sharing.containers.shared_array import open_array
 from onecopy.system.torch_internals import as_plain_tensors
 
 _WRITERS = ("__setitem__", "__set__")
+# These change a tensor's description, and none of its memory.
+_HARMLESS = ("requires_grad", "requires_grad_", "squeeze_", "unsqueeze_", "transpose_", "t_")
+_MOST_OF_A_SAMPLE_BYTES = 16 << 20
+
+
+def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...] | None]:
+    """Return what to store for a tensor, and its strides unless they are C's. See `shared_array.compact`."""
+    plain = tensor._plain_() if isinstance(tensor, SharedTensor) else tensor.detach()
+    span = _span(plain.shape, plain.stride())
+    return (plain.as_strided((span,), (1,)), plain.stride()) if 0 < span < plain.numel() else (plain, None)
+
+
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def write_tensor(writer: BlobWriter, tensor: torch.Tensor) -> int:
-    return write_array(writer, _as_integers(tensor))
-
-
-def _as_integers(tensor: torch.Tensor) -> Any:
-    """Return a NumPy view of a tensor's bits, since NumPy lacks some of torch's types."""
-    plain = tensor._plain_() if isinstance(tensor, SharedTensor) else tensor.detach()
-    plain = plain.resolve_conj().resolve_neg()
-    plain = torch.view_as_real(plain) if plain.is_complex() else plain
-    return plain.view(getattr(torch, f"int{8 * plain.element_size()}")).numpy()
+    offset = writer.append(b"")
+    for chunk in tensor_chunks(tensor):
+        writer.append(chunk, align=1)
+    return offset
 
 
 def open_tensor(
@@ -38,11 +49,10 @@ def open_tensor(
 ) -> SharedTensor:
     kind = getattr(torch, dtype)
     strides = strides or torch.empty(shape, device="meta").stride()
-    count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
     if 0 in shape:
         return _adopt(torch.empty(shape, dtype=kind, device="cpu"), blob)
     # From the mapping itself, since torch warns of a read-only array.
-    data = np.asarray(blob.data.base)[offset : offset + count * kind.itemsize]
+    data = np.asarray(blob.data.base)[offset : offset + _span(shape, strides) * kind.itemsize]
     return _adopt(torch.from_numpy(data).view(kind).as_strided(shape, strides), blob)
 
 
@@ -54,6 +64,8 @@ class SharedTensor(torch.Tensor, Shared):
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "").partition(".")[0]  # An overload is named like "add_.Tensor".
         writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        if getattr(function.__self__ if name == "__set__" else function, "__name__", "") in _HARMLESS:
+            writes = False
         # torch.nn.init passes its target by keyword.
         target = args[:1] or list(kwargs.values())[:1]
         if _shared_among([kwargs.get("out"), *(target if writes else ())]):
@@ -74,7 +86,11 @@ class SharedTensor(torch.Tensor, Shared):
             result = super().__getitem__(index)
             # By storage, since inference mode does not track which tensors are views.
             is_view = result.untyped_storage().data_ptr() == self.untyped_storage().data_ptr()
-            return result.clone() if is_view else result
+            if not is_view:
+                return result
+            # Most of a large tensor, such as `x[:, :-1]`, is a step on the way to a sample.
+            is_most = result.nbytes > max(self.nbytes // 2, _MOST_OF_A_SAMPLE_BYTES)
+            return result.clone() if not is_most and wants_copy() else _adopt(result, self._blob)
 
     def __iter__(self) -> Any:
         return map(self.__getitem__, range(len(self)))
@@ -104,10 +120,11 @@ class SharedTensor(torch.Tensor, Shared):
         return format(self._plain_(), specification)
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
-        return self._plain_().clone()
+        stored, strides = compact(self)
+        return stored.clone().as_strided(self.shape, strides) if strides else stored.clone()
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return self._plain_().clone().__reduce_ex__(protocol)
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
 
     def _plain_(self) -> torch.Tensor:
         with as_plain_tensors():
