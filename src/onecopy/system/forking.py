@@ -16,16 +16,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import util
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
+from onecopy.system.lost_threads import LostThreads
 from onecopy.system.open_files import unshare_positions
 from onecopy.system.processes import stat_fields
+from onecopy.system.stalls import DEADLOCK_SECONDS, StallWatch
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-DEADLOCK_SECONDS = 3.0  # with every thread waiting for a lock
 HANG_SECONDS = 30.0  # without an answer or any use of the CPU
 _POLL_SECONDS = 0.25
 _MOST_LOSSES = 3
@@ -76,22 +76,24 @@ class _Child(Generic[T, R]):
         # Not through multiprocessing, which forbids a DataLoader's worker to have children.
         with Connection(ends[1], readable=False) as sender, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python warns of a fork beside threads. `receive` allows for it.
+            lost = LostThreads()
             self._pid = os.fork()
             if not self._pid:
-                _serve(function, items, sender)
+                _serve(function, items, sender, lost)
 
     def receive(self, most_seconds: float) -> R | Lost | NeedsParent:
-        ticks = None
-        started = busy_at = unlocked_at = time.monotonic()
+        watch, ticks = StallWatch(self._pid), None
+        started = busy_at = time.monotonic()
         while not self._answers.poll(min(_POLL_SECONDS, most_seconds)):
             now, (state, used) = time.monotonic(), self._status()
             if state == "Z":  # Another process holds the pipe open.
                 return self._lose(self._cause_of_death())
             if used != ticks or state == "R":
-                ticks, busy_at, unlocked_at = used, now, now
-            elif not self._waits_for_locks():
-                unlocked_at = now
-            if now - unlocked_at > DEADLOCK_SECONDS:  # It waits for a thread that the fork left behind.
+                ticks, busy_at = used, now
+            watch.look()
+            if (
+                watch.locked_seconds > DEADLOCK_SECONDS
+            ):  # No proof is needed, since the parent makes the call.
                 self.is_usable = False
                 return NeedsParent()
             if now - busy_at > HANG_SECONDS or now - started > most_seconds:
@@ -130,14 +132,8 @@ class _Child(Generic[T, R]):
             return "Z", []
         return fields[0].decode(), fields[11:15]
 
-    def _waits_for_locks(self) -> bool:
-        with suppress(OSError):
-            threads = list(Path(f"/proc/{self._pid}/task").iterdir())
-            return all("futex" in (thread / "wchan").read_text() for thread in threads)
-        return False
 
-
-def _serve(function: Callable[[T], R], items: Sequence[T], sender: Connection) -> NoReturn:
+def _serve(function: Callable[[T], R], items: Sequence[T], sender: Connection, lost: LostThreads) -> NoReturn:
     global is_child
     is_child = True
     try:
@@ -145,6 +141,7 @@ def _serve(function: Callable[[T], R], items: Sequence[T], sender: Connection) -
         gc.freeze()  # The parent's garbage may own temporary files, or memory on a GPU.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # OpenMP's threads did not come along.
+        lost.restart_executors()
         unshare_positions()
         _drop_connections()
         util._run_after_forkers()  # type: ignore[attr-defined]  # A Manager's proxies then connect anew.

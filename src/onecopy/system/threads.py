@@ -40,6 +40,8 @@ class ThreadPool:
     def submit(self, function: Callable[..., R], *arguments: object) -> Future[R]:
         future: Future[R] = Future()
         self._queue.put((future, function, arguments))
+        if self.closed:  # No thread may be left to take it.
+            future.cancel()
         # An idle thread comes first, since malloc keeps the freed memory of each thread apart.
         if len(self._threads) < self._size and not self._idle.acquire(blocking=False):
             self._start_threads(len(self._threads) + 1)

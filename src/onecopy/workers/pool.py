@@ -4,10 +4,12 @@
    the dataset's locks along. Only one that stays busy is interrupted, by an exception, and then killed.
 2. One thread receives all results. It does not refer to the `WorkerPool`, so dropping that ends the workers.
 3. A forked copy of a pool does nothing to its workers.
+4. A worker that is proven to be deadlocked fails the pool. One that may only be slow is waited for.
 """
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -28,9 +30,11 @@ from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from typing import Any, Generic, TypeVar
 
-from onecopy.errors import SampleError, UnsupportedError
+from onecopy.errors import SampleError, UnsupportedError, warn
+from onecopy.system.stalls import StallWatch
 from onecopy.workers.channel import Channel
 from onecopy.workers.results import NewBuffer, Receiver
+from onecopy.workers.stuck import DeadlockError, ForkNotes
 from onecopy.workers.worker import POLL_SECONDS, Cancel, Reply, Request, Setup, run_worker
 
 T = TypeVar("T")
@@ -39,6 +43,11 @@ V = TypeVar("V")
 
 _PATIENCE_SECONDS = 5.0  # for a running task, as in DataLoader
 _HURRIED_SECONDS = 0.4  # after Ctrl-C, a timeout or a death
+_SUSPICIOUS_SECONDS = 20.0  # for which a forked worker waits for a lock before a warning says where
+_AFTER_FORK = (
+    "Start that pool or thread inside each worker, have workers spawned with "
+    "multiprocessing.set_start_method('spawn'), or use 0 workers."
+)
 _RESULTS_WITH_CALLER = 3  # the one in use, the one before it, and one on its way to a device
 
 
@@ -74,7 +83,8 @@ class WorkerPool(Generic[T, R]):
         if not isinstance(context, BaseContext):
             context = multiprocessing.get_context(context)
         self.num_workers = num_workers
-        self._timeout = timeout or None
+        self._timeout = timeout or math.inf
+        self._has_warned = False
         self._workers = workers = _Workers(context)
         # Unlike `atexit`, this also runs in a process that `multiprocessing` has started.
         self._finalize = Finalize(self, workers.stop, exitpriority=0)
@@ -95,21 +105,51 @@ class WorkerPool(Generic[T, R]):
         """False once the pool is closed, or a worker has died or timed out."""
         return self._workers.pid == os.getpid() and self._workers.failure is None
 
+    @property
+    def is_forked(self) -> bool:
+        return self._workers.fork is not None
+
+    def locked_seconds(self, worker: int) -> float:
+        """Return for how long a worker's task has done nothing but wait for a lock. See `StallWatch`."""
+        return self._workers.all[worker].watch.locked_seconds
+
+    def explain(self, worker: int) -> str:
+        """Return the rest of a sentence that says that a worker waits: where, and perhaps why."""
+        return self._workers.explain(self._workers.all[worker])
+
+    def warn_if_suspicious(self) -> None:
+        """Call it while you wait for a result other than through `result`."""
+        for worker in range(self.num_workers if self.is_forked else 0):
+            if not self._has_warned and self.locked_seconds(worker) > _SUSPICIOUS_SECONDS:
+                self._has_warned = True
+                warn(
+                    f"a worker has waited {_SUSPICIOUS_SECONDS:.0f} s for another thread"
+                    f"{self.explain(worker)} Unless that load is just slow, it will never end. {_AFTER_FORK}"
+                )
+
     def submit(self, task: T, worker: int) -> Future[R]:
         """Give a task to one worker, which does its tasks in order. Cancel the future to take it back."""
         return self._workers.submit(task, worker)
 
     def result(self, future: Future[V]) -> V:
         """Wait for a task's result, or for what is made of it. If that times out, the pool has failed."""
-        try:
-            future.exception(self._timeout)
-        except futures.TimeoutError:
-            error = partial(
-                SampleError,
-                f"a worker has timed out after {self._timeout} s.",
-                remedy="Check the storage, or raise timeout.",
-            )
-            self._workers.fail(error)
+        deadline = time.monotonic() + self._timeout
+        while not _ends_within(future, min(POLL_SECONDS, deadline - time.monotonic())):
+            if self._workers.pid != os.getpid():
+                raise UnsupportedError(
+                    "this pass began in the process from which this one was forked, and its workers answer "
+                    "only there.",
+                    remedy="Take a new iterator after the fork.",
+                )
+            if time.monotonic() >= deadline:
+                error = partial(
+                    SampleError,
+                    f"a worker has timed out after {self._timeout} s.",
+                    remedy="Check the storage, or raise timeout.",
+                )
+                self._workers.fail(error)
+                break
+            self.warn_if_suspicious()
         try:
             return future.result()
         finally:
@@ -121,14 +161,28 @@ class WorkerPool(Generic[T, R]):
         self._finalize()
 
 
+def _ends_within(future: Future[Any], seconds: float) -> bool:
+    with suppress(futures.TimeoutError):
+        future.exception(seconds)
+    return future.done()
+
+
+def _run(fork: ForkNotes | None, setup: Setup, worker_id: int, channel: Channel) -> None:
+    if fork is not None:
+        fork.enter_worker()
+    run_worker(setup, worker_id, channel)
+
+
 @dataclass
 class _Worker:
     """What the pool holds of one worker."""
 
     process: BaseProcess
     channel: Channel
+    watch: StallWatch
     receiver: Receiver = field(default_factory=Receiver)
     pending: dict[int, Future[Any]] = field(default_factory=dict)
+    has_answered: bool = False  # since the pool last looked for deadlocks
 
 
 class _Workers:
@@ -138,8 +192,9 @@ class _Workers:
         self.pid = os.getpid()
         self.hurry = False
         self.failure: Callable[[], Exception] | None = None  # makes the error that every task now gets
+        self.fork = ForkNotes() if context.get_start_method() == "fork" else None
         self._context = context
-        self._all: list[_Worker] = []
+        self.all: list[_Worker] = []
         self._numbers = count()
         self._thread = threading.Thread(target=self._receive_all, name="onecopy-workers", daemon=True)
 
@@ -149,7 +204,7 @@ class _Workers:
             for worker_id in range(setup.num_workers):
                 ours, theirs = Channel.pair()
                 process = self._context.Process(  # type: ignore[attr-defined]
-                    target=run_worker, args=(setup, worker_id, theirs), daemon=True
+                    target=_run, args=(self.fork, setup, worker_id, theirs), daemon=True
                 )
                 try:
                     process.start()
@@ -162,21 +217,25 @@ class _Workers:
                     ) from error
                 finally:
                     theirs.close()
-                self._all.append(_Worker(process, ours))
+                self.all.append(_Worker(process, ours, StallWatch(process.pid)))
         self._thread.start()
 
     def submit(self, task: object, worker_id: int) -> Future[Any]:
-        pickled, worker = bytes(ForkingPickler.dumps(task)), self._all[worker_id]
+        pickled, worker = bytes(ForkingPickler.dumps(task)), self.all[worker_id]
         number, future = next(self._numbers), Future[Any]()
-        worker.pending[number] = future
-        if self.failure is not None:
-            self.fail(self.failure)
-            return future
-        for each in self._all:
-            if (returned := each.receiver.returned()).loans:
-                each.channel.send(returned)
         future.add_done_callback(partial(self._withdraw_if_cancelled, worker, number))
-        worker.channel.send(Request(number, pickled, len(worker.pending) + _RESULTS_WITH_CALLER))
+        try:
+            worker.pending[number] = future
+            if self.failure is not None:
+                self.fail(self.failure)
+                return future
+            for each in self.all:
+                if (returned := each.receiver.returned()).loans:
+                    each.channel.send(returned)
+            worker.channel.send(Request(number, pickled, len(worker.pending) + _RESULTS_WITH_CALLER))
+        except BaseException:  # A worker that never got its task would seem to be stuck in it.
+            future.cancel()
+            raise
         return future
 
     def _withdraw_if_cancelled(self, worker: _Worker, number: int, future: Future[Any]) -> None:
@@ -189,16 +248,19 @@ class _Workers:
         """Give every task from now on an error. The first cause stays."""
         if self.failure is None:
             self.failure = make_error
-        for worker in self._all:
+        for worker in self.all:
             for number in list(worker.pending):
                 if (future := worker.pending.pop(number, None)) and future.set_running_or_notify_cancel():
                     future.set_exception(self.failure())
+
+    def explain(self, worker: _Worker) -> str:
+        return self.fork.explain(worker.process.pid or 0) if self.fork else "."
 
     def stop(self) -> None:
         patience = _HURRIED_SECONDS if self.hurry or self.failure else _PATIENCE_SECONDS
         try:
             self.fail(partial(SampleError, "the workers have been ended."))
-            for worker in self._all:
+            for worker in self.all:
                 worker.channel.hang_up()
             for process in self._alive_after(patience):
                 process.terminate()
@@ -209,22 +271,28 @@ class _Workers:
             self._alive_after(_HURRIED_SECONDS)
             if self._thread.is_alive() and self._thread is not threading.current_thread():
                 self._thread.join(_PATIENCE_SECONDS)
-            for worker in self._all:
+            for worker in self.all:
                 worker.channel.close()
                 worker.receiver.clear()
+            if self.fork is not None:
+                self.fork.close()
 
     def _alive_after(self, seconds: float) -> list[BaseProcess]:
         deadline = time.monotonic() + seconds
         while True:
-            alive = [worker.process for worker in self._all if worker.process.is_alive()]
+            alive = [worker.process for worker in self.all if worker.process.is_alive()]
             if not alive or time.monotonic() >= deadline:
                 return alive
             alive[0].join(0.05)  # It would miss the end of a worker whose own child lives on.
 
     def _receive_all(self) -> None:
-        by_fd = {worker.channel.fileno(): worker for worker in self._all}
+        by_fd = {worker.channel.fileno(): worker for worker in self.all}
+        next_look = time.monotonic() + POLL_SECONDS
         try:
             while self.failure is None:
+                if time.monotonic() >= next_look:
+                    self._look_for_deadlocks()
+                    next_look = time.monotonic() + POLL_SECONDS
                 ready = wait(list(by_fd), POLL_SECONDS)
                 for fd, worker in by_fd.items():
                     is_alive = self._receive(worker) if fd in ready else ready or worker.process.is_alive()
@@ -234,6 +302,19 @@ class _Workers:
         except Exception as error:
             self.fail(partial(SampleError, f"cannot receive the results of workers: {error}."))
 
+    def _look_for_deadlocks(self) -> None:
+        for worker in self.all:
+            if not worker.pending:
+                worker.watch.reset()
+            elif not worker.has_answered:  # So a pool that is at work costs no look.
+                worker.watch.look()
+            worker.has_answered = False
+            if worker.watch.is_deadlocked:
+                problem = "a worker is deadlocked, waiting for a thread that will never answer"
+                remedy = _AFTER_FORK if self.fork else "Use no workers (0) to see where."
+                self.fail(partial(DeadlockError, problem + self.explain(worker), remedy=remedy))
+                return
+
     def _receive(self, worker: _Worker) -> bool:
         if (received := worker.channel.receive()) is None:
             return False
@@ -241,6 +322,8 @@ class _Workers:
         if isinstance(message, NewBuffer) and fd is not None:
             worker.receiver.add(message, fd)
         elif isinstance(message, Reply):
+            worker.has_answered = True
+            worker.watch.reset()
             _settle(worker, message)
         return True
 
