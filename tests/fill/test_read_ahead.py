@@ -72,3 +72,23 @@ def test_bytes_are_found_in_containers_and_objects_and_count_once():
     array = np.zeros(10)
     value = ([b"12345", memoryview(b"123")], {"a": array, "b": array}, Holder(), Image.new("RGB", (5, 2)), 7)
     assert bytes_held(value) == 1 + 5 + 3 + 80 + 400 + 40
+
+
+def test_whole_loads_are_left_room_for_a_surprise_and_forgotten_ones_never_begin(monkeypatch):
+    monkeypatch.setattr("onecopy.fill.window.spare_ram_bytes", lambda share: 600 << 20)
+    begun, go, two = [], threading.Event(), threading.Barrier(3, timeout=60)
+
+    def read(key):
+        if key:
+            begun.append(key)
+            two.wait()
+            assert go.wait(60)
+        return b"small"
+
+    with closing(ReadAhead(read, 16, Window(64))) as ahead:
+        ahead.take(0)
+        ahead.start(range(1, 40))
+        two.wait()
+        ahead.forget(range(40))
+        go.set()
+    assert len(begun) == 2

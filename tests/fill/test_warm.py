@@ -49,7 +49,8 @@ def test_it_fills_only_what_a_subset_reaches(folder, source, name, store):
     assert (stats(images).cached, stats(other).cached) == (2, 1)
 
 
-def test_reads_are_in_flight_together(name):
+def test_reads_are_in_flight_together(name, monkeypatch):
+    monkeypatch.setattr("onecopy.fill.window.spare_ram_bytes", lambda share: 64 << 30)
     together = threading.Barrier(16, timeout=60)
 
     class Meets(Values):

@@ -32,11 +32,19 @@ def call_each(
     progress: bool | None,
     stop_when: Callable[[], bool],
 ) -> None:
-    """Call a function on each item, on threads. Items that name files go in their order on the disk."""
+    """Call a function on each item, on threads. Items that name files go in their order on the disk.
+
+    The function returns `...` where it had nothing to load, which tells nothing of the other items' sizes.
+    """
     paths = list(map(_first_text, items))
     are_files = any(map(os.path.isfile, paths[:8]))
     indices = _Indices(LocalFolder("").read_order(paths) if are_files else range(len(items)), stop_when)
-    loads = indices.loads(lambda index: Outcome(bytes_held(function(items[index]))))
+
+    def call(index: int) -> Outcome:
+        result = function(items[index])
+        return Outcome(0 if result is ... else bytes_held(result))
+
+    loads = indices.loads(call)
     label = getattr(function, "__name__", "calls")
     with showing_count(label, len(items), lambda: indices.finished, progress), GeneratorWatch():
         if workers == 0:
@@ -60,7 +68,9 @@ def read_each(
         showing_count(label, len(chosen), lambda: indices.finished, progress, bar=not signals.background),
         signals.sparing_generators(),
     ):
-        run_in_processes(loads, workers, dataset=dataset, started=signals.launched.set)
+        run_in_processes(
+            loads, workers, dataset=dataset, started=signals.launched.set, background=signals.background
+        )
     return Stats(total=len(chosen), cached=indices.finished, failed=0, nbytes=0)
 
 

@@ -15,7 +15,7 @@ from onecopy.datasets.statistics import stats_of
 from onecopy.datasets.tree import Selection
 from onecopy.errors import OnecopyError, SampleError, warn
 from onecopy.fill.plan import FillPlan, FillTask, Samples, Stopped, count_quickly
-from onecopy.fill.read_ahead import ReadAhead
+from onecopy.fill.read_ahead import ReadAhead, size_of_miss
 from onecopy.fill.runners import Loads, Outcome, run_in_processes, run_on_threads, taking_from
 from onecopy.fill.window import Window
 from onecopy.identity.draws.watching import GeneratorWatch
@@ -141,7 +141,10 @@ class _Filler:
             if first.thread_safe:
                 run_on_threads(loads, self._workers)
             else:
-                run_in_processes(loads, self._workers, started=self._signals.launched.set)
+                signals = self._signals
+                run_in_processes(
+                    loads, self._workers, started=signals.launched.set, background=signals.background
+                )
 
     def _is_wanted(self, task: FillTask) -> bool:
         return task.part not in self.full and not self._caches[task.part].store.has(task.slot)
@@ -149,9 +152,8 @@ class _Filler:
     def _read_files(self, loads: Loads[FillTask], storage: Storage) -> None:
         """Keep many reads in flight, while only as many threads decode as there are cores for."""
 
-        def size_of(task: FillTask) -> int:
-            cache = self._caches[task.part]
-            return cache.storage.size_hint(cache.path(task.slot)) if cache.storage else 0
+        def size_of(task: FillTask) -> int | None:
+            return size_of_miss((self._caches[task.part], task.slot))
 
         def fetch(task: FillTask) -> object:
             try:

@@ -91,7 +91,8 @@ class Exchange:
 
     def _with_room(self, part: Selection) -> list[int]:
         """Wait until no rank is writing, and return the machines on which none has found the cache full."""
-        full = self._rendezvous.gather(self._full or part.cache.store.full)
+        self._full |= part.cache.store.full  # It may get room again, and dealing anew would never end.
+        full = self._rendezvous.gather(self._full)
         return sorted(set(self._machines) - set(compress(self._machines, full)))
 
 
