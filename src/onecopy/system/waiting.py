@@ -5,17 +5,23 @@ The kernel names no owner for an open file description lock, but lists it in /pr
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
 from onecopy.errors import warn
 from onecopy.system.processes import is_stopped, open_files, own_pids
+from onecopy.system.stalls import StallWatch
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2e-5, 0.02
 _LOOK_SECONDS = 0.7  # between looks at the holder
 _HIDDEN_SECONDS = 10.0  # for which a holder that /proc does not show may keep a brief lock
 _REMEMBER_HIDDEN_SECONDS = 120.0
+_IDLE_SECONDS = 30.0  # for which a holder may do nothing before a warning names it
+
+# Called now and then with the descriptor and the byte that this thread waits for. It may raise.
+while_waiting: ContextVar[Callable[[int, int | None], None] | None] = ContextVar("waiting", default=None)
 
 
 class _Holder(NamedTuple):
@@ -64,6 +70,7 @@ class Waiter:
     def __init__(self, fd: int, byte: int | None, name: str, *, brief: bool) -> None:
         status = os.fstat(fd)
         self._fd, self._byte, self._name, self._brief = fd, byte, name, brief
+        self._watches: dict[int, StallWatch] | None = {}  # by the holder's PID, until one has been named
         self._lock = status.st_dev, status.st_ino, byte
 
     def pauses(self) -> Iterator[float]:
@@ -79,6 +86,8 @@ class Waiter:
             pause = min(pause * 1.3, _LONGEST_PAUSE_SECONDS)
             if time.monotonic() - looked < _LOOK_SECONDS:
                 continue
+            if look := while_waiting.get():
+                look(self._fd, self._byte)
             if holder is None or not holder.holds(self._byte):
                 holder = next(_find_holders(self._fd, self._byte), None)
             looked = time.monotonic()
@@ -92,6 +101,20 @@ class Waiter:
                 _stopped[self._lock] = holder
                 return self._say(f"PID {holder.pid} is stopped, and holds")
             suspect = holder if stopped else None
+            self._name_if_idle(holder.pid)
+
+    def _name_if_idle(self, pid: int) -> None:
+        """An idle holder may wait for slow storage, or for this process. Only the user can tell."""
+        if self._watches is not None:
+            watch = self._watches.setdefault(pid, StallWatch(pid))
+            watch.look()
+            if watch.idle_seconds > _IDLE_SECONDS:
+                self._watches = None
+                warn(
+                    f"still waiting for PID {pid}, which holds the lock of {self._name} and has been idle "
+                    f"for {_IDLE_SECONDS:.0f} s. If it waits for another rank in there, neither will go on: "
+                    "move that wait out of the call."
+                )
 
     def _say(self, who: str) -> None:
         warn(f"{who} the lock of {self._name}. Going on without it; resume or end that job.")

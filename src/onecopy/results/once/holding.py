@@ -46,10 +46,23 @@ class Calls:
 
     def __init__(self, saved: dict[str, tuple[Any, ...]] | None = None) -> None:
         self._calls = {key: _Call(*call) for key, call in (saved or {}).items()}
+        self._own: dict[str, tuple[str, Blob]] = {}  # with the surroundings after the call
         self._is_imported = job.is_importing_parent()
 
     def saved(self) -> dict[str, tuple[Any, ...]]:
         return {key: tuple(call) for key, call in self._calls.items()}
+
+    def own_result(self, key: CallKey) -> Blob | None:
+        """Return the result of a call that every rank has made for itself."""
+        held = self._own.get(key.identity.key)
+        return held[1] if held and not key.opaque and held[0] == key.surroundings() else None
+
+    def hold_own_result(self, key: CallKey, blob: Blob) -> None:
+        latest = list(self._own.items())[1 - _MOST_HELD :]
+        self._own = {**dict(latest), key.identity.key: (key.surroundings(), blob)}
+
+    def release_own_results(self) -> None:
+        self._own = {}
 
     def obtain(self, key: CallKey, placement: Placement, build: Callable[..., bytes]) -> Blob:
         identity = key.identity

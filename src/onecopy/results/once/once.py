@@ -3,6 +3,7 @@
 1. One process runs the call, and the others wait on its blob's lock. See `memory.blob` for the takeover.
 2. Every caller reads the result from the blob, the builder too, so all get the same.
 3. The blob of a call that changes its arguments says so, and then each caller makes that call itself.
+4. So does the blob of a call with a collective in it. Ranks whose results are equal still hold one copy.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -31,11 +32,14 @@ from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.blob import Blob, BlobWriter
 from onecopy.results.once.call_keys import Argument, CallKey, bind, name_of
+from onecopy.results.once.collectives import BuilderNeedsOthers, CollectiveWatch, unless_builder_needs_others
 from onecopy.results.once.holding import Calls, release
 from onecopy.results.once.stored import (
     CHANGES_ARGUMENTS,
+    NEEDS_ALL_RANKS,
     changes_arguments,
     local_definitions,
+    needs_all_ranks,
     read_result,
     write_result,
 )
@@ -126,12 +130,16 @@ class Once:
         given = *args, *kwargs.values()
         own: list[Any] = []  # the result as the call gave it, if this process has made the call
 
-        def build(writer: BlobWriter) -> bytes:
+        def build(writer: BlobWriter, *, for_others: bool = True) -> bytes:
             draws, root, before = GeneratorWatch(), b"", state_of(given)
-            with nullcontext() if self._allow_random else draws:
-                own.append(run())
-                if state_of(given) == before:
-                    is_lazy = is_a(own[0], Iterator)  # Then its code has yet to run.
+            collectives = CollectiveWatch(writer._segment)
+            with nullcontext() if self._allow_random else draws, collectives:
+                if not own:
+                    own.append(run())
+                is_lazy = is_a(own[0], Iterator)  # Then its code has yet to run.
+                if state_of(given) != before:
+                    root = CHANGES_ARGUMENTS
+                elif is_lazy or not (for_others and collectives.has_seen):
                     root = write_result(writer, own[0], identity.name, definitions)
                     root = CHANGES_ARGUMENTS + root if is_lazy and state_of(given) != before else root
             if moved := moved_among(links_among(key.files)):
@@ -147,7 +155,7 @@ class Once:
                     remedy="Use a generator of its own with a seed as an argument, such as "
                     "random.Random(seed), or pass allow_random=True.",
                 )
-            return root or CHANGES_ARGUMENTS
+            return NEEDS_ALL_RANKS + root if for_others and (collectives.has_seen or not root) else root
 
         def open_blob() -> Blob:
             if old := self._kept_by_earlier_release(key, arguments, placement):
@@ -159,19 +167,35 @@ class Once:
                 )
             return self._calls.obtain(key, placement, build)
 
+        def open_any_blob() -> Blob:
+            if held := self._calls.own_result(key):
+                return held
+            blob = None
+            with suppress(BuilderNeedsOthers), unless_builder_needs_others():
+                if not needs_all_ranks(blob := open_blob()):
+                    return blob
+            self._warn_once(
+                f"{identity.name} has a barrier or another collective in it, so every rank runs it. To have "
+                "one rank do the work, move the collective out of the call."
+            )
+            if blob is None or not own or blob.root == NEEDS_ALL_RANKS:
+                alone = functools.partial(build, for_others=False)
+                blob = Blob.of_content("once", identity.name, replace(placement, keep=False), alone)
+            if not changes_arguments(blob):
+                self._calls.hold_own_result(key, blob)
+            return blob
+
         _building.add(mark)
         try:
-            blob = open_blob()
+            blob = open_any_blob()
         finally:
             _building.discard(mark)
         if changes_arguments(blob):
-            if not self._has_warned:
-                self._has_warned = True
-                warn(
-                    f"{identity.name} changes its arguments, so every process runs it and keeps a result of "
-                    "its own. Have it work on a copy."
-                )
-            if not own or blob.root == CHANGES_ARGUMENTS:
+            self._warn_once(
+                f"{identity.name} changes its arguments, so every process runs it and keeps a result of its "
+                "own. Have it work on a copy."
+            )
+            if not own or blob.root.removeprefix(NEEDS_ALL_RANKS) == CHANGES_ARGUMENTS:
                 return own[0] if own else run()
         if changed := key.changed_files():
             warn(
@@ -179,6 +203,11 @@ class Once:
                 "If the function writes that file, give it the folder's name instead."
             )
         return read_result(blob, definitions)
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(message)
 
     def _kept_by_earlier_release(
         self, key: CallKey, arguments: list[Argument], placement: Placement
@@ -193,6 +222,7 @@ class Once:
     def cache_clear(self) -> None:
         """Let go of this process's hold on the results. Each is freed once nothing else refers to it."""
         release(name_of(self._target))
+        self._calls.release_own_results()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._target, types.FunctionType)

@@ -18,6 +18,7 @@ from onecopy.sharing.part_finder import Part, PartFinder, held_by
 from onecopy.sharing.parts import LARGE_ITEMS, PartRecord, kind_of, open_part
 
 CHANGES_ARGUMENTS = b"!"  # It stands before the pickle, or in its place. No pickle starts so.
+NEEDS_ALL_RANKS = b"&"  # So does this.
 
 
 def local_definitions(values: Sequence[Any]) -> list[Any]:
@@ -54,7 +55,11 @@ def write_result(writer: BlobWriter, result: object, name: str, definitions: lis
 
 
 def changes_arguments(blob: Blob) -> bool:
-    return blob.root.startswith(CHANGES_ARGUMENTS)
+    return blob.root.removeprefix(NEEDS_ALL_RANKS).startswith(CHANGES_ARGUMENTS)
+
+
+def needs_all_ranks(blob: Blob) -> bool:
+    return blob.root.startswith(NEEDS_ALL_RANKS)
 
 
 def read_result(blob: Blob, definitions: list[Any]) -> Any:
@@ -95,7 +100,7 @@ class _Pickler(pickle.Pickler):
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, blob: Blob, definitions: list[Any]) -> None:
-        super().__init__(io.BytesIO(blob.root.removeprefix(CHANGES_ARGUMENTS)))
+        super().__init__(io.BytesIO(blob.root.lstrip(CHANGES_ARGUMENTS + NEEDS_ALL_RANKS)))
         self._blob = blob
         self._definitions = definitions
         self._opened: dict[int, Any] = {}
