@@ -1,7 +1,7 @@
 """Giving RAM back: a thread that shrinks this process's caches when the machine or a cgroup runs short.
 
-1. It runs from when a process opens or fills a cache in RAM until it has closed the last. A forked worker
-   that only reads leaves the job to its parent.
+1. It runs from when a process opens a cache in RAM until it has closed the last. A forked child leaves the
+   work to its parent, unless it stores samples or forks in turn.
 2. Caches stop growing at the reserve, or at half of it. They shrink only below that, so they do not swing.
 3. It looks again before any job could have used up the room that it saw, and so seldom where there is much.
 4. It takes no lock that a reader or writer of records may hold.
@@ -145,4 +145,4 @@ def _after_fork_in_child() -> None:
     _watcher = _Watcher()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+os.register_at_fork(after_in_parent=keep_watching, after_in_child=_after_fork_in_child)
