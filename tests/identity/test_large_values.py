@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
@@ -81,6 +83,20 @@ def cache_and_memoize(rows):
 @pytest.mark.parametrize("name", ["unfolded tensor", "Hugging Face"])
 def test_cache_memoize_and_once_copy_no_table(name, in_child, tmp_path):
     assert in_child(tmp_path, growth, cache_and_memoize, name) < NBYTES // 2
+
+
+def numbered_texts(nbytes):
+    numbers = pa.array(np.arange(nbytes // 400) + 10**17)
+    return pd.Series(pd.arrays.ArrowStringArray(numbers.cast(pa.large_string())))
+
+
+def growth_in_once():
+    LARGE["numbered texts"] = numbered_texts
+    return growth(lambda table: onecopy.once(len)(table), "numbered texts")
+
+
+def test_once_keeps_only_those_texts_of_a_table_that_name_files(in_child, tmp_path):
+    assert in_child(tmp_path, growth_in_once) < NBYTES // 2
 
 
 HUGE = {  # Each would take hours to read element by element.

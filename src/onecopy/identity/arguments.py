@@ -139,9 +139,11 @@ def changeable(arguments: Iterable[Any]) -> list[object]:
     """Return the arguments that a call could edit in a way that its caller counts on."""
     found: list[object] = []
     for value in arguments:
-        if type(value) in ATOMS or is_shared(value):
+        if type(value) in ATOMS:
             continue
-        if is_a(value, tuple):
+        if is_shared(value):
+            found += [value] if value._can_change_() else []
+        elif is_a(value, tuple):
             found += changeable(value)
         elif (
             is_a(value, (list, dict, set, deque, bytearray, np.ndarray))

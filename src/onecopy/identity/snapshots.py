@@ -84,9 +84,12 @@ class Snapshot:
         """Take note of one value, and tell whether to go on to what it holds."""
         if type(value) is not tuple and is_constant(value):
             return False
+        if is_shared(value) and value._can_change_():
+            self._readers.append(value._count_edits_)
+            self.is_complete = False
         if self._budget < 0 or not (is_shared(value) or self._enter(value)):
             self.is_complete = False
-        elif is_shared(value) and is_a(value, (Sequence, Mapping)):  # Only the files in its rows can change.
+        elif is_shared(value) and is_a(value, (Sequence, Mapping)):
             self._add_table(value.get if is_a(value, Mapping) else value.__getitem__)
         elif is_a(value, np.ndarray):
             self._visit_array(value)

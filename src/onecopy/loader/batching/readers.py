@@ -12,7 +12,7 @@ from onecopy.datasets.leaf import NO_SLOT
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.datasets.stage import Caller, Transform
 from onecopy.errors import SampleError
-from onecopy.fill.read_ahead import ReadAhead
+from onecopy.fill.read_ahead import ReadAhead, size_of_miss
 from onecopy.fill.window import Window
 from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
 from onecopy.loader.batching.routes import Route, RoutedSamples, Routes
@@ -39,7 +39,7 @@ class Detour(Exception):
 def read_ahead() -> ReadAhead[Miss]:
     """Return what fetches a pass's misses many at a time, so that a first epoch does not wait on each."""
     window = Window(_MOST_MISSES, most_bytes=_MOST_MISS_BYTES, copies=1)
-    return ReadAhead(lambda miss: miss[0].fetch(miss[1]), READS_IN_FLIGHT, window)
+    return ReadAhead(lambda miss: miss[0].fetch(miss[1]), READS_IN_FLIGHT, window, size_of_miss)
 
 
 class BatchReads:

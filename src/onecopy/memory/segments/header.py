@@ -42,7 +42,7 @@ class State(IntEnum):
     REPLACED = 7  # a compacted copy has taken this file's name
     RECHECKS = 8  # how often a listing's slots have been emptied
     TIDIED = 9  # someone has looked for the records of files that are gone
-    CLIPPED = 10  # someone has warned of an image with more than 8 bits a pixel
+    # 10 is set by the release that writes format 2.
     UNSTORED = 11  # someone has warned of a result that is not stored
     STAMPS_CHECKED = 12  # someone has looked whether a store of images needs a migration
     DROPS = 13  # how often all records have been dropped. From `MOST_DROPS` on, nothing is stored.

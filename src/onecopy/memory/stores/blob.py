@@ -18,6 +18,7 @@ from xxhash import xxh3_128
 
 from onecopy.attributes import is_a
 from onecopy.errors import StorageError, warn
+from onecopy.memory import pressure
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments import discovery
 from onecopy.memory.segments.header import Identity, State
@@ -59,6 +60,8 @@ class BlobWriter:
                 remedy="Raise max_bytes.",
             )
         if end > self._granted:
+            if segment.in_ram:  # Caches can shrink, and this cannot.
+                pressure.make_room(len(data))
             self._granted = self.size + min(segment.spare_bytes(0.1), _STEP_BYTES)
         if end > self._granted or not segment.write([data], segment.identity.body_offset + self.size):
             raise StorageError(

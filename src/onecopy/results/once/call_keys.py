@@ -14,11 +14,12 @@ from onecopy.identity.contents import contents_of
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.generators import get_state, global_generators
 from onecopy.identity.evidence import opaque_among
-from onecopy.identity.files import NOTHING, change_time, could_be_path, look_at, working_directory
+from onecopy.identity.files import NOTHING, NamedFile, change_time, could_be_path, look_at, working_directory
 from onecopy.identity.hashing import UnstableValueError, fingerprint, qualified_name
 from onecopy.memory.segments.header import Identity
 
 _MOST_FOLDERS, _MOST_NAMES = 16, 64
+_MOST_TEXTS = 50_000
 
 
 class Argument(NamedTuple):
@@ -32,10 +33,27 @@ def name_of(target: Callable[..., Any]) -> str:
     return qualified_name(getattr(target, "func", target))
 
 
+class _Texts(set[str]):
+    """Looks at the file that each text names. It keeps only recent texts, since a table may hold millions."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, NamedFile] = {}
+        self._directory = working_directory()
+
+    def add(self, text: str) -> None:
+        if text not in self and could_be_path(text):
+            if len(self) >= _MOST_TEXTS:
+                self.clear()
+            super().add(text)
+            path = os.path.join(self._directory, text)
+            if path not in self.files and (file := look_at(path)) != NOTHING:
+                self.files[path] = file
+
+
 class CallKey:
     def __init__(self, target: Callable[..., Any], version: object, arguments: list[Argument]) -> None:
         name = name_of(target)
-        texts: set[str] = set()  # All of them, since a call may read every file of a table.
+        texts = _Texts()  # All of them, since a call may read every file of a table.
         inspect_value = partial(contents_of, texts=texts)
         values = {f"its argument {each.name!r}": each.value for each in arguments}
         found = Dependencies(target, values=values, inspect_value=inspect_value)
@@ -44,9 +62,9 @@ class CallKey:
             _check_stable(name, what, value)
         self.opaque = opaque_among(found.values)
         held_open = (file for value in found.values for file in value.contents.files)
-        directory, named = working_directory(), filter(could_be_path, [*texts, *held_open, *found.texts])
-        files = {path: look_at(path) for path in sorted({os.path.join(directory, text) for text in named})}
-        self.files = {path: file for path, file in files.items() if file != NOTHING}
+        for text in (*held_open, *found.texts):
+            texts.add(text)
+        self.files = dict(sorted(texts.files.items()))
         self._constants = [text for text in dict.fromkeys(found.constants) if could_be_path(text)][
             :_MOST_NAMES
         ]
