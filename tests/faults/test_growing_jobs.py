@@ -155,7 +155,7 @@ def test_a_machine_that_runs_short_takes_what_it_lacks_and_top_shows_it(name):
 
 
 def watchers():
-    return sum((task / "comm").read_text() == "onecopy-ram\n" for task in Path("/proc/self/task").iterdir())
+    return sum((task / "comm").read_text() == "onecopy-aside\n" for task in Path("/proc/self/task").iterdir())
 
 
 def open_and_close(name):

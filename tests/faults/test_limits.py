@@ -30,13 +30,14 @@ def train_beyond_the_limit(group, name, leaves, filler):
         elif filler == "workers":
             assert sum(1 for _ in DataLoader(dataset, None, num_workers=2)) == len(dataset)
         for _ in range(2):
-            before = sum(source.loads for source in sources)
+            before, cached = sum(source.loads for source in sources), onecopy.stats(dataset).cached
             for index in torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0)).tolist():
                 source = sources[index // len(sources[0])]
                 array, label = dataset[index]
                 assert label == index % len(source) and (array == source.expected(label)).all()
     stats = onecopy.stats(dataset)
-    assert len(dataset) - (sum(source.loads for source in sources) - before) == stats.cached
+    hits = len(dataset) - (sum(source.loads for source in sources) - before)
+    assert cached - stats.given_back_bytes // sources[0].nbytes - leaves <= hits <= cached
     assert LIMIT_BYTES / 4 < stats.nbytes < LIMIT_BYTES
     assert sum("is full" in str(warning.message) for warning in caught) == (
         0 if filler == "workers" else leaves
@@ -88,6 +89,28 @@ def test_warm_keeps_large_samples_within_the_limit(limited_group, name, how, tmp
         os.link(tmp_path / "a/0.bmp", tmp_path / f"a/{number}.bmp")
     assert onecopy.warm and onecopy.cache and onecopy.ImageFolder  # Imported outside the group.
     forked(warm_large_samples, limited_group, name, how, tmp_path)
+
+
+def warm_hungry_loads(group, name, how):
+    (group / "cgroup.procs").write_text(str(os.getpid()))
+    gc.freeze()
+
+    def load(index):
+        hungry = np.full(LIMIT_BYTES // 2, index, np.uint8)
+        return hungry[: 10**7] + (hungry.sum(dtype=np.uint8) & 0)
+
+    source = Numbered(32)
+    source.expected = load
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", onecopy.OnecopyWarning)
+        dataset = onecopy.cache(source, name, thread_safe=how == "threads")
+        assert onecopy.warm(dataset, workers=0 if how == "here" else None, progress=False).cached >= 1
+
+
+@pytest.mark.parametrize("how", ["threads", "processes", "here"])
+def test_warm_leaves_room_for_what_a_load_takes_on_its_way(limited_group, name, how):
+    assert onecopy.warm and onecopy.cache  # Imported outside the group.
+    forked(warm_hungry_loads, limited_group, name, how)
 
 
 def cache_in_small_shm(name, keep):

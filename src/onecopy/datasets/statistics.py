@@ -16,6 +16,10 @@ class Stats:
     nbytes: int  # of the whole caches behind them, without the index
     given_back_bytes: int = 0  # by those caches, as RAM ran short
 
+    def __getstate__(self) -> dict[str, int]:
+        """Keys hash this, so they stay the same where nothing was given back."""
+        return {name: value for name, value in vars(self).items() if value or name != "given_back_bytes"}
+
     def __str__(self) -> str:
         failed = f", {self.failed:,} failed" if self.failed else ""
         given = f", {format_size(self.given_back_bytes)} given back" if self.given_back_bytes else ""

@@ -121,8 +121,10 @@ class Epochs:
         """Return what a copy of the loader needs to make the same next pass."""
         epoch, saved = self._next(loader)
         is_new = self._last is None and not self._watch.calls
-        seeds = {"seed": self._seeds.seed, "randomness": self._seeds.state()}
-        return {**seeds, "epoch": None if is_new else epoch, "saved": saved}
+        state = {"seed": self._seeds.seed, "epoch": None if is_new else epoch, "saved": saved}
+        # Only where it matters, since the key of a kept cache may hold this pickle.
+        randomness = None if self._seeds.seed is None and is_new else self._seeds.state()
+        return state if randomness is None else {**state, "randomness": randomness}
 
     def restore(
         self, seed: int | None, epoch: int | None, saved: State | None, randomness: State | None = None
@@ -161,7 +163,9 @@ class Epochs:
         """Return a sampler of ours that gives the order of the next pass, if there is one."""
         for sampler in _samplers(loader):
             if isinstance(sampler, Shuffled):
-                sampler.seed, sampler.first_epoch = shuffle
+                sampler.seed, first_epoch = shuffle
+                if sampler.first_epoch != first_epoch:  # An attribute more would change keys that hold it.
+                    sampler.first_epoch = first_epoch
         given: Any = loader.sampler
         if not _can_start_anywhere(loader):
             return None

@@ -52,7 +52,7 @@ class Loader(DataLoader[Any]):
             passes repeat wherever seeding would make those of `DataLoader` repeat.
         batch_sampler: The indices of each batch, in place of `batch_size`, `shuffle`, `sampler` and
             `drop_last`.
-        pin_memory: Yield pinned batches, if there is a GPU. `device` needs no pinning.
+        pin_memory: Yield pinned batches, if there is an accelerator. `device="cuda"` needs no pinning.
         timeout: The most seconds to wait for a batch, or 0 for no limit.
         worker_init_fn: Called in each worker process with its number. A pass on threads calls it in one
             short-lived process, to see what it seeds.

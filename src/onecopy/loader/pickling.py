@@ -23,7 +23,7 @@ def loader_state(loader: DataLoader[object], position: dict[str, Any]) -> dict[s
     attributes = vars(loader)
     arguments = {name: attributes[name] for name in _PLAIN_ARGUMENTS}
     if isinstance(loader.num_workers, DefaultWorkers):
-        arguments["num_workers"] = None
+        arguments["num_workers"] = None if loader.seed is None else int(loader.num_workers)  # type: ignore[attr-defined]
     is_batch_sampler_given = loader.batch_size is None and loader.batch_sampler is not None
     for name in ["batch_sampler"] if is_batch_sampler_given else ["batch_size", "sampler", "drop_last"]:
         arguments[name] = attributes[name]

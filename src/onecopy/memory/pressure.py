@@ -10,7 +10,6 @@
 from __future__ import annotations
 
 import _thread
-import ctypes
 import os
 import sys
 import time
@@ -25,6 +24,7 @@ from onecopy.memory.budget import reserve_bytes, reserved_bytes
 from onecopy.system import forking
 from onecopy.system.cgroups import group_bit, group_folders, read_memory_limit
 from onecopy.system.ram import machine_ram
+from onecopy.system.stalls import stand_aside
 
 # As shares of the reserve: below how much free RAM caches shrink, and how much they then restore.
 _SHORT_SHARE, _RESTORED_SHARE = 0.45, 0.6
@@ -32,7 +32,6 @@ _FASTEST_BYTES_PER_SECOND = 8e9  # at which a job takes new pages
 _LEAST_SECONDS, _MOST_SECONDS = 0.01, 1.0  # between looks
 _HELPLESS_SECONDS = 0.25  # likewise, while nothing is left to give
 _URGENT_SWITCH_SECONDS = 1e-4
-_PR_SET_NAME = 15
 
 Limit = Path | None  # a control group's folder, or None for the machine
 
@@ -52,7 +51,7 @@ class _Watcher:
         self.unwoken.acquire()
 
     def run(self) -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_NAME, b"onecopy-ram")
+        stand_aside()
         due: dict[Limit, float] = {}
         while True:
             self.unwoken.acquire(timeout=max(min(due.values(), default=0) - time.monotonic(), _LEAST_SECONDS))

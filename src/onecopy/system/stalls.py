@@ -20,13 +20,13 @@ _LONGEST_STEP_SECONDS = 1.0  # A longer gap between two looks means that the wat
 _IDLE_SHARE, _IDLE_TICKS = 0.02, 2  # of a core, which polling and heartbeats stay below
 _FUTEX = {"x86_64": "202", "aarch64": "98", "riscv64": "98", "ppc64le": "221"}.get(os.uname().machine)
 _FUTEX_PRIVATE = 128
-_BYSTANDERS = b"onecopy-aside", b"onecopy-ram"  # by `stand_aside`, and the thread that gives RAM back
+_BYSTANDER = b"onecopy-aside"
 
 
 def stand_aside() -> None:
     """Declare that no load ever waits for this thread, so that its waking does not hide a deadlock."""
     with suppress(OSError):
-        Path("/proc/thread-self/comm").write_bytes(_BYSTANDERS[0])
+        Path("/proc/thread-self/comm").write_bytes(_BYSTANDER)
 
 
 class _Thread(NamedTuple):
@@ -90,7 +90,7 @@ def _sleeping_threads(pid: int) -> dict[int, _Thread]:
         status = dict(line.partition(b":\t")[::2] for line in (folder / "status").read_bytes().splitlines())
         if not status[b"State"].startswith(b"S"):
             return {}
-        if status[b"Name"] not in _BYSTANDERS:
+        if status[b"Name"] != _BYSTANDER:
             threads[int(folder.name)] = _Thread(
                 int(status.get(b"voluntary_ctxt_switches", 0)), *_wait(folder)
             )

@@ -34,10 +34,16 @@ class Precompiled:
 class Pipeline:
     """Any number of threads may run it at once, and it follows later edits of its transform."""
 
+    _libraries: object = None  # as they were when it was compiled
+
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
         self._libraries = libraries(is_thorough=True)
         self._root = compile_transform(transform)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out what holds for this process alone, since keys count a fused module by its pipeline."""
+        return {name: value for name, value in vars(self).items() if name != "_libraries"}
 
     def _followed(self) -> Node:
         """Compile again if a library has been patched. `Loader` traces at each pass, which comes here."""

@@ -15,7 +15,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from onecopy.memory.libc import memfd_create
-from onecopy.system.stalls import stand_aside
 
 _PACKET_BYTES = 32768
 _IN_FILE = b"file"  # No pickle starts like this.
@@ -29,7 +28,6 @@ class Received(NamedTuple):
 class Channel:
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
-        self._has_listener = False
         end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
 
     def __reduce__(self) -> tuple[type[Channel], tuple[socket.socket]]:
@@ -61,9 +59,6 @@ class Channel:
 
     def receive(self) -> Received | None:
         """Wait for a message. Returns None once the other side has hung up or died."""
-        if not self._has_listener:  # On either side, a thread does nothing else.
-            self._has_listener = True
-            stand_aside()
         try:
             packet, fds, flags, _ = socket.recv_fds(self._socket, _PACKET_BYTES, 1)
         except ConnectionError:

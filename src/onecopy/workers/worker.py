@@ -30,6 +30,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from onecopy.system.open_files import unshare_positions
 from onecopy.system.processes import WORKER_NAME
+from onecopy.system.stalls import stand_aside
 from onecopy.system.torch_internals import collate_tensor_fn, default_collate_fn_map, set_worker_info
 from onecopy.workers.channel import Channel
 from onecopy.workers.results import LEAST_SHARED_BYTES, Packed, Returned, Sender
@@ -134,6 +135,7 @@ class _Worker:
         self._interrupted = True
 
     def _listen(self) -> None:
+        stand_aside()
         trainer, parent_pid = multiprocessing.parent_process(), os.getppid()
         assert trainer is not None
         is_connected = True

@@ -37,7 +37,7 @@ class BlobWriter:
     """Appends to a blob's body, or to a private draft of one."""
 
     def __init__(self, segment: Segment) -> None:
-        self._segment = segment
+        self.segment = segment
         self._digest = xxh3_128()
         self._granted = 0
         self.size = 0
@@ -51,7 +51,7 @@ class BlobWriter:
         return offset
 
     def _write(self, data: bytes | memoryview) -> None:
-        segment, end = self._segment, self.size + len(data)
+        segment, end = self.segment, self.size + len(data)
         max_bytes = segment.placement.max_bytes
         if max_bytes is not None and end > max_bytes:
             raise StorageError(

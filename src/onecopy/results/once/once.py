@@ -132,7 +132,7 @@ class Once:
 
         def build(writer: BlobWriter, *, for_others: bool = True) -> bytes:
             draws, root, before = GeneratorWatch(), b"", state_of(given)
-            collectives = CollectiveWatch(writer._segment)
+            collectives = CollectiveWatch(writer.segment)
             with nullcontext() if self._allow_random else draws, collectives:
                 if not own:
                     own.append(run())
