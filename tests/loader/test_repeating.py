@@ -226,6 +226,20 @@ def test_a_new_loader_for_each_epoch_does_not_start_a_seeded_generator_anew_with
     assert repeats([columns(Loader(dataset, 4, num_workers=0)) for _ in range(3)])[0] == [0, 1, 2]
 
 
+def test_nor_a_global_one_while_torch_has_no_seed():
+    def run():
+        np.random.seed(0)
+        return [columns(Loader(Draws("numpy"), 4, num_workers=0)) for _ in range(4)]
+
+    assert repeats(first := run())[0] == [0, 1, 2, 3]
+    assert run() == first
+
+
+def test_with_the_default_workers_what_worker_init_fn_seeds_goes_on_and_runs_repeat():
+    by_pass, by_run = repeats_in_two_runs(Loader, WAYS["worker_init_fn for all"])
+    assert by_pass[:3] == [[0, 1, 2]] * 3 and all(by_run)
+
+
 CROPS = {"torch": v1.RandomResizedCrop(8), "python": RandomResizedCropAndInterpolation(8)}
 
 
@@ -385,6 +399,19 @@ def test_rank_0s_state_serves_ranks_with_generators_of_their_own(workers):
     (resumed := of_rank(1)).load_state_dict(state)
     assert [columns(resumed), columns(resumed)] == expected
     assert all(one != other for one, other in zip(*firsts))
+
+
+@pytest.mark.parametrize(
+    "way", [WAYS["RandomState"], WAYS["Albumentations"], initialized(np.random.seed, lambda: ["numpy"])]
+)
+def test_ranks_that_seed_alike_draw_alike_only_for_the_same_samples(way, monkeypatch):
+    def draws(rank, **options):
+        monkeypatch.setenv("RANK", str(rank))
+        return columns(made(Loader, way, num_workers=1, **options))[0]
+
+    assert draws(0) == draws(1)
+    first, second = (draws(rank, sampler=DistributedSampler(range(12), 2, rank)) for rank in range(2))
+    assert set(first).isdisjoint(second)
 
 
 def test_seeding_one_rank_leaves_the_ranks_shares_apart():

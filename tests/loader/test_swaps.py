@@ -1,5 +1,6 @@
 """A transform that is swapped in or edited during a pass waits for the next one."""
 
+import lightning
 import pytest
 import torch
 from PIL import Image
@@ -84,6 +85,7 @@ DATASETS = {
         warmed(cache(Own(v1.CenterCrop(8)), name, transform=steps()))
     ),
     "split cache": lambda pictures, name: itself(warmed(cache(Own(steps()), name))),
+    "split cache, in workers": lambda pictures, name: (Around(ds := cache(Own(steps()), name)), ds),
     "its source": lambda pictures, name: (warmed(cache(source := Own(steps()), name)), source),
     "own": lambda pictures, name: itself(Own(steps())),
     "own wrapper": lambda pictures, name: (Around(ds := ImageFolder(pictures, steps())), ds),
@@ -120,14 +122,78 @@ def test_a_change_waits_for_the_next_pass(pictures, name, kind, change, workers)
     assert flipped(next(iter(loader))) == 10
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", DATASETS)
+def test_a_change_before_the_first_batch_waits_too(pictures, name, kind, change):
+    dataset, holder = DATASETS[kind](pictures, name)
+    loader = Loader(dataset, 10, sampler=[index % 7 for index in range(COUNT)], num_workers=1)
+    batches = iter(loader)
+    CHANGES[change](holder)
+    assert flipped(data.default_collate([dataset[0]])) == 1
+    assert sum(map(flipped, batches)) == 0
+    assert flipped(next(iter(loader))) == 10
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 0}])
+def test_without_workers_it_does_not_wait_as_with_dataloader(pictures, workers):
+    for kind in (Loader, data.DataLoader):
+        batches = iter(kind(dataset := ImageFolder(pictures, steps()), 7, **workers))
+        dataset.transform = steps(1.0)
+        assert flipped(next(batches)) == 7
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_hook_at_the_start_of_the_first_epoch_is_in_time(pictures):
+    dataset, seen = ImageFolder(pictures, steps()), []
+
+    class Model(lightning.LightningModule):
+        def on_train_epoch_start(self):
+            dataset.transform = steps(1.0)
+
+        def training_step(self, batch):
+            seen.append(flipped(batch))
+
+        def configure_optimizers(self):
+            return None
+
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
+    trainer.fit(Model(), Loader(dataset, 7, shuffle=True, num_workers=1))
+    assert seen == [7]
+
+
+class Shift:
+    def __init__(self):
+        self.by, self.names, self.calls = 0, {0: 0}, 0
+
+    def __call__(self, label):
+        self.calls += 1
+        return torch.tensor([self.names[label] + self.by, self.calls])
+
+
+@pytest.mark.parametrize("batch_size", [2, 10])  # one by one, and from a table
+@pytest.mark.parametrize(
+    "edit", [lambda shift: setattr(shift, "by", 1), lambda shift: shift.names.update({0: 1})]
+)
+def test_an_edit_of_a_target_transform_waits_and_its_own_state_goes_on(pictures, batch_size, edit):
+    dataset = warmed(ImageFolder(pictures, steps(), v1.Compose([shift := Shift()])))
+    loader = Loader(dataset, batch_size, sampler=[index % 7 for index in range(40)], num_workers=1)
+    batches = iter(loader)
+    first = next(batches)
+    edit(shift)
+    labels, calls = torch.cat([batch[1] for batch in (first, *batches)]).T
+    assert not labels.any() and calls.diff().eq(1).all()
+    assert next(iter(loader))[1][:, 0].all()
+
+
+@pytest.mark.parametrize(("workers", "change"), [(0, "swapped"), (1, "swapped"), (1, "setting edited")])
 @pytest.mark.parametrize("kind", ["own", "folder"])
-def test_it_waits_after_a_batch_has_failed_too(pictures, kind, workers):
+def test_it_waits_after_a_batch_has_failed_too(pictures, kind, workers, change):
     dataset = Own(steps(), broken=1) if kind == "own" else ImageFolder(pictures, steps())
     (pictures / "a/1.png").unlink()
     batches = iter(Loader(dataset, num_workers=workers))
     next(batches)
-    dataset.transform = steps(1.0)
+    CHANGES[change](dataset)
     with pytest.raises(Exception, match="1"):
         next(batches)
     assert list(map(flipped, batches)) == [0] * 5

@@ -52,6 +52,10 @@ class Epochs:
         """Look at the generators when `DataLoader` would: as the iterator is made, before its first batch."""
         return self._seeds.look(loader, resumes=self._next(loader)[1] is not None)
 
+    def calls(self) -> object:
+        """Return something that differs once `set_epoch` has named another epoch for the next pass."""
+        return dict(self._watch.calls)
+
     def begin(self, loader: DataLoader[object], seen: Sightings) -> tuple[Order, Origins]:
         """Start the next pass, and return its order and the origins of its randomness."""
         (epoch, saved), named = self._next(loader), self._named(loader)
@@ -65,6 +69,7 @@ class Epochs:
         if self._last is not None or self._watch.calls:
             self._tell(loader, epoch, except_for=named)
         origins = self._seeds.begin(loader, seen, epoch, _rank(loader), resumes=saved is not None)
+        origins.share = _share(loader) or 0
         sampler = self._resumable(loader, origins.of(SHUFFLE))
         shuffles_across_ranks = sampler is not None and sampler.shuffle and sampler.num_replicas > 1
         if shuffles_across_ranks and self._order is not None and not named:
@@ -247,10 +252,14 @@ def _shown_epochs(loader: DataLoader[object]) -> dict[int, int]:
     return {key: epoch for key, epoch in shown.items() if epoch is not None}
 
 
+def _share(loader: DataLoader[object]) -> int | None:
+    ranks = (getattr(sampler, "rank", None) for sampler in _samplers(loader))
+    return next((rank for rank in ranks if isinstance(rank, int)), None)
+
+
 def _rank(loader: DataLoader[object]) -> int:
-    for sampler in _samplers(loader):
-        if isinstance(rank := getattr(sampler, "rank", None), int):
-            return rank
+    if (share := _share(loader)) is not None:
+        return share
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank()
     return int(rank) if (rank := os.environ.get("RANK", "")).isdigit() else 0

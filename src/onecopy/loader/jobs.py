@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
-from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -23,19 +22,18 @@ from onecopy.loader.batching.fusing import Pipelines
 from onecopy.loader.batching.in_workers import BatchMaker
 from onecopy.loader.batching.on_threads import CHUNK, Job, ThreadedBatches
 from onecopy.loader.batching.routes import Routes, obstacle_to_threads
-from onecopy.loader.batching.swaps import PassTransforms
+from onecopy.loader.batching.swaps import PassTransforms, Settings
 from onecopy.loader.batching.task import BatchTask
+from onecopy.loader.pools import Pool, Pools, Submit, new_pool, submitting
 from onecopy.loader.prefetch import Prefetch, batches_for_threads, batches_for_workers
 from onecopy.loader.randomness.held import HeldGenerators
 from onecopy.loader.randomness.origins import Origins
-from onecopy.loader.randomness.seeds import follow_held
+from onecopy.loader.randomness.seeds import follow_held, has_workers
 from onecopy.system.cpus import cpus_for_process
 from onecopy.system.recycling import Recycler
 from onecopy.system.threads import ThreadPool, ahead
-from onecopy.workers.pool import WorkerPool
 
 HandOver = Callable[[], Any]  # Gives a batch to the training thread.
-Pool = WorkerPool[BatchTask | None, Any]
 
 
 @dataclass
@@ -45,6 +43,7 @@ class PassSetup:
     origins: Origins
     transforms: PassTransforms | None = None
     routes: Routes | None = None  # if it runs on threads
+    relabelling: Settings | None = None  # of the target transforms, likewise
 
 
 class Jobs:
@@ -56,9 +55,7 @@ class Jobs:
         self._cpus = cpus_for_process()
         self._pipelines = Pipelines()
         self._prefetch = Prefetch(self._recycler, destination)
-        self._workers: Pool | None = None
-        self._workers_seed = 0
-        self._tried: tuple[object, int, dict[str, int]] = None, 0, {}  # see `_try_initializer`
+        self._pools = Pools()
 
     def explain(self, loader: DataLoader[Any]) -> str:
         passes.look_at(loader.dataset)
@@ -69,7 +66,7 @@ class Jobs:
         self, loader: DataLoader[Any], tasks: Iterator[BatchTask], setup: PassSetup, stack: ExitStack
     ) -> Iterator[Any]:
         """Start what the tasks need, which `stack` ends, and yield their batches in order."""
-        as_begun = nullcontext() if setup.transforms is None else setup.transforms.in_place()
+        as_begun = nullcontext() if setup.transforms is None else setup.transforms.as_begun()
         with as_begun, passes.starting(loader.dataset):
             return self._start(loader, tasks, setup, stack)
 
@@ -77,7 +74,9 @@ class Jobs:
         self, loader: DataLoader[Any], tasks: Iterator[BatchTask], setup: PassSetup, stack: ExitStack
     ) -> Iterator[Any]:
         self._pipelines.begin_pass()
-        transforms = setup.transforms = setup.transforms or PassTransforms(loader.dataset)
+        transforms = setup.transforms = setup.transforms or PassTransforms(
+            loader.dataset, with_settings=has_workers(loader)
+        )
         routes = setup.routes or Routes(loader.dataset, self._pipelines)
         on_threads = routes is setup.routes or not obstacle_to_threads(loader, routes)
         if on_threads and routes.checked and (first := next(tasks, None)) is not None:
@@ -92,9 +91,7 @@ class Jobs:
             sent = self._sent(threads.jobs(_keyed(tasks, origins)))
         elif loader.num_workers:
             follow_held(loader, origins)
-            pool = self._pool(loader, origins, stack)
-            if _has_initializer(loader, origins):
-                origins.follow_initializer(_initialized(pool), is_persistent=loader.persistent_workers)
+            pool = self._pools.for_pass(loader, self._maker(loader, origins, in_workers=True), origins, stack)
             sent = self._from_workers(pool, _keyed(tasks, origins), stack)
         else:
             follow_held(loader, origins)
@@ -111,52 +108,37 @@ class Jobs:
         setup: PassSetup,
         stack: ExitStack,
     ) -> ThreadedBatches:
-        self._workers, origins = None, setup.origins
+        self._pools.forget_persistent()
+        origins = setup.origins
+        maker = partial(self._maker, loader, origins, in_workers=True)
         relabellers = [route.target_transform for route in routes.all if route.target_transform is not None]
         if setup.routes is None:
             setup.routes = routes
             routes.pipelines = Pipelines.of_copies(
                 each for route in routes.all for _, each in route.transforms
             )
+            if relabellers and has_workers(loader):
+                setup.relabelling = Settings(relabellers)
             if relabellers:
                 follow_held(loader, origins)
-            if _has_initializer(loader, origins):
-                states = self._try_initializer(loader, origins)
-                origins.follow_initializer(states, is_persistent=loader.persistent_workers)
+            self._pools.try_initializer(loader, maker(), origins)
         held = HeldGenerators(*relabellers, verdicts=origins.verdicts)
         count = min(loader.num_workers, self._cpus)  # They never wait for storage, so more gain nothing.
 
         @cache
-        def workers() -> tuple[Pool, Callable[[BatchTask], Future[Any]]]:
+        def workers() -> tuple[Pool, Submit]:
             self._prefetch.begin(batches_for_workers(loader))
-            with transforms.in_place():
-                pool = self._new_pool(loader, origins, loader.num_workers, loader.multiprocessing_context)
-            return stack.enter_context(pool), self._submitting(pool, stack)
+            with transforms.as_begun():
+                pool = new_pool(loader, maker(), origins, loader.num_workers, loader.multiprocessing_context)
+            return stack.enter_context(pool), submitting(pool, self._prefetch, stack)
 
         def in_workers(task: BatchTask) -> Job:
             pool, submit = workers()
             return partial(pool.result, submit(task))
 
-        return ThreadedBatches(routes, transforms, held, count, self._memory(), loader.timeout, in_workers)
-
-    def _try_initializer(self, loader: DataLoader[Any], origins: Origins) -> dict[str, int]:
-        """Have one worker show what `worker_init_fn` seeds, since fused steps follow those generators too.
-
-        One that seeds nothing, or whose workers would persist, is not tried again.
-        """
-        seed = origins.seed_of_workers(is_persistent=loader.persistent_workers)
-        function, tried_seed, states = self._tried
-        if function is not loader.worker_init_fn or (
-            states and not (loader.persistent_workers and seed == tried_seed)
-        ):
-            context, states = loader.multiprocessing_context or "fork", {}
-            with (
-                suppress(Exception),
-                self._new_pool(loader, origins, 1, context) as pool,
-            ):  # Threads need none.
-                states = _initialized(pool)
-            self._tried = loader.worker_init_fn, seed, states
-        return states
+        return ThreadedBatches(
+            routes, transforms, setup.relabelling, held, count, self._memory(), loader.timeout, in_workers
+        )
 
     def _memory(self, *, in_workers: bool = False) -> BatchMemory:
         layout = self.destination.memory_format == torch.channels_last, not self.destination.is_host
@@ -197,48 +179,8 @@ class Jobs:
         depth = self._prefetch.depth
         return ahead(map(send, ahead(jobs, lambda: max(0, depth() - 1))), lambda: min(1, depth()))
 
-    def _new_pool(
-        self, loader: DataLoader[Any], origins: Origins, count: int, context: BaseContext | str | None
-    ) -> Pool:
-        maker = self._maker(loader, origins, in_workers=True)
-        return WorkerPool(
-            maker,
-            count,
-            seed=origins.seed_of_workers(is_persistent=loader.persistent_workers),
-            dataset=loader.dataset,
-            worker_init_fn=maker.initialize,
-            multiprocessing_context=context,
-            timeout=loader.timeout,
-        )
-
-    def _pool(self, loader: DataLoader[Any], origins: Origins, stack: ExitStack) -> Pool:
-        pool = self._workers
-        if (
-            pool is None or not pool.is_usable or self._workers_seed != origins.seed
-        ):  # A state has been loaded.
-            pool = self._new_pool(loader, origins, loader.num_workers, loader.multiprocessing_context)
-            self._workers_seed = origins.seed
-        if not loader.persistent_workers:
-            return stack.enter_context(pool)
-        self._workers = pool
-        stack.callback(lambda: None if pool.is_usable else pool.close())
-        return pool
-
-    def _submitting(self, pool: Pool, stack: ExitStack) -> Callable[[BatchTask], Future[Any]]:
-        """Return what gives tasks to the workers in turn. `stack` cancels the unfinished ones."""
-        running, numbers = set[Future[Any]](), itertools.count()
-        stack.callback(lambda: [future.cancel() for future in list(running)])
-
-        def submit(task: BatchTask) -> Future[Any]:
-            future = pool.submit(task, next(numbers) % min(pool.num_workers, self._prefetch.most_workers))
-            running.add(future)
-            future.add_done_callback(running.discard)
-            return future
-
-        return submit
-
     def _from_workers(self, pool: Pool, tasks: Iterator[BatchTask], stack: ExitStack) -> Iterator[HandOver]:
-        futures = map(self._submitting(pool, stack), tasks)
+        futures = map(submitting(pool, self._prefetch, stack), tasks)
         if self.destination.pin_for() is None:
             return self._sent(map(partial(partial, pool.result), futures))  # A generator would keep a batch.
 
@@ -256,14 +198,3 @@ class Jobs:
 def _keyed(tasks: Iterator[BatchTask], origins: Origins) -> Iterator[BatchTask]:
     keys = origins.keys()
     return (BatchTask(task.indices, task.position, *keys) for task in tasks)
-
-
-def _has_initializer(loader: DataLoader[Any], origins: Origins) -> bool:
-    return bool(loader.num_workers) and loader.worker_init_fn is not None and not origins.is_given
-
-
-def _initialized(pool: Pool) -> dict[str, int]:
-    """The first worker speaks for all, so that a batch's draws do not depend on which one makes it."""
-    with suppress(Exception):  # Each batch will report it.
-        return pool.result(pool.submit(None, 0))  # type: ignore[no-any-return]
-    return {}

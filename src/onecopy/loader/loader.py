@@ -14,12 +14,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from onecopy.datasets.tree import check_depth
 from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError
 from onecopy.loader.batching.device import Destination, Device
+from onecopy.loader.batching.swaps import PassTransforms
 from onecopy.loader.epochs import Epochs
 from onecopy.loader.jobs import Jobs, PassSetup
 from onecopy.loader.order import Order
 from onecopy.loader.passes import Backlog, Failure, Pass
 from onecopy.loader.pickling import loader_state, restore_loader
-from onecopy.loader.randomness.seeds import DefaultWorkers, Sightings
+from onecopy.loader.randomness.seeds import DefaultWorkers, Sightings, has_workers
 from onecopy.loader.samplers.checks import State
 from onecopy.loader.samplers.default import InOrder, Shuffled
 from onecopy.stored_names import public
@@ -148,7 +149,9 @@ class Loader(DataLoader[Any]):
                 del vars(self)[note]
 
     def __iter__(self) -> Pass:  # type: ignore[override]
-        return Pass(self, self._batches(self._epochs.look(self)))
+        # `DataLoader`'s workers would take their copies now. Without any, it reads the dataset at each batch.
+        transforms = PassTransforms(self.dataset, with_settings=True) if has_workers(self) else None
+        return Pass(self, self._batches(self._epochs.look(self), self._epochs.calls(), transforms))
 
     # Subclasses that keep one endless iterator call this to start it again.
     _get_iterator = __iter__  # type: ignore[assignment]
@@ -208,9 +211,13 @@ class Loader(DataLoader[Any]):
         """Say which steps are fused, where each runs, and why."""
         return Explanation(self._jobs.explain(self))
 
-    def _batches(self, seen: Sightings) -> Generator[object, None, None]:
+    def _batches(
+        self, seen: Sightings, calls: object, transforms: PassTransforms | None
+    ) -> Generator[object, None, None]:
+        if calls != self._epochs.calls():  # Lightning makes its first iterator, and then sets the epoch up.
+            transforms = None
         order, origins = self._epochs.begin(self, seen)
-        backlog, setup = Backlog(order.tasks()), PassSetup(origins)
+        backlog, setup = Backlog(order.tasks()), PassSetup(origins, transforms)
         while failure := (yield from self._until_failure(order, backlog, setup)):
             yield failure
             order.advance(backlog.done())  # The caller has asked for more: DataLoader, too, goes on.

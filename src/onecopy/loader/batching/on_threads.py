@@ -17,7 +17,7 @@ from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.fusing import FusingCaller
 from onecopy.loader.batching.readers import BatchReads, Detour, SampleReader, ThreadReader, read_ahead
 from onecopy.loader.batching.routes import Routes
-from onecopy.loader.batching.swaps import PassTransforms
+from onecopy.loader.batching.swaps import PassTransforms, Settings
 from onecopy.loader.batching.tables.drawing import Tables
 from onecopy.loader.batching.tables.rendering import RenderTable, TableBatch
 from onecopy.loader.batching.task import BatchTask
@@ -50,6 +50,7 @@ class ThreadedBatches:
         self,
         routes: Routes,
         transforms: PassTransforms,
+        relabelling: Settings | None,
         held: HeldGenerators,
         threads: int,
         memory: BatchMemory,
@@ -59,6 +60,7 @@ class ThreadedBatches:
         self._in_workers = in_workers
         self._routes = routes
         self._transforms = transforms
+        self._relabelling = nullcontext if relabelling is None else relabelling.in_place
         self._held = held
         self._memory = memory
         self._timeout = timeout or None
@@ -121,7 +123,7 @@ class ThreadedBatches:
                 return self._one_by_one(task, None)()
             if not table.has_target_transforms:
                 return views.run(batch.finish)
-            with self._seeded(task):
+            with self._as_in_worker(task):
                 return views.run(batch.finish)
 
         return finish
@@ -168,7 +170,7 @@ class ThreadedBatches:
         if left or self._has_target_transforms:
             reader, whole = SampleReader(reads), set(left)
             as_begun = self._transforms.in_place() if left else nullcontext()
-            with self._seeded(reads.task), as_begun, FusingCaller(self._routes.pipelines).in_place():
+            with self._as_in_worker(reads.task), as_begun, FusingCaller(self._routes.pipelines).in_place():
                 for position, address in enumerate(reads.addresses):
                     if position in whole:
                         reader.give(position, batch.put)
@@ -177,9 +179,9 @@ class ThreadedBatches:
         return batch.finish()
 
     @contextmanager
-    def _seeded(self, task: BatchTask) -> Iterator[None]:
-        """Give the user's code the numbers that it would draw in a worker."""
-        with RandomSource(task.key, task.position).lending_globals():
+    def _as_in_worker(self, task: BatchTask) -> Iterator[None]:
+        """Give the user's code the settings that it would have in a worker, and the numbers."""
+        with self._relabelling(), RandomSource(task.key, task.position).lending_globals():
             if not self._held.all:
                 yield
                 return

@@ -36,6 +36,7 @@ class Origins:
     rank: int
     is_given: bool = False  # whether `seed` decides everything
     is_named: bool = False  # whether the epoch was named on the loader
+    share: int = 0  # the sampler's rank, which is 0 where all ranks read the same samples
     is_borrowed: bool = False  # whether the pass before was another rank's, whose state has been loaded
     by_source: dict[str, Origin] = field(default_factory=dict)
     # For each state in which any pass has found a source: its seed then, and how many epochs it had counted.
@@ -63,10 +64,10 @@ class Origins:
             self.by_source[source] = state, 0 if goes_on or self.is_named else self.epoch
             self.settled.add(source)
 
-    def follow_initializer(self, states: Mapping[str, int], *, is_persistent: bool) -> None:
+    def follow_initializer(self, states: Mapping[str, int], *, goes_on: bool) -> None:
         """Take the states in which `worker_init_fn` has left some generators of the first worker."""
         for name, state in states.items():
-            self.start_from(INITIALIZED + name, state, goes_on=is_persistent)
+            self.start_from(INITIALIZED + name, state, goes_on=goes_on)
 
     def seed_of_workers(self, *, is_persistent: bool) -> int:
         key = pass_key(self.seed, 0, self.rank) if is_persistent else self._key("torch")
@@ -85,6 +86,6 @@ class Origins:
         return pass_key(seed, self.epoch - first, self.rank)
 
     def _users_key(self, source: str) -> bytes | None:
-        """Ranks whose generators the user has seeded alike draw alike, as they would with `DataLoader`."""
+        """Ranks whose generators the user has seeded alike draw alike, unless they read different shares."""
         origin = self.by_source.get(source)
-        return None if origin is None else pass_key(origin[0], self.epoch - origin[1], 0)
+        return None if origin is None else pass_key(origin[0], self.epoch - origin[1], self.share)

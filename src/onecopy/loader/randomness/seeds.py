@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from onecopy.identity.draws.generators import Generator
 from onecopy.loader.randomness.generator_states import digest, draw, is_fresh, is_seeded, mark_as_used
 from onecopy.loader.randomness.held import LIBRARIES, HeldGenerators, libraries_generators
 from onecopy.loader.randomness.origins import (
@@ -33,6 +34,8 @@ from onecopy.loader.randomness.origins import (
 )
 
 Sightings = dict[str, Sighting]
+
+_latest_origins: dict[str, Origin] = {}  # by library, of whichever loader has last asked `_going_on`
 
 
 class DefaultWorkers(int):
@@ -68,7 +71,7 @@ class Seeds:
         elif fresh or not resumes or (latest and SHUFFLE in latest.restarted):
             seen[SHUFFLE] = Sighting(draw(own), is_new)
         self._initial_seed = own.initial_seed()
-        for name, generator in libraries_generators().items() if _has_no_workers(loader) else ():
+        for name, generator in () if has_workers(loader) else libraries_generators().items():
             if generator is not own and is_fresh(generator) and is_seeded(generator):
                 seen[name] = Sighting(digest([generator]), True)
                 mark_as_used(generator)
@@ -122,11 +125,10 @@ class Seeds:
     def _draw_seed(self, loader: DataLoader[Any]) -> int:
         own = _generator_of(loader)
         self.seed, self._initial_seed, self._first = draw(own), own.initial_seed(), {}
-        if _has_no_workers(loader) and not is_seeded(
-            own
-        ):  # What is seeded instead still repeats in each run.
+        # What is seeded instead still repeats in each run.
+        if not has_workers(loader) and not is_seeded(own):
             generators = libraries_generators().items()
-            self._first = {name: (digest([each]), 0) for name, each in generators if is_seeded(each)}
+            self._first = {name: _going_on(name, each) for name, each in generators if is_seeded(each)}
         return self.seed
 
     def _go_on(self, latest: Origins, origins: Origins, *, resumes: bool) -> None:
@@ -155,9 +157,9 @@ def follow_held(loader: DataLoader[Any], origins: Origins) -> None:
         state, earlier = digest(seeded), origins.by_source.get(SEEDED)
         if earlier and origins.is_borrowed:
             earlier = origins.by_source[SEEDED] = state, earlier[1]
-        if earlier is None or not (loader.persistent_workers or _has_no_workers(loader)):
+        if earlier is None or (has_workers(loader) and not loader.persistent_workers):
             origins.start_from(SEEDED, state, goes_on=loader.persistent_workers)
-        if _has_no_workers(loader) and not loader.persistent_workers:
+        if not has_workers(loader) and not loader.persistent_workers:
             origins.follow(SEEDED, Sighting(state, earlier is not None and any(map(is_fresh, seeded))))
             for generator in seeded:  # Or a second loader, or seeding it again, would find the same state.
                 draw(generator)
@@ -179,10 +181,21 @@ def _follow_globals(loader: DataLoader[Any], seen: Sightings, origins: Origins) 
             origins.follow(name, seen[name]._replace(is_new=not is_restarted))
 
 
+def _going_on(name: str, generator: Generator) -> Origin:
+    """Passes leave a global generator as it was, so count the loaders that have found it in one state.
+
+    Otherwise a script that makes a loader for each epoch would get the same draws from all of them.
+    """
+    state = digest([generator])
+    earlier_state, first = _latest_origins.get(name, (None, 0))
+    _latest_origins[name] = state, first - 1 if state == earlier_state and not is_fresh(generator) else 0
+    return _latest_origins[name]
+
+
 def _generator_of(loader: DataLoader[Any]) -> torch.Generator:
     return loader.generator or torch.default_generator
 
 
-def _has_no_workers(loader: DataLoader[Any]) -> bool:
-    """Tell whether a `DataLoader` with these arguments would read in the training process."""
-    return not loader.num_workers or isinstance(loader.num_workers, DefaultWorkers)
+def has_workers(loader: DataLoader[Any]) -> bool:
+    """Tell whether a `DataLoader` with these arguments would read in other processes."""
+    return bool(loader.num_workers) and not isinstance(loader.num_workers, DefaultWorkers)
