@@ -2,6 +2,7 @@
 
 import warnings
 
+import pandas as pd
 import pytest
 
 import onecopy
@@ -37,6 +38,18 @@ def test_a_hit_follows_an_edit(wrap, name):
         assert [read(4) for _ in range(3)] == [1, 1, 1]
         source.rows[5]["label"] = 7
         assert read(4) == 8
+
+
+def test_once_notices_a_function_that_edits_a_shared_frame():
+    @onecopy.once
+    def weigh(frame):
+        frame["weight"] = 2
+
+    first, second = (onecopy.share(pd.DataFrame({"label": [0, 1]})) for _ in range(2))
+    with pytest.warns(OnecopyWarning, match="changes its arguments"):
+        weigh(first)
+    weigh(second)
+    assert "weight" in first and "weight" in second
 
 
 def test_once_notices_a_function_that_edits_shared_rows():

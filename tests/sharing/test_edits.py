@@ -8,6 +8,7 @@ import sys
 import threading
 import tracemalloc
 from collections import UserDict, defaultdict, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import onecopy
 from onecopy import share
@@ -72,6 +73,9 @@ def same(shared, plain):
         (lambda i: Record(0, []), "boxes = rows[7].boxes; read_all(rows); boxes.append(1); del boxes"),
         (nested, "rows[5]['boxes'][0][1] = 4; rows[6]['tags'].clear()"),
         (nested, "rows[5]['mask'][0] = 1; rows[6]['weights'].add_(1)"),
+        (lambda i: np.zeros(4), "rows[5].shape = 2, 2"),
+        (lambda i: {"mask": np.zeros(4)}, "rows[5]['mask'] = rows[5]['mask'].astype(int).reshape(2, 2)"),
+        (lambda i: {"data": b"ab"}, "rows[5]['data'] = np.frombuffer(rows[5]['data'], 'u1')"),
         (nested, "box = rows[5]['boxes'][0]; read_all(rows); box.append(1)"),
         (nested, "view = rows[5]['mask'][0]; read_all(rows); view += 1"),
         (nested, "view = rows[5]['weights'].numpy(); read_all(rows); view += 1"),
@@ -82,7 +86,7 @@ def test_an_edit_has_the_effect_that_it_has_on_a_list(make, edit):
     shared = share(plain)
     before = fingerprint(shared)
     for rows in (plain, shared):
-        exec(edit, {"rows": rows, "read_all": read_all})
+        exec(edit, {"rows": rows, "read_all": read_all, "np": np})
     read_all(shared)
     assert same(shared, plain) and same(map(shared.__getitem__, range(50)), plain)
     assert same(pickle.loads(pickle.dumps(shared)), plain)
@@ -208,6 +212,44 @@ def test_workers_load_the_edited_rows(method):
     assert next(iter(loader))["label"].tolist() == [1, 6, 6]
 
 
+class Searching(Editing):
+    """Like Lhotse's `CutSet`, it hands on a row that it has looked for."""
+
+    def __getitem__(self, index):
+        return next(row for row in self.rows if row["id"] == index)
+
+
+def test_a_statement_that_writes_to_a_datasets_sample_reaches_the_row():
+    plain, shared = (Searching(rows(nested(i) for i in range(9))) for rows in (list, share))
+    for dataset in (plain, shared):
+        dataset[1]["id"] = -1
+        dataset[2]["boxes"].append([1, 1])
+        dataset[3]["weights"].add_(1)
+        Subset(dataset, [4])[0]["mask"][0] += 1
+    read_all(shared.rows)
+    assert same(shared.rows, plain.rows) and shared.rows[1]["id"] == -1
+    with pytest.raises(onecopy.OnecopyError, match="read-only"):
+        TensorDataset(share(torch.zeros(4, 4)))[1][0][2] = 1
+
+
+def test_a_statement_that_only_uses_a_sample_leaves_the_row():
+    dataset = Editing(share([flat(0)]))
+    dataset[0]["path"].encode()
+    Subset(dataset, [0])[0]["path"].encode()
+    assert dataset.rows == [flat(0)]
+
+
+class Threaded(Editing):
+    def __getitem__(self, index):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: relabel(self.rows[index])).result()
+
+
+def test_a_workers_threads_edit_copies_too():
+    loader = DataLoader(Threaded(share([flat(0)])), 3, sampler=[0, 0, 0], num_workers=1)
+    assert next(iter(loader))["label"].tolist() == [1, 1, 1]
+
+
 class Noting(Editing):
     def __getitem__(self, index):
         self.rows[index]["label"] += 1
@@ -268,19 +310,31 @@ def test_no_edit_is_lost_between_threads():
         "frame.loc[3, 'label'] = 1",
         "frame.iat[3, 1] = 'b'",
         "frame.at[3, 'boxes'].append(1)",
+        "frame['path'].array[3] = 'b'",
         "frame['label'] += 1",
         "frame.replace(0, 1, inplace=True)",
     ],
 )
-def test_a_write_to_a_frame_takes_effect_or_raises(edit):
+def test_a_write_to_a_frame_takes_effect(edit):
     plain = pd.DataFrame({"label": [0] * 9, "path": ["a"] * 9, "boxes": [[] for _ in range(9)]})
     shared = share(plain)
     try:
         for frame in (shared, plain):
             exec(edit, {"frame": frame})
-    except ValueError as error:
-        assert "read-only" in str(error)
+    except ValueError as error:  # pandas 2 has no copy-on-write by default.
+        assert "read-only" in str(error) and pd.__version__.startswith("2.")
     assert pickle.loads(ForkingPickler.dumps(shared)).to_dict() == shared.to_dict() == plain.to_dict()
+
+
+def test_json_and_the_collector_are_left_alone_until_they_are_needed():
+    program = """
+import gc, json, onecopy
+before = json.encoder.c_make_encoder, list(gc.callbacks)
+from onecopy import SharedDict, SharedList, once, share
+assert before == (json.encoder.c_make_encoder, gc.callbacks)
+assert json.dumps(share([1, 2]), default=str) == "[1, 2]"
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_python_ends_in_peace_with_rows_still_lent():

@@ -141,7 +141,7 @@ def changeable(arguments: Iterable[Any]) -> list[object]:
     for value in arguments:
         if type(value) in ATOMS:
             continue
-        if is_shared(value):
+        if is_shared(value) and not _is_frame(value):
             found += [value] if value._can_change_() else []
         elif is_a(value, tuple):
             found += changeable(value)
@@ -151,10 +151,15 @@ def changeable(arguments: Iterable[Any]) -> list[object]:
             or is_image(value)
             or is_namespace(value)
             or is_users(type(value))
-            or package_of(type(value)) == "pandas"
+            or _is_frame(value)
         ):
             found.append(value)
     return found
+
+
+def _is_frame(value: object) -> bool:
+    """A shared one counts too, since pandas copies a column to write to it."""
+    return "pandas" in map(package_of, type(value).__mro__)
 
 
 def state_of(arguments: Iterable[object]) -> list[bytes]:

@@ -2,13 +2,15 @@
 
 `__getitem__` often puts an image into the row that it has read. If that edit stayed, every worker would end
 with the whole dataset in private. Any other code that edits a row means to edit the container. So does a
-statement such as `self.rows[i]["seen"] = True` wherever it stands, since it keeps no copy to use.
+statement such as `self.rows[i]["seen"] = True` wherever it stands, since it keeps no copy to use. The
+same goes for `dataset[i]["label"] = 1`, however that dataset's `__getitem__` comes by its row.
 """
 
 from __future__ import annotations
 
 import dis
 import sys
+import threading
 from collections.abc import Mapping, MutableSequence
 from itertools import pairwise
 from types import FrameType
@@ -16,7 +18,8 @@ from typing import Literal
 
 from onecopy.attributes import is_a
 
-Fate = Literal["written", "returned", "other"]
+# What a statement does with a value. "called" is a call whose result is dropped, which may or may not write.
+Fate = Literal["written", "called", "returned", "other"]
 
 _GO_BETWEENS = ("onecopy.sharing.containers.", "onecopy.containers.", "collections.abc")
 _SEARCHES = ("index", "count", "__contains__")  # They hand on no row.
@@ -24,6 +27,7 @@ _BATCH_MAKERS = ("torch.utils.data._utils.fetch", "onecopy.loader.batching.")
 _MOST_FUNCTIONS = 4096
 # The instructions that write into a value, with how many operands lie above it on the stack.
 _WRITES = {"STORE_ATTR": 0, "DELETE_ATTR": 0, "STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "STORE_SLICE": 2}
+_METHODS_OF_CONTAINERS = {*dir(list), *dir(dict), *dir(set)}
 _COPIES = {"DUP_TOP": 1, "DUP_TOP_TWO": 2}  # Python 3.10's forms of COPY
 
 
@@ -54,21 +58,28 @@ _functions: dict[int, _Function] = {}
 def wants_copy(depth: int = 2) -> bool:
     """Answer for the nearest code outside the containers, which is `depth` or more frames above this one."""
     frame: FrameType | None = sys._getframe(depth)
-    has_reader = is_loading = False
-    fate: Fate = "returned"
-    while frame is not None and fate == "returned":
+    has_reader = is_loading = is_sample = False
+    is_row = True  # It and `is_sample` tell what the next frame gets: what was read, or a sample made of it.
+    while frame is not None and (is_row or is_sample or not is_loading):
         function = _functions.get(id(frame.f_code)) or _Function(frame)
         if not function.is_go_between:
+            if is_row or is_sample:
+                fate = function.fates.get(frame.f_lasti) or function.fate(frame.f_lasti)
+                if fate == "written" or (fate == "called" and is_row):
+                    return False
+                if fate != "returned":
+                    is_row = is_sample = False
             is_loading = is_loading or function.makes_samples or (function.is_ours and not has_reader)
-            has_reader = True
-            fate = function.fates.get(frame.f_lasti) or function.fate(frame.f_lasti)
+            has_reader, is_sample = True, is_sample or function.makes_samples
         frame = frame.f_back
-    if fate == "written":
-        return False
-    while frame is not None and not is_loading:
-        is_loading = (_functions.get(id(frame.f_code)) or _Function(frame)).makes_samples
-        frame = frame.f_back
-    return is_loading
+    return is_loading or _is_helper_of_worker()
+
+
+def _is_helper_of_worker() -> bool:
+    """Tell a thread to which a worker's dataset has handed its work. Its stack shows no dataset."""
+    data = sys.modules.get("torch.utils.data")
+    is_worker = hasattr(data, "get_worker_info") and data.get_worker_info() is not None  # type: ignore[union-attr]
+    return is_worker and threading.current_thread() is not threading.main_thread()
 
 
 def _is_datasets_method(frame: FrameType) -> bool:
@@ -84,25 +95,26 @@ def _is_datasets_method(frame: FrameType) -> bool:
 
 def _fate_of_result(following: list[dis.Instruction]) -> Fate:
     """Follow the value on top of the stack through subscripts, attributes and calls of its methods."""
-    above, has_method, was_called = 0, False, False
+    above, method, called = 0, "", ""
     for step, after in pairwise([*following, *following[-1:]]):
         name, effect = step.opname, dis.stack_effect(step.opcode, step.arg)
         copied = step.arg if name == "COPY" else _COPIES.get(name)
         is_augmented = copied == above + 1 and (above > 0 or after.opname == "LOAD_ATTR")  # as in `+=`
-        # A call whose result is dropped, such as `.append(box)`, is made for what it changes.
-        if _WRITES.get(name) == above or is_augmented or (name == "POP_TOP" and was_called and not above):
+        if _WRITES.get(name) == above or is_augmented:
             return "written"
+        if name == "POP_TOP" and called and not above:  # `.append(box)` and torch's `.zero_()` surely write.
+            return "written" if called in _METHODS_OF_CONTAINERS or called.endswith("_") else "called"
         if name == "RETURN_VALUE":
-            return "other" if above or was_called else "returned"
+            return "other" if above or called else "returned"
         if step.opcode in dis.hasjrel or name.startswith(("STORE", "SWAP", "ROT", "UNPACK")) or copied:
             break
         if name in ("LOAD_ATTR", "LOAD_METHOD") and not above:
-            has_method = True
+            method = step.argval
         elif above + effect <= 0 and name not in ("EXTENDED_ARG", "KW_NAMES", "NOP"):  # It takes our value.
-            is_call = has_method and name.startswith("CALL")
+            is_call = bool(method) and name.startswith("CALL")
             is_subscript = name in ("BINARY_SUBSCR", "BINARY_SLICE") or step.argrepr == "[]"
             if above + effect < 0 or not (is_call or is_subscript):
                 break
-            has_method, was_called = False, was_called or is_call
+            method, called = "", method if is_call else called
         above += effect
     return "other"

@@ -10,8 +10,8 @@ A row is an ordinary object, which cannot report a write. So it is lent:
 from __future__ import annotations
 
 import gc
-import marshal
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Hashable
@@ -20,7 +20,7 @@ from typing import Any
 from weakref import WeakSet
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64
 
 from onecopy.attributes import ATOMS, is_a
 from onecopy.identity.snapshots import is_constant
@@ -28,7 +28,6 @@ from onecopy.memory import codec
 
 _READS_BETWEEN_SWEEPS = 32
 _READ_BITS = 16  # A large row counts as one more read for each 64 KiB, so that few of them pile up.
-_MARSHAL_VERSION = 2  # Later ones record which values have other references.
 _ABSENT = object()
 
 _lock = threading.RLock()
@@ -60,8 +59,10 @@ class Loans:
             if row is stored:
                 if not self._lent:
                     _lenders.add(self)
-                digest, size = _digest_of(row)
+                    if _after_collection not in gc.callbacks:
+                        gc.callbacks.append(_after_collection)
                 parts = [] if is_flat else _parts_of(row)
+                digest, size = _digest_of(row, parts)
                 self._lent[key] = digest, parts, _references(parts) if parts else []
                 self._reads_left -= size >> _READ_BITS
             return row
@@ -87,7 +88,7 @@ class Loans:
             is_held = sys.getrefcount(rows[key]) > unheld or (parts and _references(parts) != references)
             if is_held and not held_too:
                 continue
-            if digest is None or _digest_of(rows[key])[0] != digest:
+            if digest is None or _digest_of(rows[key], parts)[0] != digest:
                 del lent[key]
             elif not is_held:
                 del lent[key], rows[key]
@@ -108,26 +109,25 @@ class Loans:
             return False
         with _lock:
             loan = self._lent.get(key)
-            return key in self.rows and (loan is None or _digest_of(self.rows.get(key))[0] != loan[0])
+            return key in self.rows and (
+                loan is None or _digest_of(self.rows.get(key), loan[1])[0] != loan[0]
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loans, (), {"rows": self.edits()}  # As state, since an edited row may lead back here.
 
 
-def _digest_of(row: object) -> tuple[int | None, int]:
+def _digest_of(row: object, parts: list[object]) -> tuple[int | None, int]:
     """Return a digest that holds within this process, if the row has one, and its size in bytes."""
+    digest, size = xxh3_64(), 0
     try:
-        data = marshal.dumps(row, _MARSHAL_VERSION)  # type: ignore[arg-type]
-    except ValueError:
-        digest, size = xxh3_64(), 0
-        try:
-            for piece in codec.encode(row):
-                digest.update(piece)  # type: ignore[arg-type]
-                size += len(piece)
-        except Exception:  # It has been given something like a lambda.
-            return None, 0
-        return digest.intdigest(), size
-    return xxh3_64_intdigest(data), len(data)
+        # A plain pickle is quicker, but would copy the arrays among a row's parts.
+        for piece in codec.encode(row) if parts else [pickle.dumps(row)]:
+            digest.update(piece)  # type: ignore[arg-type]
+            size += len(piece)
+    except Exception:  # It has been given something like a lambda.
+        return None, 0
+    return digest.intdigest(), size
 
 
 def _copy_of(row: object) -> Any:
@@ -165,10 +165,12 @@ class _Storage:
     """A tensor's memory, whose users torch counts where Python does not see it."""
 
     def __init__(self, storage: Any) -> None:
-        self._storage = storage
+        from onecopy.system.torch_internals import storage_users
+
+        self._storage, self._count = storage, storage_users
 
     def users(self) -> int:
-        return int(sys.modules["torch"]._C._storage_Use_Count(self._storage._cdata))
+        return self._count(self._storage)
 
 
 def _references(parts: list[object]) -> list[int]:
@@ -201,5 +203,4 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-gc.callbacks.append(_after_collection)
 os.register_at_fork(before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock)

@@ -11,6 +11,7 @@ import json.encoder
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from onecopy.memory.stores.blob import Blob, Shared
@@ -29,6 +30,7 @@ class LookAlike(Shared):
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         if arguments and isinstance(arguments[0], Blob):
+            _teach_json()  # Only now, so that a program with no shared list finds json untouched.
             return super().__new__(cls)
         # Code that maps over containers, such as `dataclasses.asdict`, calls `type(rows)(new_rows)`.
         return BUILT_INS[cls._origin](*arguments, **options)
@@ -45,8 +47,10 @@ def class_for_others(value: object, built_in: type, *packages: str) -> type:
     return type(value) if package == "onecopy" or package in packages else built_in
 
 
-def _teach_json(make_encoder: Callable[..., Any]) -> Callable[..., Any]:
+@cache
+def _teach_json() -> None:
     """The encoder in C, unlike the one in Python, goes by the true type. It has no table of converters."""
+    make_encoder: Any = vars(json.encoder).get("c_make_encoder")
 
     def make(markers: object, default: Callable[[Any], Any], *options: object) -> Any:
         def convert(value: Any) -> Any:
@@ -54,8 +58,4 @@ def _teach_json(make_encoder: Callable[..., Any]) -> Callable[..., Any]:
 
         return make_encoder(markers, convert, *options)
 
-    return make
-
-
-if _make_encoder := vars(json.encoder).get("c_make_encoder"):
-    vars(json.encoder)["c_make_encoder"] = _teach_json(_make_encoder)
+    vars(json.encoder)["c_make_encoder"] = make_encoder and make

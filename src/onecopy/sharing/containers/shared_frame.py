@@ -31,7 +31,11 @@ class _SharedPandas(Shared):
 
 
 class SharedFrame(_SharedPandas, pd.DataFrame):  # type: ignore[misc]
-    pass
+    @staticmethod
+    def _constructor_sliced(data: Any = None, *arguments: Any, **options: Any) -> Any:
+        """pandas wraps a subclass's column once more, and a write to that one's `.values` would be lost."""
+        is_column = type(data) is pd.Series and not (arguments or options)
+        return data if is_column else pd.Series(data, *arguments, **options)
 
 
 class SharedSeries(_SharedPandas, pd.Series):  # type: ignore[misc]
@@ -58,6 +62,8 @@ def open_frame(blob: Blob, pickled: bytes, spans: Spans) -> Any:
     shared = (SharedSeries if plain.ndim == 1 else SharedFrame)(plain, copy=False)
     shared.attrs = plain.attrs
     object.__setattr__(shared, "_blob", blob)
+    # While another frame has the same columns, pandas' copy-on-write copies one before it writes to it.
+    object.__setattr__(shared, "_stored", plain)
     return shared
 
 
