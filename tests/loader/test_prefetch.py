@@ -6,7 +6,8 @@ import pytest
 import torch
 from torchvision import transforms
 
-from onecopy import ImageFolder, Loader
+from onecopy import ImageFolder, Loader, cache
+from onecopy.fill import window
 from onecopy.loader import prefetch
 from onecopy.loader.batching import device
 
@@ -71,3 +72,21 @@ def test_a_batch_that_is_made_in_pinned_memory_counts_once(claim, pinning):
         return [each.pin_memory() for each in ragged(samples)]
 
     assert claim(range(2), collate_fn=made_pinned, num_workers=0, pin_memory=True) == 4 * (1 + 2048 + 4096)
+
+
+@pytest.mark.parametrize("thread_safe", [False, True])
+def test_room_for_many_misses_is_kept_only_where_they_are_read_ahead(monkeypatch, name, thread_safe):
+    wanted, claim = [], window.InFlight
+    monkeypatch.setattr(
+        window, "InFlight", lambda nbytes, **more: wanted.append(nbytes) or claim(nbytes, **more)
+    )
+
+    class Volumes:
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            return torch.full([100_000], index, dtype=torch.uint8)
+
+    list(Loader(cache(Volumes(), name, thread_safe=thread_safe), 4, num_workers=0))
+    assert (max(wanted) > 1_000_000) == thread_safe

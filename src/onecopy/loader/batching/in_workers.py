@@ -95,7 +95,7 @@ class BatchMaker:
 
     @cached_property
     def _ahead(self) -> ReadAhead[Miss]:
-        return read_ahead()
+        return read_ahead(self._routes)
 
     @cached_property
     def _fused(self) -> FusedAttributes:

@@ -66,7 +66,7 @@ class ThreadedBatches:
         self._timeout = timeout or None
         self._threads = threads
         self._pool = ThreadPool(1)
-        self._ahead = read_ahead()
+        self._ahead = read_ahead(routes)
         self._tables = Tables(routes)
         self._has_target_transforms = any(route.target_transform is not None for route in routes.all)
 

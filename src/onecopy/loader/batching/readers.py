@@ -36,9 +36,11 @@ class Detour(Exception):
     """A reader cannot make a sample. Threads leave it to the training loop's, and that to the dataset."""
 
 
-def read_ahead() -> ReadAhead[Miss]:
+def read_ahead(routes: Routes) -> ReadAhead[Miss]:
     """Return what fetches a pass's misses many at a time, so that a first epoch does not wait on each."""
-    window = Window(_MOST_MISSES, most_bytes=_MOST_MISS_BYTES, copies=1)
+    # Other misses are loaded one by one. Each worker would keep room for many out of the caches for nothing.
+    most = _MOST_MISSES if any(cache.thread_safe for cache in routes.caches) else 1
+    window = Window(most, most_bytes=_MOST_MISS_BYTES, copies=1)
     return ReadAhead(lambda miss: miss[0].fetch(miss[1]), READS_IN_FLIGHT, window, size_of_miss)
 
 
