@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 from contextlib import contextmanager
+from importlib import import_module
 from itertools import cycle, islice
 
 import numpy as np
@@ -91,15 +92,22 @@ def grow(group, beside, bytes_per_second):
     print(f"       beside {beside}, at {rate / 1e6:,.0f} MB/s: {onecopy.stats(dataset)}", flush=True)
 
 
-def lives(beside, bytes_per_second):
+def burst(group, library):
+    dataset = full_cache(group)
+    ones, count = import_module(library).ones, int(0.9 * LIMIT_BYTES - status_bytes("RssAnon")) // 4
+    started = time.monotonic()
+    values = ones(count, dtype=import_module(library).float32)
+    rate = values.nbytes / (time.monotonic() - started)
+    print(f"       one {library}.ones, at {rate / 1e6:,.0f} MB/s: {onecopy.stats(dataset)}", flush=True)
+
+
+def lives(work, what, *arguments):
     with limited_group() as group:
-        job = multiprocessing.get_context("spawn").Process(
-            target=grow, args=(group, beside, bytes_per_second)
-        )
+        job = multiprocessing.get_context("spawn").Process(target=work, args=(group, what, *arguments))
         job.start()
         job.join()
     if job.exitcode:
-        print(f"       beside {beside}: exit status {job.exitcode}")
+        print(f"       {what}: exit status {job.exitcode}")
     return not job.exitcode
 
 
@@ -122,10 +130,12 @@ def main():
     with limited_group() as group:
         share = in_own_process(idle_share, group)
     check("watching a full cache under 4 GiB", f"{share:.2%} of a core", share < 0.01, "under 1%")
-    alive = sum(lives(beside, 500e6) for beside in islice(cycle(BESIDES), runs))
+    alive = sum(lives(grow, beside, 500e6) for beside in islice(cycle(BESIDES), runs))
     check("jobs that live, at 500 MB/s to 90% of 4 GiB", f"{alive} of {runs}", alive == runs, "all")
-    alive = sum(lives(beside, float("inf")) for beside in BESIDES)
+    alive = sum(lives(grow, beside, float("inf")) for beside in BESIDES)
     print(f"       jobs that live, at full speed: {alive} of {len(BESIDES)}")
+    alive = sum(lives(burst, library) for library in ["numpy", "torch"] * 3)
+    print(f"       jobs that live through one allocation to 90%: {alive} of 6")
     finish()
 
 

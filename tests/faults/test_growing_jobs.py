@@ -1,6 +1,7 @@
 """Jobs whose own memory grows beside a full cache."""
 
 import gc
+import mmap
 import os
 import sys
 import threading
@@ -42,7 +43,8 @@ def grow(group, nbytes):
     ballast = []
     for _ in range(nbytes // STEP_BYTES):
         wait_until(lambda: read_memory_limit(group.parent).free_bytes > 8 * STEP_BYTES)
-        ballast.append(b"x" * STEP_BYTES)
+        ballast.append(mmap.mmap(-1, STEP_BYTES, mmap.MAP_PRIVATE))  # malloc might keep it afterwards.
+        ballast[-1][:: mmap.PAGESIZE] = b"x" * (STEP_BYTES // mmap.PAGESIZE)
     return ballast
 
 
@@ -70,7 +72,7 @@ def grow_and_let_go(group, name, kind):
     assert small.nbytes < LIMIT_BYTES / 3 and small.cached < full.cached / 2
     assert small.given_back_bytes > LIMIT_BYTES / 4 and "given back" in str(small)
     del ballast
-    wait_until(lambda: one_pass().nbytes > LIMIT_BYTES / 2)
+    wait_until(lambda: one_pass().nbytes > 0.8 * full.nbytes)
 
 
 @pytest.mark.parametrize("kind", ["cache", "memoize", "kept", "max_bytes"])

@@ -49,6 +49,12 @@ class _Watcher:
         self.running = _thread.allocate_lock()
         self.unwoken = _thread.allocate_lock()  # The thread sleeps by waiting for this.
         self.unwoken.acquire()
+        self.usual_interval = 0.0  # Python's switch interval, while a shrink has shortened it
+
+    def relax(self) -> None:
+        if self.usual_interval:
+            sys.setswitchinterval(self.usual_interval)
+            self.usual_interval = 0.0
 
     def run(self) -> None:
         stand_aside()
@@ -110,12 +116,12 @@ def _look(limit: Limit, due: float) -> float:
         return due
     if (lacking := _lacking_bytes(limit, _SHORT_SHARE)) <= 0:
         return now + min(-lacking / _FASTEST_BYTES_PER_SECOND, _MOST_SECONDS)
-    interval = sys.getswitchinterval()
+    _watcher.usual_interval = sys.getswitchinterval()
     sys.setswitchinterval(_URGENT_SWITCH_SECONDS)  # The thread that grows must not hold up each system call.
     try:
         return now + (_LEAST_SECONDS if _shrink(limit) else _HELPLESS_SECONDS)
     finally:
-        sys.setswitchinterval(interval)
+        _watcher.relax()
 
 
 def _lacking_bytes(limit: Limit, reserve_share: float) -> int:
@@ -141,6 +147,7 @@ def _shrink(limit: Limit, more_bytes: int = 0) -> bool:
 
 def _after_fork_in_child() -> None:
     global _watcher
+    _watcher.relax()
     _watcher = _Watcher()
 
 

@@ -35,7 +35,7 @@ def odd(tmp_path):
     photo(0).convert("CMYK").save(root / "a/cmyk.jpg")
     photo(1).convert("L").save(root / "a/deep/gray.JPG")
     photo(2).convert("P").save(root / "a/deep/er/palette.png")
-    Image.fromarray(np.arange(4800, dtype=np.uint16).reshape(60, 80)).save(root / "a/deep-2/wide.png")
+    Image.fromarray(np.arange(4800, dtype=np.uint16).reshape(60, 80) % 256).save(root / "a/deep-2/wide.png")
     photo(3).save(root / "b/png.JPEG", "PNG")
     photo(4).save(root / "b/progressive.jpeg", progressive=True)
     photo(5).save(root / "b/turned.jpg", exif=turned)

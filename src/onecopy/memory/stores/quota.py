@@ -88,6 +88,8 @@ class Quota:
                 f"it has given back {format_size(given)} as RAM ran short",
                 "Pass directory= to use a local disk",
             )
+        if self._segment.is_file and self._segment.in_ram:
+            return "its directory or the RAM has no more to spare", "Choose a directory= on a local disk"
         if self._segment.is_file:
-            return "its directory or the RAM has no more to spare", "Choose a larger directory="
+            return "its disk has no more to spare", "Choose a larger directory="
         return "no more RAM can be spared", "Pass directory= to use a local disk"
