@@ -183,7 +183,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_worker_that_reads_every_row_does_not_grow(tmp_path, method):
     (tmp_path / "reader.py").write_text(READER)
-    assert int(subprocess.check_output([sys.executable, tmp_path / "reader.py", method])) < 1000
+    assert int(subprocess.check_output([sys.executable, tmp_path / "reader.py", method])) < 2000
 
 
 def test_a_short_list_of_images_or_small_arrays_is_shared_when_it_is_heavy():

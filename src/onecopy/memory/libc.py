@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from onecopy.errors import StorageError
 from onecopy.memory.sizes import format_size
+from onecopy.system import urgent_calls
 
 Bytes = NDArray[np.uint8]
 Buffer = bytes | bytearray | memoryview | Bytes
@@ -55,9 +56,10 @@ def memfd_create(name: str) -> int:
     return fd
 
 
-def punch_hole(fd: int, offset: int, length: int) -> None:
+def punch_hole(fd: int, offset: int, length: int, *, keep_gil: bool = False) -> None:
     """Free a range's blocks, where the file system can."""
-    _libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length))
+    library = urgent_calls.libc if keep_gil else _libc
+    library.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
 def return_large_blocks_at_once() -> None:

@@ -4,7 +4,7 @@
    work to its parent, unless it stores samples or forks in turn.
 2. Caches stop growing at the reserve, or at half of it. They shrink only below that, so they do not swing.
 3. It looks again before any job could have used up the room that it saw, and so seldom where there is much.
-4. It takes no lock that a reader or writer of records may hold.
+4. It takes no lock that a reader or writer of records may hold, and never lets go of the GIL by itself.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _SHORT_SHARE, _RESTORED_SHARE = 0.45, 0.6
 _FASTEST_BYTES_PER_SECOND = 8e9  # at which a job takes new pages
 _LEAST_SECONDS, _MOST_SECONDS = 0.01, 1.0  # between looks
 _HELPLESS_SECONDS = 0.25  # likewise, while nothing is left to give
-_URGENT_SWITCH_SECONDS = 1e-4
+_TURN_SECONDS = 0.05  # with the GIL while caches shrink. RAM is freed more quickly than it is taken.
 
 Limit = Path | None  # a control group's folder, or None for the machine
 
@@ -49,7 +49,7 @@ class _Watcher:
         self.running = _thread.allocate_lock()
         self.unwoken = _thread.allocate_lock()  # The thread sleeps by waiting for this.
         self.unwoken.acquire()
-        self.usual_interval = 0.0  # Python's switch interval, while a shrink has shortened it
+        self.usual_interval = 0.0  # Python's switch interval, while a shrink has changed it
 
     def relax(self) -> None:
         if self.usual_interval:
@@ -117,7 +117,7 @@ def _look(limit: Limit, due: float) -> float:
     if (lacking := _lacking_bytes(limit, _SHORT_SHARE)) <= 0:
         return now + min(-lacking / _FASTEST_BYTES_PER_SECOND, _MOST_SECONDS)
     _watcher.usual_interval = sys.getswitchinterval()
-    sys.setswitchinterval(_URGENT_SWITCH_SECONDS)  # The thread that grows must not hold up each system call.
+    sys.setswitchinterval(_TURN_SECONDS)  # Or a thread that grows in long calls gets nearly all the time.
     try:
         return now + (_LEAST_SECONDS if _shrink(limit) else _HELPLESS_SECONDS)
     finally:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from onecopy.system.kernel_files import read_text
 from onecopy.system.mounts import mounts
+from onecopy.system.urgent_calls import read_text
 
 _UNLIMITED = 1 << 60
 _RECLAIMABLE = {"total_active_file", "total_inactive_file"}, {"active_file", "inactive_file"}

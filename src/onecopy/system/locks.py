@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
+from onecopy.system.urgent_calls import libc
 from onecopy.system.waiting import Waiter
 
 T = TypeVar("T")
@@ -76,6 +77,18 @@ def _try_lock(fd: int, kind: int, start: int, length: int = 1) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def call_if_free(fd: int, byte: int, function: Callable[[int], None]) -> None:
+    """Lock a byte unless another has, and call a function with the lock's descriptor. It keeps the GIL."""
+    with _registry:  # No child may inherit the lock.
+        if (own := libc.open(b"/proc/self/fd/%d" % fd, os.O_RDWR | os.O_CLOEXEC)) >= 0:
+            try:
+                if not libc.fcntl(own, _OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, 1, 0)):
+                    function(own)
+            finally:
+                libc.fcntl(own, _OFD_SETLK, _UNLOCK_ALL)
+                libc.close(own)
 
 
 class FileLock:

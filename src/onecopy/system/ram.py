@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from onecopy.system.cgroups import MemoryLimit
-from onecopy.system.kernel_files import read_text
+from onecopy.system.urgent_calls import read_text
 
 _NODES, _PROCESS = Path("/sys/devices/system/node"), Path("/proc/self")
 _RECLAIMABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")

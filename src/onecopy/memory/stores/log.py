@@ -33,11 +33,14 @@ from onecopy.memory.segments.header import HEADER_BYTES, MOST_DROPS, State, is_f
 from onecopy.memory.segments.segment import DROP_BYTE, WRITE_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.quota import Quota
+from onecopy.system.locks import call_if_free
+from onecopy.system.urgent_calls import seek_end
 
 Words = NDArray[np.uint64]
 Integers = NDArray[np.int64]
 
 MAX_RECORD_BYTES = 10**9
+_MOST_PUNCHED_BYTES = 1 << 30  # at a time, since no Python code runs meanwhile
 
 # A word is 0 (empty), 1 (no record), or offset / 64 << 25 | size / 64 << 1 | unproven.
 EMPTY, FAILED, UNPROVEN = 0, 1, 1
@@ -192,7 +195,10 @@ class RecordLog:
                 return False
             forget()
             with self._drop_lock.threads, closing(self._drop_lock):
-                self._drop_up_to(self.segment.size(), may_punch=self._drop_lock.acquire(brief=True))
+                is_alone = self._drop_lock.acquire(brief=True)
+                end = self._move_dead_end(self.segment.size())
+                if is_alone:
+                    self._punch_up_to(end, keep_gil=False)
             self._state[State.FULL] = 0
             self._state[State.DROPS] = drops  # Last, or a check could count one difference twice.
             return True
@@ -219,26 +225,32 @@ class RecordLog:
     def give_back(self, wanted_bytes: Callable[[], int]) -> None:
         """Drop the oldest records until no bytes are wanted, unless another process is doing so."""
         state, body = self._state, self.segment.identity.body_offset
-        with self._drop_lock.threads, closing(self._drop_lock):
-            if self.segment.fd < 0 or not self._drop_lock.acquire(wait=False):
-                return
-            size = state[State.GRANTED] = self.segment.size()
+
+        def under_lock(fd: int) -> None:
+            size = state[State.GRANTED] = seek_end(fd)
             # Asked under the lock, or each rank would give back the same amount.
             while self._punched_end < size and (wanted := wanted_bytes()) > 0:
                 start = max(state[_DEAD_END], body)
-                self._drop_up_to(min(start + wanted, size), may_punch=True)
-                state[State.GIVEN_BACK] += state[_DEAD_END] - start
+                end = self._move_dead_end(min(start + min(wanted, _MOST_PUNCHED_BYTES), size))
+                state[State.GIVEN_BACK] += end - start
+                self._punch_up_to(end, keep_gil=True)
 
-    def _drop_up_to(self, end: int, *, may_punch: bool) -> None:
+        with self._drop_lock.threads:
+            if self.segment.fd >= 0:
+                call_if_free(self.segment.fd, DROP_BYTE, under_lock)
+
+    def _move_dead_end(self, end: int) -> int:
         end = self._state[_DEAD_END] = max(self._state[_DEAD_END], -(-end // UNIT) * UNIT)
-        if may_punch:
-            # From the start each time: a viewer that touches a hole gets a new page there.
-            start = self.segment.identity.body_offset
-            for offset, size in sorted([*self._extents(), (end, 0)]):
-                if start < min(offset, end):
-                    punch_hole(self.segment.fd, start, min(offset, end) - start)
-                start = max(start, offset + size)
-            self._punched_end = end
+        return end
+
+    def _punch_up_to(self, end: int, *, keep_gil: bool) -> None:
+        # From the start each time: a viewer that touches a hole gets a new page there.
+        start = self.segment.identity.body_offset
+        for offset, size in sorted([*self._extents(), (end, 0)]):
+            if start < min(offset, end):
+                punch_hole(self.segment.fd, start, min(offset, end) - start, keep_gil=keep_gil)
+            start = max(start, offset + size)
+        self._punched_end = end
 
     def warn_full(self, contents: Callable[[], str]) -> None:
         """Say that the store is full, once for all the processes that use it."""
