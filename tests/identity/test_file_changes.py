@@ -53,6 +53,13 @@ def test_folders_that_trade_places_are_followed_again(changes, tmp_path):
         assert not is_unchanged()
 
 
+def test_a_new_folder_beside_watched_ones_outdates_nothing(changes, tmp_path):
+    files = [watched(changes, tmp_path / f"class {number}/a") for number in range(1000)]
+    for number in range(1000):
+        (tmp_path / f"run {number}").mkdir()
+    assert all(is_unchanged() for is_unchanged in files)
+
+
 def test_more_events_than_the_kernel_holds_outdate_everything(changes, tmp_path):
     is_unchanged = watched(changes, path := tmp_path / "a")
     most = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())

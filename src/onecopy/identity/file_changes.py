@@ -3,7 +3,8 @@
 1. A process and its workers share one inotify instance, since a user may have only 128. Whoever finds events
    there notes them in memory that they share too: a time for each of many cells, which paths hash to.
 2. A folder's watch is added once, and entered in a journal behind the cells.
-3. A change to a folder or link on the way to a file outdates everything, the watches included.
+3. A change to a folder or link on the way to a file outdates everything, the watches included. The journal
+   has their paths in full, since other programs often make folders beside them.
 4. A deleted file is no change. What cannot be watched has always changed.
 5. When the user's watches run out, ours are given back, since other programs need some too.
 """
@@ -37,9 +38,8 @@ from onecopy.system import locks
 _CELLS = 1 << 16
 _BUSY, _ALL, _LATEST, _BLIND, _JOURNAL_END = range(5)  # the first words; the cells follow
 _FIRST_CELL = 8
-_FLAGS_OFFSET = 8 * (_FIRST_CELL + _CELLS)  # a byte for each cell: whether it may be on the way to a file
-_LINK_FLAGS = _CELLS  # and another: whether it may be a link or its target
-_JOURNAL_OFFSET = _FLAGS_OFFSET + 2 * _CELLS
+_LINKS_OFFSET = 8 * (_FIRST_CELL + _CELLS)  # a byte for each cell: whether it may be a link or its target
+_JOURNAL_OFFSET = _LINKS_OFFSET + _CELLS
 
 _EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
 _WRITTEN, _APPEARED, _OVERFLOW, _MASK_ADD = 0x2 | 0x8, 0x80 | 0x100, 0x4000, 0x2000_0000
@@ -72,10 +72,11 @@ class FileChanges:
         self._events, self._memory = events, memory
         weakref.finalize(self, _close, events, memory).atexit = False
         mapped = libc.map_file(memory, 0, _JOURNAL_OFFSET, "write")
-        self._words, self._flags = mapped[:_FLAGS_OFFSET].data.cast("Q"), mapped[_FLAGS_OFFSET:].data
+        self._words, self._links = mapped[:_LINKS_OFFSET].data.cast("Q"), mapped[_LINKS_OFFSET:].data
         self._lock = locks.FileLock(lambda: locks.reopen(memory), 0, name="the list of changed files")
         self._folders: dict[str, _Folder] = {}
         self._by_watch: dict[int, dict[str, bool]] = {}  # each real path of a folder, with `has_files`
+        self._ways: set[str] = set()  # the folders and links on the way to a file, each in its real folder
         self._journal_read = 0
         self.token = os.fstat(memory).st_ino  # equal in the processes that share it
 
@@ -109,7 +110,7 @@ class FileChanges:
         with suppress(OSError, ValueError):
             for _ in range(_MOST_LINKS if is_link else 0):
                 folder, _, name = path.rpartition("/")
-                self._flags[_LINK_FLAGS + _cell(f"{self._watch(folder, has_files=True).real}/{name}")] = 1
+                self._links[_cell(f"{self._watch(folder, has_files=True).real}/{name}")] = 1
                 if not stat.S_ISLNK((status := os.lstat(path)).st_mode):
                     if status.st_nlink > 1:  # Only the file itself tells of a write under its other names.
                         self._watch(path, has_files=True)
@@ -149,7 +150,8 @@ class FileChanges:
         if path:
             above, _, name = path.rpartition("/")
             real = f"{self._watch(above, links=links).real}/{name}"
-            self._flags[_cell(real)] = 1
+            if real not in self._ways:  # First, or a link could change unseen once it has been read.
+                self._lock.call(self._enter, real)
             with suppress(OSError, ValueError):
                 target = os.path.join(above or "/", os.readlink(path)).rstrip("/")
                 real = self._watch(target, links=links + 1).real if links < _MOST_LINKS else real
@@ -170,10 +172,7 @@ class FileChanges:
         # A folder that the user cannot list matters only if files in it can be read.
         is_denied = error == errno.EACCES and not (has_files and os.access(path, os.X_OK))
         is_blind = error and error not in _MISSING and not is_denied
-        data = marshal.dumps((path, real, watch, 0 if is_blind else time.monotonic_ns(), has_files))
-        end = self._words[_JOURNAL_END]
-        self._words[_JOURNAL_END] = end + os.pwrite(self._memory, data, _JOURNAL_OFFSET + end)
-        self._read_journal()
+        self._enter((path, real, watch, 0 if is_blind else time.monotonic_ns(), has_files))
         if not is_blind or (earlier := words[_BLIND]) == errno.ENOSPC:
             return
         words[_BLIND] = error
@@ -187,6 +186,12 @@ class FileChanges:
                 "Files are looked at again instead, which is slower."
             )
 
+    def _enter(self, entry: str | tuple[str | int, ...]) -> None:
+        """Add one of `_ways` or the fields of a `_Folder` to the journal."""
+        end = self._words[_JOURNAL_END]
+        self._words[_JOURNAL_END] = end + os.pwrite(self._memory, marshal.dumps(entry), _JOURNAL_OFFSET + end)
+        self._read_journal()
+
     def _read_journal(self) -> None:
         with self._lock.threads:
             start, end = self._journal_read, self._words[_JOURNAL_END]
@@ -194,7 +199,10 @@ class FileChanges:
                 os.pread(self._memory, end - start, _JOURNAL_OFFSET + start) if end > start else b""
             )
             while entries.tell() < end - start:
-                folder = _Folder(*marshal.load(entries))
+                if type(entry := marshal.load(entries)) is str:
+                    self._ways.add(entry)
+                    continue
+                folder = _Folder(*entry)
                 self._folders[folder.path] = folder
                 if folder.watch >= 0:
                     reals = self._by_watch.setdefault(folder.watch, {})
@@ -217,10 +225,10 @@ class FileChanges:
             name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
             for real, has_files in self._by_watch.get(watch, {}).items() if name else ():
                 cell = _cell(path := f"{real}/{name}")
-                if mask & _APPEARED and self._flags[cell]:  # A plain file only shares the cell of a folder.
+                if mask & _APPEARED and path in self._ways:
                     is_lost |= mask & _IS_FOLDER or os.path.islink(path)
                 if has_files:
-                    is_lost |= self._flags[_LINK_FLAGS + cell]
+                    is_lost |= self._links[cell]
                     words[_FIRST_CELL + cell], has_changed = now, True
         if is_lost:
             words[_ALL] = now
