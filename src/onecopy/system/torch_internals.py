@@ -42,6 +42,11 @@ def process_group_store(group: torch.distributed.ProcessGroup) -> "torch._C._dis
     return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
+def collectives_begun(group: torch.distributed.ProcessGroup) -> int:
+    """Count the collectives that this process has begun in a group."""
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     """Count the tensors and storage objects that hold a storage."""
     return int(torch._C._storage_Use_Count(storage._cdata))

@@ -90,5 +90,7 @@ def _count_collectives() -> int:
     dist = sys.modules.get("torch.distributed")
     with suppress(AttributeError, RuntimeError):  # There is no group, or its backend does not count.
         if dist and dist.group.WORLD.size() > 1:
-            return int(dist.group.WORLD._get_sequence_number_for_group())
+            from onecopy.system.torch_internals import collectives_begun
+
+            return collectives_begun(dist.group.WORLD)
     return 0
