@@ -98,8 +98,9 @@ def run_short(group, dataset):
     enter(group)
     own = onecopy.cache(source := Flat(40, nbytes=1 << 20), "own")
     source.check(own)
-    ballast = grow(group, read_memory_limit(group.parent).free_bytes + (16 << 20))
-    wait_until(lambda: not onecopy.stats(own).cached)
+    ballast = []
+    while onecopy.stats(own).cached or read_memory_limit(group.parent).free_bytes > 12 * STEP_BYTES:
+        ballast += grow(group, STEP_BYTES)
     time.sleep(0.5)  # in which it would go on to the other cache
     return len(ballast) and onecopy.stats(dataset).cached
 

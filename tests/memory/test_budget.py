@@ -48,8 +48,14 @@ def write(folder, files):
     ],
 )
 def test_file_cache_counts_as_free_and_shared_memory_does_not(tmp_path, files, limit):
-    expected = limit and (limit, limit - 3 * GB + 500)
+    expected = limit and (limit, limit - 3 * GB + 250)
     assert cgroups.read_memory_limit(write(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize(("file_mb", "free_mb"), [(0, 0), (32, 16), (128, 64), (3000, 2936)])
+def test_the_last_of_the_file_cache_is_not_free(tmp_path, file_mb, free_mb):
+    files = v2(4 * GB, 4 * GB) | {"memory.stat": f"active_file 0\ninactive_file {file_mb << 20}\n"}
+    assert cgroups.read_memory_limit(write(tmp_path, files)).free_bytes == free_mb << 20
 
 
 def with_proc(membership, mountinfo, function):
@@ -77,7 +83,7 @@ def test_the_tightest_ancestor_sets_the_budget(tmp_path, files, membership, root
     escaped = str(point).replace(" ", r"\040")
     mountinfo = f"40 36 0:36 {root} {escaped} rw shared:9 - {kind}\n"
     spare = forked(with_proc, membership, mountinfo, budget.spare_ram_bytes)
-    assert spare == GB // 10 + 500 - budget.reserve_bytes(GB // 5)
+    assert spare == GB // 10 + 250 - budget.reserve_bytes(GB // 5)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +124,7 @@ def test_a_mount_hides_those_below_it(tmp_path):
 def test_inodes_that_the_kernel_can_drop_count_as_free(tmp_path):
     files = v2(4 * GB, 3 * GB)
     files["memory.stat"] += f"slab_reclaimable {GB}\nslab_unreclaimable 77\n"
-    assert cgroups.read_memory_limit(write(tmp_path, files)).free_bytes == 2 * GB + 500
+    assert cgroups.read_memory_limit(write(tmp_path, files)).free_bytes == 2 * GB + 500 - (64 << 20)
 
 
 def reserve_and_release():

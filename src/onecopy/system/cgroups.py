@@ -13,11 +13,13 @@ from onecopy.system.urgent_calls import read_text
 
 _UNLIMITED = 1 << 60
 _RECLAIMABLE = {"total_active_file", "total_inactive_file"}, {"active_file", "inactive_file"}
+# Of the file cache, at most. A group has been killed with 32 MB of it left, some on its way to the disk.
+_STUCK_BYTES = 64 << 20
 
 
 class MemoryLimit(NamedTuple):
     limit_bytes: int
-    free_bytes: int  # File cache counts as free: the kernel drops it before it kills.
+    free_bytes: int  # Most file cache counts as free: the kernel drops it before it kills.
 
 
 def group_folders(controller: str, pid: int | str = "self") -> Iterator[Path]:
@@ -68,7 +70,7 @@ def read_memory_limit(folder: Path) -> MemoryLimit | None:
     names = next((names for names in _RECLAIMABLE if names <= counts.keys()), ())
     # Listing millions of files leaves gigabytes of inodes and directory entries, which the kernel drops too.
     reclaimable = sum(int(counts[name]) for name in names) + int(counts.get("slab_reclaimable", 0))
-    return MemoryLimit(limit, limit - used + reclaimable)
+    return MemoryLimit(limit, limit - used + reclaimable - min(reclaimable // 2, _STUCK_BYTES))
 
 
 @lru_cache(64)
