@@ -17,9 +17,9 @@ class LostThreads:
         self._threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
 
     def names(self) -> list[str]:
-        """Name those that a load might wait for. Native threads have no names in Python."""
+        """Name those that a load might wait for, newest first. Native threads have no names in Python."""
         others = (each for each in self._threads if not (each.name.startswith("onecopy") or _executor(each)))
-        return [each.name for each in others if each is not threading.main_thread()]
+        return [each.name for each in others if each is not threading.main_thread()][::-1]
 
     def restart_executors(self) -> None:
         """In the child, have each `ThreadPoolExecutor`, such as dask's, start new threads when it is used."""
