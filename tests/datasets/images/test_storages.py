@@ -103,7 +103,13 @@ def test_warm_reads_an_archive_from_front_to_back(folder, tmp_path, monkeypatch)
         for path in sorted(folder.glob("*/*"), key=lambda path: path.name, reverse=True):
             archive.add(path, str(path.relative_to(folder)))
     dataset, offsets, preadv = ImageFolder(tmp_path / "x.tar"), [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda fd, to, offset: offsets.append(offset) or preadv(fd, to, offset))
+
+    def read(fd, to, offset):
+        if os.path.samefile(fd, tmp_path / "x.tar"):
+            offsets.append(offset)
+        return preadv(fd, to, offset)
+
+    monkeypatch.setattr(os, "preadv", read)
     warm(dataset, workers=1, progress=False)
     assert len(offsets) == 12 and offsets == sorted(offsets)
 
