@@ -24,6 +24,7 @@ from onecopy.identity.draws.generators import get_state, global_generators, set_
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import MOST_DROPS, State, is_first
 from onecopy.system import forking
+from onecopy.system.processes import is_worker
 
 HITS_PER_CHECK = 1000
 PATIENCE_SECONDS = 10.0  # or so many times a first load, if that is longer
@@ -116,7 +117,7 @@ class Checks:
         """
         seconds = PATIENCE_SECONDS * max(1.0, state[State.LOAD_MS] / 1000)
         is_tidy = state[State.LOAD_MS] and not state[State.UNTIDY]
-        may_load_here = self._loader_pid == os.getpid() or passes.is_worker()
+        may_load_here = self._loader_pid == os.getpid() or is_worker()
         for way in [_on_thread, _in_child] if is_tidy else [_in_child, _on_thread]:
             answer = way(load, seconds)
             if answer.is_untidy:

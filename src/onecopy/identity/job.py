@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from onecopy.identity.passes import is_worker
 from onecopy.system.launchers import TASK_LAUNCHERS, ancestors_with, is_child_of_rank, number
-from onecopy.system.processes import stat_fields
+from onecopy.system.processes import is_worker, stat_fields
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK")
 _RUN_VARIABLES = ("WORLD_SIZE", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")

@@ -15,6 +15,7 @@ from typing import Any
 
 from onecopy.attributes import instance_dict, package_of
 from onecopy.identity.definitions import is_users
+from onecopy.system.processes import is_worker
 
 # Each is compared by identity. Workers that are forked as a pass begins keep its `current`, since their
 # parent has just looked for changes.
@@ -25,11 +26,6 @@ in_worker = 0  # how many passes have reached this process, if it is a worker
 listeners: list[Callable[[list[Any]], None]] = []  # Each gets the datasets of a pass.
 
 _is_starting = _has_wrapped = False
-
-
-def is_worker() -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return hasattr(data, "get_worker_info") and data.get_worker_info() is not None  # type: ignore[union-attr]
 
 
 def is_new_worker() -> bool:

@@ -4,12 +4,12 @@ import fcntl
 import io
 import os
 import stat
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter, methodcaller
 
 from onecopy.system.locks import reopen
+from onecopy.system.processes import is_worker
 
 _FILE_NAMES: list[Callable[[object], str | bytes]] = [
     *map(attrgetter, ("file.filename", "zip.filename", "fileobj.name", "filename")),
@@ -50,5 +50,5 @@ def unshare_positions() -> None:
 
 def unshare_positions_in_worker() -> None:
     """Do as `unshare_positions`, if this process is a `DataLoader`'s worker."""
-    if (data := sys.modules.get("torch.utils.data")) and data.get_worker_info() is not None:
+    if is_worker():
         unshare_positions()

@@ -1,6 +1,7 @@
 """The user's other processes, as /proc shows them."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -67,3 +68,9 @@ def anyone_is_exiting() -> bool:
 def stat_fields(folder: str) -> list[bytes]:
     """Return the fields of a process's or thread's `stat` file that follow the command's name."""
     return Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
+
+
+def is_worker() -> bool:
+    """Tell whether this process is a loader's worker, without importing torch."""
+    data = sys.modules.get("torch.utils.data")
+    return hasattr(data, "get_worker_info") and data.get_worker_info() is not None  # type: ignore[union-attr]

@@ -27,6 +27,7 @@ from onecopy.results.cached.split.stand_ins import Attributes, HuggingFaceRows, 
 from onecopy.results.cached.split.step_lists import StepList, lists_of_steps, steps_of
 from onecopy.results.cached.tables import keyed_digests, table_digests
 from onecopy.samples import Source
+from onecopy.system.processes import is_worker
 from onecopy.transforms.fused import unfused
 
 if TYPE_CHECKING:
@@ -241,7 +242,7 @@ class SourceInputs:
             return before.is_assigned and before.is_handle and later.is_unset
         if self._own.first_values.get(before.label) == later.digest:
             return True
-        return later.is_handle and (before.is_assigned or self._is_unprobed or passes.is_worker())
+        return later.is_handle and (before.is_assigned or self._is_unprobed or is_worker())
 
     def _dependencies(self, inspect: Inspect) -> Dependencies:
         transforms = self._transforms

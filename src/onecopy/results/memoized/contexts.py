@@ -16,6 +16,7 @@ from onecopy.results.memoized.context import Context
 from onecopy.results.memoized.editions import Editions, History
 from onecopy.results.memoized.file_stamps import FileStamps
 from onecopy.results.memoized.logs import Logs
+from onecopy.system.processes import is_worker
 
 _MOST_CONTEXTS, _MOST_ARGUMENT_CONTEXTS = 4096, 256
 
@@ -106,7 +107,7 @@ class Contexts:
 
 
 def _begin_pass(datasets: list[object]) -> None:
-    for contexts in () if passes.is_worker() else list(_of_job):
+    for contexts in () if is_worker() else list(_of_job):
         contexts.refresh(datasets)
 
 

@@ -18,9 +18,9 @@ from typing import Literal
 from xxhash import xxh3_128_digest
 
 from onecopy.errors import warn
-from onecopy.identity.passes import is_worker
 from onecopy.memory.segments.header import MOST_DROPS, State
 from onecopy.memory.stores.keyed import KeyedStore
+from onecopy.system.processes import is_worker
 
 _MOST_WASTED, _MOST_REFUSALS = 4, 3
 _DROPS = int(State.DROPS)

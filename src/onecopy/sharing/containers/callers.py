@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Literal
 
 from onecopy.attributes import is_a
+from onecopy.system.processes import is_worker
 
 # What a statement does with a value. "called" is a call whose result is dropped, which may or may not write.
 Fate = Literal["written", "called", "returned", "other"]
@@ -77,9 +78,7 @@ def wants_copy(depth: int = 2) -> bool:
 
 def _is_helper_of_worker() -> bool:
     """Tell a thread to which a worker's dataset has handed its work. Its stack shows no dataset."""
-    data = sys.modules.get("torch.utils.data")
-    is_worker = hasattr(data, "get_worker_info") and data.get_worker_info() is not None  # type: ignore[union-attr]
-    return is_worker and threading.current_thread() is not threading.main_thread()
+    return is_worker() and threading.current_thread() is not threading.main_thread()
 
 
 def _is_datasets_method(frame: FrameType) -> bool:
