@@ -13,9 +13,10 @@ from onecopy import OnecopyWarning
 from onecopy.memory import budget
 from onecopy.memory.segments.header import STATE_OFFSET, State
 from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores import quota
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.memory.stores.views import Views
-from onecopy.system.cgroups import group_bit, group_folders
+from onecopy.system.cgroups import group_folders, group_id
 
 SIZE = 100_000
 ALL = np.arange(SLOTS)
@@ -156,10 +157,27 @@ def test_a_full_cache_grows_again_once_there_is_room(open_store, monkeypatch):
 
 
 def test_only_a_group_that_is_charged_for_a_cache_shrinks_it():
-    if not (bits := [group_bit(folder) for folder in group_folders("memory")]):
+    if not (payers := [group_id(folder) for folder in group_folders("memory")]):
         pytest.skip("needs control groups")
     store = by_slot(new_identity())
     put_all(store)
-    stranger = next(1 << place for place in range(64) if 1 << place not in bits)
-    assert store._log.weight(stranger) == 0
-    assert min(map(store._log.weight, [0, *bits])) >= SLOTS * SIZE
+    strangers = {*range(1, 10_000), *(1 << place for place in range(64))} - {*payers}
+    assert not any(map(store._log.weight, strangers))
+    assert min(map(store._log.weight, [0, *payers])) >= SLOTS * SIZE
+
+
+@pytest.mark.parametrize(("count", "are_told_apart"), [(0, False), (63, True), (64, False), (70, False)])
+def test_any_group_shrinks_a_cache_whose_payers_are_not_all_known(
+    monkeypatch, tmp_path, count, are_told_apart
+):
+    *folders, stranger = [tmp_path / str(number) for number in range(count + 1)]
+    for folder in (*folders, stranger):
+        folder.mkdir()
+    monkeypatch.setattr(quota, "group_folders", lambda _: folders)
+    identity, kept = new_identity(), {"keep": True, "directory": tmp_path / "kept"}
+    with closing(by_slot(identity, **kept)) as store:
+        put_all(store)
+    with closing(by_slot(identity, **kept)) as store:  # A kept file stays charged to them.
+        assert_holds(store, 0)
+        assert all(store._log.weight(group_id(folder)) for folder in folders)
+        assert (store._log.weight(group_id(stranger)) == 0) == are_told_apart

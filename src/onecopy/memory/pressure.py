@@ -22,7 +22,7 @@ from typing import Protocol
 
 from onecopy.memory.budget import reserve_bytes, reserved_bytes
 from onecopy.system import forking
-from onecopy.system.cgroups import group_bit, group_folders, read_memory_limit
+from onecopy.system.cgroups import group_folders, group_id, read_memory_limit
 from onecopy.system.ram import machine_ram
 from onecopy.system.stalls import stand_aside
 
@@ -135,7 +135,7 @@ def _shrink(limit: Limit, more_bytes: int = 0) -> bool:
     def wanted_bytes() -> int:
         return _lacking_bytes(limit, _RESTORED_SHARE) + more_bytes
 
-    payer = 0 if limit is None else group_bit(limit)
+    payer = 0 if limit is None else group_id(limit)
     caches = filter(None, [reference() for reference in _caches.copy().values()])
     weighed = [(weight, cache) for cache in caches if (weight := cache.weight(payer)) > 0]
     for _, cache in sorted(weighed, key=lambda pair: -pair[0]):

@@ -6,8 +6,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
-
 from onecopy.system.mounts import mounts
 from onecopy.system.urgent_calls import read_text
 
@@ -74,10 +72,10 @@ def read_memory_limit(folder: Path) -> MemoryLimit | None:
 
 
 @lru_cache(64)
-def group_bit(folder: Path) -> int:
-    """Return one of 64 bits that stands for a group, in whichever container it is seen."""
+def group_id(folder: Path) -> int:
+    """Return the number that names a group in whichever container it is seen, or 0 if it is gone."""
     try:
-        return 1 << xxh3_64_intdigest(b"%d" % os.stat(folder).st_ino) % 64
+        return os.stat(folder).st_ino
     except OSError:
         return 0
 

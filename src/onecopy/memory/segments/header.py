@@ -24,6 +24,8 @@ _PREFIX = struct.Struct("<8sIIQ")  # magic, format version, the description's le
 _EVIDENCE_OFFSET, _EVIDENCE_BYTES = 48, 16
 _FILES_OFFSET = 24  # and likewise the stamp of the named files
 _SEATS = 1024  # bytes at the header's end: one for each rank, which it sets when it joins a job's segment
+_PAYERS = 64  # words before the seats: the `group_id` of each control group that is charged for records
+_PAYERS_END = (HEADER_BYTES - _SEATS - STATE_OFFSET) // 8  # counted from the first state word
 _NAME_CHARACTERS, _FORM_CHARACTERS = 1024, 160
 # The body starts on a boundary that every page size divides.
 _BODY_ALIGNMENT = 65536
@@ -54,8 +56,7 @@ class State(IntEnum):
     UNCHECKED = 19  # someone has warned of a check that could not load
     PAUSED = 20  # someone has warned that a source changes too often
     GIVEN_BACK = 21  # bytes of RAM that have been given back because it ran short
-    PAYERS = 22  # the `group_bit` of each control group that is charged for some records
-    LINKS = 23  # some file of a listing is a link, or has a second name
+    LINKS = 22  # some file of a listing is a link, or has a second name
 
 
 MOST_DROPS = 2
@@ -65,6 +66,23 @@ def is_first(state: memoryview, flag: State) -> bool:
     """Raise a flag, and tell whether nobody had. Without a lock, two processes may both be first."""
     was_raised, state[flag] = state[flag], 1
     return not was_raised
+
+
+def note_payer(state: memoryview, group: int) -> None:
+    """Note that a control group is charged for some records. Hold the write lock."""
+    payers = _payers(state)
+    if group not in payers and 0 in payers:
+        state[_PAYERS_END - _PAYERS + payers.index(0)] = group
+
+
+def may_be_payer(state: memoryview, group: int) -> bool:
+    """Any group may be if none is noted, as by an earlier release, or if the list has run full."""
+    payers = _payers(state)
+    return group in payers or not payers[0] or bool(payers[-1])
+
+
+def _payers(state: memoryview) -> list[int]:
+    return state[_PAYERS_END - _PAYERS : _PAYERS_END].tolist()
 
 
 class DamagedError(StorageError):
@@ -210,9 +228,8 @@ def read_state(fd: int) -> memoryview:
 
 
 def reset_state(fd: int) -> None:
-    """Zero the state words, but for those that describe the body."""
+    """Zero the state words, but for the one that describes the body."""
     old, new = read_state(fd), memoryview(bytearray(_DESCRIPTION_OFFSET - STATE_OFFSET)).cast("Q")
-    new[State.PAYERS] = old[State.PAYERS]
     if (end := old[State.DEAD_END]) in range(0, os.fstat(fd).st_size + 64, 64):  # Or checksums must decide.
         new[State.DEAD_END] = end
     os.pwrite(fd, new, STATE_OFFSET)

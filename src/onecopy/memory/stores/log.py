@@ -29,7 +29,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from onecopy.errors import SampleError, warn
 from onecopy.memory import pressure
 from onecopy.memory.libc import Buffer, Bytes, punch_hole
-from onecopy.memory.segments.header import HEADER_BYTES, MOST_DROPS, State, is_first
+from onecopy.memory.segments.header import HEADER_BYTES, MOST_DROPS, State, is_first, may_be_payer
 from onecopy.memory.segments.segment import DROP_BYTE, WRITE_BYTE, Segment
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.quota import Quota
@@ -212,12 +212,11 @@ class RecordLog:
             pressure.watch(self)
 
     def weight(self, payer: int) -> int:
-        """Return about how many bytes `give_back` could free for a group's bit, or for 0, the machine.
+        """Return about how many bytes `give_back` could free for a `group_id`, or for 0, the machine.
 
         It makes no system call, since a job may have thousands of caches and little time.
         """
-        payers = self._state[State.PAYERS]  # An earlier release has noted none.
-        if payer and payers and not payer & payers:
+        if payer and not may_be_payer(self._state, payer):
             return 0
         end = max(self._state[State.GRANTED], self._known_size)
         return end - max(self._punched_end, self.segment.identity.body_offset)

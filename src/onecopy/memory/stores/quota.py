@@ -9,10 +9,10 @@ import math
 import time
 from collections.abc import Callable
 
-from onecopy.memory.segments.header import MOST_DROPS, State
+from onecopy.memory.segments.header import MOST_DROPS, State, note_payer
 from onecopy.memory.segments.segment import Segment
 from onecopy.memory.sizes import format_size
-from onecopy.system.cgroups import group_bit, group_folders
+from onecopy.system.cgroups import group_folders, group_id
 
 _LEAST_GRANT_BYTES, _MOST_GRANT_BYTES = 128 << 10, 4 << 20
 _RETRY_NANOSECONDS = 250_000_000
@@ -70,7 +70,7 @@ class Quota:
             grant = min(max(least, start // 16), most, spare)
             self._state[State.GRANTED] = min(max(end, start + grant), self._most_offset)
             for folder in group_folders("memory"):  # A page is charged to whoever writes it first.
-                self._state[State.PAYERS] |= group_bit(folder)
+                note_payer(self._state, group_id(folder))
         return True
 
     def give_up(self, end: int) -> None:
