@@ -98,9 +98,15 @@ def run_short(group, dataset):
     enter(group)
     own = onecopy.cache(source := Flat(40, nbytes=1 << 20), "own")
     source.check(own)
+
+    def has_room():
+        return read_memory_limit(group.parent).free_bytes > 12 * STEP_BYTES
+
     ballast = []
-    while onecopy.stats(own).cached or read_memory_limit(group.parent).free_bytes > 12 * STEP_BYTES:
+    while onecopy.stats(own).cached or has_room():
         ballast += grow(group, STEP_BYTES)
+        # Or the job could take more than the last samples can give back.
+        wait_until(lambda: has_room() or not onecopy.stats(own).cached)
     time.sleep(0.5)  # in which it would go on to the other cache
     return len(ballast) and onecopy.stats(dataset).cached
 
