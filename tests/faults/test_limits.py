@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from support.faults import LIMIT_BYTES, Numbered, count, forked, private_tmpfs
+from support.faults import LIMIT_BYTES, Numbered, count, forked, own_files, private_tmpfs
 from torch.utils.data import ConcatDataset, DataLoader
 from torchvision import transforms as T
 
@@ -177,7 +177,7 @@ def make_and_drop(name, directory, caches):
     for number in range(caches):
         source = Numbered(2, number, 400)
         source.check(onecopy.cache(source, name, directory=directory if number % 2 else None))
-        descriptors.append(psutil.Process().num_fds())
+        descriptors.append(len(own_files()))
     assert len(set(descriptors)) == 1, descriptors
     held = []
     with pytest.raises(onecopy.OnecopyError, match="ulimit -n"):
@@ -185,7 +185,7 @@ def make_and_drop(name, directory, caches):
             held.append(onecopy.cache(Numbered(2, number, 400), name))
     for dataset in held:
         dataset.close()
-    assert psutil.Process().num_fds() == descriptors[0]
+    assert len(own_files()) == descriptors[0]
 
 
 def test_dropped_caches_give_back_their_descriptors(name, tmp_path):
@@ -198,7 +198,7 @@ def run_for_long(folder, steps, epochs):
     loader, process, readings = onecopy.Loader(dataset, 4, shuffle=True, num_workers=1), psutil.Process(), []
     for _ in range(epochs):
         assert sum(len(labels) for _, labels in loader) == len(dataset)
-        readings.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
+        readings.append((process.memory_info().rss, process.num_threads(), len(own_files())))
     early, late = torch.tensor(readings).chunk(4)[1::2]
     memory, threads, descriptors = (late.amin(0) - early.amax(0)).tolist()
     assert memory < 4e6 and threads <= 0 and descriptors <= 0, (memory, threads, descriptors)

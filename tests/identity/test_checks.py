@@ -7,13 +7,12 @@ import threading
 import time
 import warnings
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from support.faults import forked
+from support.faults import forked, own_files
 from support.stores import new_identity
 from torch.utils.data import DataLoader
 
@@ -231,8 +230,7 @@ def test_a_check_leaves_nothing_open_for_later_workers(opener, is_from_earlier_r
         return handle[1](index)
 
     def traces():
-        links = Path("/proc/self/fd").iterdir()
-        files = [link for link in links if os.path.realpath(link).startswith(str(tmp_path))]
+        files = [link for link, file in own_files().items() if file.startswith(str(tmp_path))]
         return files, os.listdir("/proc/self/task")
 
     def run():

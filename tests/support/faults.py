@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from onecopy.memory.inventory import inventory
+from onecopy.system.processes import open_files
 from support import environment
 
 STRESS = os.environ.get("ONECOPY_STRESS") == "1"
@@ -163,6 +164,14 @@ def private_tmpfs(point, size):
 def held(name):
     """List the segments of a name that any process holds, or that lie in the default folder."""
     return [entry for entry in inventory() if name in entry.name]
+
+
+def own_files():
+    """Map this process's descriptors to their targets, but for those in /proc and /sys.
+
+    The thread that watches the RAM may have one of them open at any moment.
+    """
+    return {link: file for link, file in open_files(os.getpid()) if not file.startswith(("/proc/", "/sys/"))}
 
 
 def wait_until(condition, seconds=30):

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support.faults import Bell, forked, in_new_interpreter
+from support.faults import Bell, forked, in_new_interpreter, own_files
 from support.pools import results_of
 from torch.utils.data import get_worker_info
 
@@ -175,14 +175,14 @@ def test_ctrl_c_is_left_to_the_trainer():
 
 def test_a_dropped_pool_leaves_nothing_and_a_forked_copy_does_no_harm():
     gc.collect()
-    before = set(threading.enumerate()), psutil.Process().num_fds()
+    before = set(threading.enumerate()), len(own_files())
     pool = WorkerPool(lambda _: os.getpid(), 2, seed=0)
     pid = pool.result(pool.submit(0, 1))
     forked(pool.close)
     assert pool.result(pool.submit(0, 1)) == pid
     del pool
     assert not psutil.pid_exists(pid)
-    assert (set(threading.enumerate()), psutil.Process().num_fds()) == before
+    assert (set(threading.enumerate()), len(own_files())) == before
 
 
 def blur_in_a_worker():

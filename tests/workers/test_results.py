@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from support import photo
-from support.faults import Bell, Child, forked, private_tmpfs
+from support.faults import Bell, Child, forked, own_files, private_tmpfs
 from support.pools import results_of
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
@@ -111,14 +110,14 @@ def numbered(number):
 def test_kept_views_never_change_and_cost_no_descriptor_while_dropped_results_are_recycled():
     kept, labels, inodes = {}, [], set()
     with WorkerPool(numbered, 2, seed=0) as pool:
-        descriptors = psutil.Process().num_fds()
+        descriptors = len(own_files())
         for number, (values, label) in enumerate(results_of(pool, range(200), ahead=4)):
             assert values.eq(number).all()
             labels.append(label)
             inodes.add(buffer_of(values.numpy()))
             if number % 50 == 0:
                 kept[number] = values[5:9].numpy()
-        assert psutil.Process().num_fds() == descriptors
+        assert len(own_files()) == descriptors
     assert all((view == number).all() for number, view in kept.items())
     assert torch.cat(labels).tolist() == list(range(200)) and len(inodes) < 50
 

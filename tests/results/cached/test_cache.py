@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import torch
 from support import Logged, Photos, Values, photo, run
+from support.faults import own_files
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
@@ -117,13 +118,13 @@ def test_closing_one_view_leaves_the_other(source, name):
 
 def test_dropping_a_dataset_frees_its_cache_and_descriptors(source, name):
     cache(source, name)[0]
-    before = len(os.listdir("/proc/self/fd"))
+    before = len(own_files())
     for _ in range(5):
         dataset = cache(Subset(source, [0, 1]), name)
         assert stats(dataset).cached == 0
         read_all(dataset)
         del dataset
-    assert len(os.listdir("/proc/self/fd")) <= before
+    assert len(own_files()) <= before
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda dataset: pickle.loads(pickle.dumps(dataset))])

@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 import torch
 from support import Photos
+from support.faults import own_files
 from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 from torchvision import transforms as v1
 
@@ -36,9 +37,8 @@ def one_pass(loader, dataset, **options):
 
 
 def held_caches(name):
-    links = [os.path.join("/proc/self/fd", fd) for fd in os.listdir("/proc/self/fd")]
-    ours = [link for link in links if os.path.exists(link) and "memfd:" in os.readlink(link)]
-    return len({os.stat(link).st_ino for link in ours if name.encode() in os.pread(int(link[14:]), 4096, 0)})
+    ours = [int(os.path.basename(link)) for link, file in own_files().items() if "memfd:" in file]
+    return len({os.fstat(fd).st_ino for fd in ours if name.encode() in os.pread(fd, 4096, 0)})
 
 
 class Scaled:
