@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 from onecopy.errors import StorageError
 from onecopy.memory.segments.folder import open_folder
 from onecopy.system import locks
-from onecopy.system.cgroups import MemoryLimit, limited_groups, memory_limits
+from onecopy.system.cgroups import MemoryLimit, group_id, limited_groups, memory_limits
 from onecopy.system.cpus import ranks_on_machine
 from onecopy.system.ram import machine_ram
 
@@ -78,7 +78,7 @@ def reserved_bytes() -> int:
 
 
 def _region() -> int:
-    group = next((os.stat(folder).st_ino for folder, _ in limited_groups()), 0)
+    group = next((group_id(folder) for folder, _ in limited_groups()), 0)
     return _REGIONS + (xxh3_64_intdigest(b"%d" % group) % (1 << 15) << _REGION_BITS)
 
 
