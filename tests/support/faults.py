@@ -167,11 +167,16 @@ def held(name):
 
 
 def own_files():
-    """Map this process's descriptors to their targets, but for those in /proc and /sys.
+    """Map this process's descriptors to their targets.
 
-    The thread that watches the RAM may have one of them open at any moment.
+    The thread that watches the RAM briefly opens files in /proc and /sys, so one counts only if it stays.
     """
-    return {link: file for link, file in open_files(os.getpid()) if not file.startswith(("/proc/", "/sys/"))}
+    for _ in range(100):
+        files = dict(open_files(os.getpid()))
+        if not any(file.startswith(("/proc/", "/sys/")) for file in files.values()):
+            break
+        time.sleep(0.005)
+    return files
 
 
 def wait_until(condition, seconds=30):
