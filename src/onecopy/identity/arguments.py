@@ -22,6 +22,7 @@ from onecopy.identity.large_values import array_form, bytes_digest, may_copy
 from onecopy.identity.places import is_namespace
 from onecopy.memory.codec import is_image, is_plain_tensor
 from onecopy.memory.stores.blob import is_shared
+from onecopy.system.patches import unhooked
 
 _NUMBERS = frozenset({type(None), bool, int, float})
 _DEEPEST = 8
@@ -34,7 +35,7 @@ class Parameters:
 
     def __init__(self, function: Callable[..., object], *, is_bound: bool) -> None:
         try:
-            parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+            parameters = list(inspect.signature(unhooked(function), follow_wrapped=False).parameters.values())
         except (TypeError, ValueError):  # Most functions that are written in C.
             parameters = []
         kinds = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD

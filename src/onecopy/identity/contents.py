@@ -23,6 +23,7 @@ from onecopy.identity.large_values import buffer_form, may_copy
 from onecopy.identity.library_objects import is_output, library_state, metadata_of
 from onecopy.identity.long_lists import LongList
 from onecopy.system.open_files import file_behind
+from onecopy.system.patches import unhooked
 
 _ROWS_AT_ONCE = 1024
 _MOST_ROW_BYTES = 8192
@@ -89,7 +90,7 @@ class _ContentHasher(Hasher):
     def canonical(self, value: Any) -> object:
         kind = type(value)
         if is_code(value):
-            return "code", self._number_of(value, value)
+            return "code", self._number_of(unhooked(value), value)
         if is_users(kind):
             self._number_of(kind, InstancesOf(kind))
         if is_generator_type(kind):  # Its state bears only on the calls that draw, and those are watched.
@@ -117,7 +118,7 @@ class _ContentHasher(Hasher):
         return qualified_name(kind), rest, sorted(attributes(value).items())  # Its pickle may leave some out.
 
     def _number_of(self, definition: object, code: object) -> int:
-        number = self._numbers.setdefault((id(definition), definition is code), len(self._numbers))
+        number = self._numbers.setdefault((id(definition), type(code) is InstancesOf), len(self._numbers))
         if number == len(self.found.code):
             self.found.code.append(code)
         return number

@@ -10,6 +10,7 @@ from typing import Any
 
 from onecopy.attributes import attributes, is_a
 from onecopy.identity.draws.generators import is_users_module
+from onecopy.system.patches import unhooked
 
 # Their code counts by name, so that an upgrade keeps caches. Their globals are registries that fill as a
 # program runs, and their objects count as a whole.
@@ -22,6 +23,7 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, 
 
 def home_of(definition: Any) -> str:
     """Name the module of a class's or function's code, whatever `functools.wraps` has written there."""
+    definition = unhooked(definition)
     if is_a(definition, types.FunctionType):
         return str(definition.__globals__.get("__name__"))
     return str(getattr(definition, "__module__", ""))
@@ -29,7 +31,7 @@ def home_of(definition: Any) -> str:
 
 def is_users(definition: object) -> bool:
     """Tell a function or class of the user's own from one that is installed."""
-    is_python = is_a(definition, (type, types.FunctionType))
+    is_python = is_a(unhooked(definition), (type, types.FunctionType))
     return is_python and is_users_module(home_of(definition))
 
 
@@ -54,15 +56,20 @@ def is_code(value: object) -> bool:
 
 def is_library_definition(value: object) -> bool:
     """Tell what a library defines under a name from what it makes for the user, such as a closure."""
+    value = unhooked(value)
     if not callable(value) or is_users(value) or is_users(type(value)):
         return False
     home = sys.modules.get(getattr(value, "__module__", None) or "")
-    is_named = home is not None and vars(home).get(getattr(value, "__name__", "")) is value
+    is_named = home is not None and unhooked(vars(home).get(getattr(value, "__name__", ""))) is value
     return is_named and not is_users_module(value.__module__)
 
 
 def wrapped_by(definition: Any) -> object:
     """Return the function inside a property, a static method, or a decorator's result."""
+    return unhooked(_wrapped_by(unhooked(definition)))
+
+
+def _wrapped_by(definition: Any) -> object:
     if is_a(definition, property):
         return definition.fget
     if is_a(definition, (staticmethod, classmethod, types.MethodType)):
@@ -74,6 +81,7 @@ def wrapped_by(definition: Any) -> object:
 
 def layers_of(definition: object) -> Iterator[Any]:
     """Yield a definition, and then what each decorator wraps."""
+    definition = unhooked(definition)
     while definition is not None:
         yield definition
         definition = wrapped_by(definition)
@@ -83,7 +91,7 @@ def innermost(definition: object) -> Any:
     """Return what lies inside all decorators."""
     while (inner := wrapped_by(definition)) is not None:
         definition = inner
-    return definition
+    return unhooked(definition)
 
 
 def class_of(holder: object) -> type:
@@ -92,7 +100,7 @@ def class_of(holder: object) -> type:
 
 def definitions_of(kind: type, name: str) -> list[Any]:
     """Return what a class and its bases define under a name, the one that counts first."""
-    return [vars(base)[name] for base in kind.__mro__ if name in vars(base)]
+    return [unhooked(vars(base)[name]) for base in kind.__mro__ if name in vars(base)]
 
 
 def users_members(kind: type) -> Iterator[tuple[type, str]]:

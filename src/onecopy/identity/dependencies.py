@@ -52,6 +52,7 @@ from onecopy.identity.uses import (
 )
 from onecopy.identity.values import Inspect, WatchedValue
 from onecopy.samples import leaves_of
+from onecopy.system.patches import unhooked
 
 UNBOUND: Any = types.SimpleNamespace()  # in place of the instance, for a function that is no method
 
@@ -143,6 +144,7 @@ class Dependencies:
 
     def _add_code(self, code: Any, owner: Place | None = None) -> None:
         """Add what calling something runs. `owner` is the object whose method it is."""
+        code = unhooked(code)
         if type(code) is InstancesOf:
             if self._is_new(code.kind, about=InstancesOf):
                 self._add_class(code.kind, without=("__init__", "__new__", "__post_init__"))
@@ -216,7 +218,8 @@ class Dependencies:
                 own = Place.fixed(function.__name__, function)
                 for name in ("__defaults__", "__kwdefaults__"):
                     if getattr(function, name):
-                        self._add_whole(own.attribute_at(name), not is_users(function))
+                        defaults = own.derived(name, partial(_unhooked_attribute, name))
+                        self._add_whole(defaults, not is_users(function))
         for use in variable_uses(function.__code__):
             if use.scope == "constant" and is_first and is_users(function):
                 self.constants += (
@@ -299,7 +302,7 @@ class Dependencies:
         if is_a(value, type):
             self._watch(place)
             self._add_code(value)
-        elif not self._is_new(value, about=(place.slot, place.label, by_key)):
+        elif not self._is_new(unhooked(value), about=(place.slot, place.label, by_key)):
             return
         elif place.read is None and holds_only_attributes(value) and not hasattr(value, "_fingerprint_"):
             self._add_code(InstancesOf(type(value)))
@@ -318,7 +321,7 @@ class Dependencies:
             self._watch(own)
             if is_a(method, cached_property):
                 self.assigned.append(own)
-        if getattr(kind, name) is method:
+        if unhooked(getattr(kind, name)) is method:
             self._watch(Place.fixed(kind.__name__, kind).attribute_at(name))
 
     def _watch(self, place: Place, *, holds_objects: bool = False) -> None:
@@ -326,3 +329,7 @@ class Dependencies:
         if place.read is not None and self._is_new(about=(place.slot, place.label, holds_objects)):
             self.values.append(WatchedValue(place))
             self.values[-1].holds_objects = holds_objects
+
+
+def _unhooked_attribute(name: str, function: object) -> object:
+    return getattr(unhooked(function), name)

@@ -16,6 +16,7 @@ from onecopy.identity.draws.watching import DrawWatch, Watched, may_draw
 from onecopy.identity.failed_reads import FailedReads, FailureWatch
 from onecopy.identity.files import path_digest
 from onecopy.memory.segments.header import State, is_first
+from onecopy.system.patches import storing
 
 _MOST_DRAWS_IN_A_ROW = 16  # After so many, only one call in as many is still watched.
 
@@ -37,7 +38,7 @@ class Guard:
         return not self._draws_in_a_row % _MOST_DRAWS_IN_A_ROW
 
     def run(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Watched[Any]:
-        with FailureWatch(self._reads) as reads:
+        with storing(), FailureWatch(self._reads) as reads:
             if self._draws is None:
                 watched = Watched(function(*args, **kwargs), repeats=True)
             else:
@@ -49,7 +50,7 @@ class Guard:
 
     def check(self, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         """Make a call for the check of a hit. Raises if it hides a failed read."""
-        with FailureWatch(self._reads) as reads:
+        with storing(), FailureWatch(self._reads) as reads:
             result = function(*args, **kwargs)
         if reads.failure:
             raise SampleError(reads.failure)

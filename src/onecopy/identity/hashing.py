@@ -30,6 +30,7 @@ from onecopy.identity.large_values import Deferred
 from onecopy.identity.long_lists import LongList, Pickler
 from onecopy.memory.codec import CHUNK_BYTES, is_image, is_plain_tensor
 from onecopy.stored_names import stored_name
+from onecopy.system.patches import unhooked
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -51,6 +52,7 @@ def fingerprint(value: object, *, strict: bool = False) -> str:
 
 def qualified_name(definition: object) -> str:
     """Name a class or function. A spawned child knows the main script as `__mp_main__`."""
+    definition = unhooked(definition)
     module = str(getattr(definition, "__module__", None) or "")  # Cython's own classes have a descriptor.
     name = getattr(definition, "__qualname__", None) or type(definition).__qualname__
     return stored_name("__main__" if module == "__mp_main__" else module, name)
@@ -118,7 +120,7 @@ class Hasher:
         """Return what stands for a value that is not plain."""
         if hasattr(type(value), "_plain_"):  # A shared array or tensor counts as its plain equal.
             value = value._plain_()
-        kind = type(value)
+        kind = type(value := unhooked(value))
         if kind is Deferred:
             return value.form()
         if hasattr(kind, "_fingerprint_"):
@@ -202,7 +204,8 @@ class Hasher:
         if value is Ellipsis or isinstance(value, range | slice | complex):
             return repr(value)
         try:
-            reducer = copyreg.dispatch_table.get(type(value))
+            # A hook changes how a built-in function pickles.
+            reducer = type(value) is not types.BuiltinFunctionType and copyreg.dispatch_table.get(type(value))
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception as error:
             return self.unpicklable(value, error)
@@ -249,7 +252,7 @@ def values_read(function: types.FunctionType) -> dict[str, object]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with suppress(ValueError):  # Not assigned yet.
             values[f"closure {name}"] = cell.cell_contents
-    return values
+    return {name: unhooked(value) for name, value in values.items()}
 
 
 @functools.lru_cache(maxsize=4096)

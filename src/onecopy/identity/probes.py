@@ -10,6 +10,7 @@ from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.codec import as_stored
 from onecopy.samples import leaves_of
+from onecopy.system.patches import storing
 
 PROBES = 8
 
@@ -21,7 +22,7 @@ def probe_indices(length: int) -> list[int]:
 
 def digest_of(load: Callable[[Any], object], argument: object) -> str | None:
     """Load a probe, and return a digest of what a hit would give. None says that the load failed."""
-    with suppress(Exception), GeneratorWatch():
+    with suppress(Exception), GeneratorWatch(), storing():
         return fingerprint(as_stored(forget_step_addresses(load(argument))))
     return None
 

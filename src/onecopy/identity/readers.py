@@ -4,6 +4,7 @@ import sys
 from functools import partial
 
 from onecopy.attributes import attributes
+from onecopy.system.patches import unhooked
 
 _READERS = {
     "PIL.Image": ("open",),
@@ -28,4 +29,4 @@ def _inside(function: object) -> object:
     """Look through partials, and through our own wrapper, which may have taken a reader's name."""
     while type(function) is partial or hasattr(type(function), "_count_"):
         function = function.func if type(function) is partial else attributes(function).get("__wrapped__")
-    return function
+    return unhooked(function)

@@ -25,6 +25,7 @@ from xxhash import xxh3_64_intdigest
 from onecopy.attributes import ATOMS, attributes, instance_dict, is_a, walk
 from onecopy.memory.codec import is_plain_tensor
 from onecopy.memory.stores.blob import is_shared
+from onecopy.system.patches import unhooked
 
 _CONSTANTS = (PurePath, np.generic, np.dtype, Enum, range, frozenset, type, ModuleType)
 _ITEMS_COMPARED = 2048  # Each takes about 2 ns,
@@ -106,7 +107,7 @@ class Snapshot:
 
     def _visit_object(self, value: Any) -> None:
         self.holds_objects = True
-        fields = instance_dict(value)
+        fields = instance_dict(value := unhooked(value))
         self._watch(fields, dict)
         slots = attributes(value).keys() - fields.keys()
         self._readers += [partial(_identity_of, value, name) for name in slots]

@@ -26,6 +26,7 @@ from onecopy.identity.definitions import (
 )
 from onecopy.identity.places import Path, Place, imported, is_dataset, is_namespace, place_of
 from onecopy.system.open_files import file_behind
+from onecopy.system.patches import unhooked
 
 # Methods of the standard library's types that tell their caller nothing about the object.
 _ONLY_WRITES: dict[Any, tuple[str, ...]] = {
@@ -69,7 +70,7 @@ def module_imported(place: Place, rest: Path, function: types.FunctionType, boun
 def goes_inside(use: Use, decorator: types.FunctionType) -> bool:
     """Tell whether an argument goes to the wrapped function. With `*args` beside it, it has no receiver."""
     found = use.receiver and place_used(use.receiver[0], decorator, None)
-    return not use.receiver or bool(found and found[0].value is wrapped_by(decorator))
+    return not use.receiver or bool(found and unhooked(found[0].value) is wrapped_by(decorator))
 
 
 def looks_into_varargs(decorator: types.FunctionType) -> bool:
@@ -102,7 +103,7 @@ def may_bear_on(use: Use, function: types.FunctionType) -> bool:
 
 
 def is_foreign(place: Place, function: types.FunctionType) -> bool:
-    return package_of(place.value) != package_of(function) or is_a(place.value, type)
+    return package_of(unhooked(place.value)) != package_of(function) or is_a(place.value, type)
 
 
 def only_writes(value: object, method: object) -> bool:

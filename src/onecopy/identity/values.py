@@ -11,6 +11,7 @@ from onecopy.identity.contents import Contents, contents_of
 from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.places import ABSENT, Place
 from onecopy.identity.snapshots import Row, Snapshot
+from onecopy.system.patches import unhooked
 
 _PATIENCE = 50  # A value that cannot be watched in full is hashed again, for 1/50 of the time at most.
 _LEAST_SECONDS = 0.1
@@ -58,6 +59,8 @@ class WatchedValue:
             now = instance if self.read is None else self.read(instance)
         except Exception:  # What held it is gone.
             now = ABSENT
+        if now is not self.value and unhooked(now) is unhooked(self.value):  # A hook has come or gone.
+            self.value = now
         if now is self.value:
             return self.snapshot is None or self.snapshot.is_intact()
         return type(now) is type(self.value) and type(now) in ATOMS and now == self.value
@@ -77,7 +80,8 @@ class WatchedValue:
 
     def equals(self, other: WatchedValue) -> bool:
         ours, theirs = self.contents, other.contents
-        return bool(self.digest) and (ours.digest, ours.code) == (theirs.digest, theirs.code)
+        is_same_code = list(map(unhooked, ours.code)) == list(map(unhooked, theirs.code))
+        return bool(self.digest) and ours.digest == theirs.digest and is_same_code
 
     def accept_own_change(self, instance: object) -> bool:
         """After a call, keep the digest if it only opened a file lazily, or added to a cache of its own."""

@@ -36,6 +36,7 @@ from onecopy.migrations import time_stamps
 from onecopy.migrations.kept_lists import rows_with_text_labels
 from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.storage.base import is_hidden
+from onecopy.system.patches import unhooked
 from onecopy.transforms.imaging.jpeg import file_of
 
 _MOVE_BYTES = 64 << 20
@@ -204,7 +205,7 @@ def _identity_of_list(files: FileTable, rows: SharedList, options: ImageOptions)
 def _with_options(identity: Identity, options: ImageOptions) -> Identity:
     how: list[object] = [identity.name, options.image_store.key]
     if (loader := options.loader) is not None:
-        how += [qualified_name(loader), getattr(loader, "__code__", None)]
+        how += [qualified_name(loader), getattr(unhooked(loader), "__code__", None)]
     key, lineage = fingerprint([identity.key, how, options.version]), fingerprint([identity.lineage, how])
     return replace(identity, key=key, version=options.version, lineage=lineage)
 

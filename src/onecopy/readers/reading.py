@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from onecopy.system.patches import switch
 from onecopy.tally import Tally
 
 if TYPE_CHECKING:
     from onecopy.readers.file_cache import FileCache
 
-current: ContextVar[Reading | None] = ContextVar("reading", default=None)
+current: ContextVar[Reading | None] = switch("reading")
 
 
 class Reading:

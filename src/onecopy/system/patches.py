@@ -5,6 +5,7 @@
    Anything else is replaced, under each name that a module has for it.
 3. A hook only passes its call on while it has nothing to do, since someone may have kept it.
 4. `unhooked` gives what a hook stands for. Whatever reads code or compares functions must ask it.
+5. What a hook is to do lies in a `switch`, so that `storing` can turn them all off.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial, update_wrapper
 from importlib.machinery import ModuleSpec
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -28,6 +30,9 @@ _originals: dict[Function, Function] = {}  # by hook
 _homes: dict[Function, str] = {}  # of the built-in functions that have lost their names
 _waiting: list[tuple[str, Patches, Setup]] = []
 _lock = threading.RLock()
+_switches: list[ContextVar[Any]] = []
+
+is_storing = ContextVar("is_storing", default=False)
 
 
 class Patches:
@@ -93,12 +98,12 @@ class Patches:
         self._undo.append(undo)
 
     def _redirect(self, function: FunctionType, make: Callable[[Any], Function]) -> None:
-        code, defaults, attributes = function.__code__, function.__kwdefaults__, dict(vars(function))
+        code, defaults, attributes = function.__code__, function.__kwdefaults__, vars(function)
         original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
         update_wrapper(original, function).__dict__ = attributes
         original.__kwdefaults__ = defaults
         function.__kwdefaults__ = {**(defaults or {}), "_onecopy_hook": make(original)}
-        function.__code__, vars(function)["__wrapped__"] = _through_hook.__code__, original
+        function.__code__, function.__dict__ = _through_hook.__code__, attributes | {"__wrapped__": original}
         _originals[function] = original
 
         def undo() -> None:
@@ -122,6 +127,26 @@ def unhooked(value: Any) -> Any:
     while type(value) is FunctionType and value in _originals:
         value = _originals[value]
     return value
+
+
+def switch(name: str) -> ContextVar[Any]:
+    """Return a variable that tells some hooks what to do. While it is None, they pass their calls on."""
+    _switches.append(ContextVar(name, default=None))
+    return _switches[-1]
+
+
+@contextmanager
+def storing() -> Iterator[None]:
+    """Turn every `switch` off, for a load whose result is to be stored or checked.
+
+    That result must be the libraries' own, whoever asks first, and the watches must see its reads.
+    """
+    tokens = [each.set(None) for each in _switches] + [is_storing.set(True)]
+    try:
+        yield
+    finally:
+        for token in tokens:
+            token.var.reset(token)
 
 
 def _made(make: Callable[[Any], Function], original: Function) -> Function:

@@ -20,6 +20,7 @@ from xxhash import xxh64_intdigest
 
 from onecopy.attributes import ATOMS, instance_dict, package_of
 from onecopy.identity.hashing import values_read
+from onecopy.system.patches import unhooked
 
 if TYPE_CHECKING:
     import torch
@@ -175,6 +176,7 @@ def _reachable(roots: Iterable[object]) -> Iterator[tuple[object, object]]:
     seen: dict[int, object] = {}
     while queue:
         holder, value, distance = queue.popleft()
+        value = unhooked(value)
         if callable(value) or is_generator_type(type(value)) or _is_dataset(value):
             distance = 0
         if id(value) not in seen and (distance <= _NEAR or len(seen) < _MOST_OBJECTS):

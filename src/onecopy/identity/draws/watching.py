@@ -34,6 +34,7 @@ from onecopy.identity.draws.generators import (
     names_in,
     set_state,
 )
+from onecopy.system.patches import unhooked
 
 T = TypeVar("T")
 
@@ -121,7 +122,7 @@ def code_of(definition: Any) -> list[FunctionType]:
         return []
     members = (member for base in bases for name, member in list(vars(base).items()) if name != "__init__")
     functions = (each.__func__ if is_a(each, (staticmethod, classmethod)) else each for each in members)
-    return [each for each in functions if type(each) is FunctionType]
+    return [unhooked(each) for each in functions if type(each) is FunctionType]
 
 
 def _names_generator(function: FunctionType) -> bool:

@@ -9,6 +9,7 @@ from onecopy.attributes import package_of
 from onecopy.identity.definitions import wrapped_by
 from onecopy.identity.hashing import fingerprint, values_read
 from onecopy.migrations.format_2.bytecode import variable_uses
+from onecopy.system.patches import unhooked
 
 
 @dataclass
@@ -57,6 +58,7 @@ class _Follower:
             self.follow(definition, has_self=not isinstance(definition, staticmethod))
 
     def follow(self, definition: object, *, has_self: bool) -> None:
+        definition = unhooked(definition)
         if (id(definition), has_self) in self._seen:
             return
         self._seen.add((id(definition), has_self))

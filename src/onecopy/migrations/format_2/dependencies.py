@@ -27,6 +27,7 @@ from onecopy.migrations.format_2.bytecode import variable_uses
 from onecopy.migrations.format_2.code import reached_code
 from onecopy.results.memoized.memoize import Memoized
 from onecopy.system.open_files import file_behind
+from onecopy.system.patches import unhooked
 
 # Their globals are registries that fill as a program runs, and their objects count as a whole.
 _KNOWN_PACKAGES = sys.stdlib_module_names | {
@@ -67,6 +68,7 @@ class Dependencies:
         del self._instance, self._seen  # The instance must be free to go.
 
     def _add_callable(self, function: Any, instance: object = UNBOUND) -> None:
+        function = unhooked(function)
         if (id(function), id(instance)) in self._seen:
             return
         self._seen[id(function), id(instance)] = function, instance
@@ -246,7 +248,7 @@ def _is_plain_attribute(holder: object, name: str) -> bool:
 def _has_plain_method(holder: object, name: str) -> bool:
     """Tell whether following a method shows which of an object's attributes matter."""
     kind = type(holder)
-    method = inspect.getattr_static(kind, name, None)
+    method = unhooked(inspect.getattr_static(kind, name, None))
     if not isinstance(method, types.FunctionType) or package_of(method) in _KNOWN_PACKAGES:
         return False
     if is_users_module(kind.__module__):
@@ -280,6 +282,7 @@ def _texts_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_library_definition(value: object) -> bool:
+    value = unhooked(value)
     home = sys.modules.get(getattr(value, "__module__", None) or "")
-    is_named = home is not None and vars(home).get(getattr(value, "__name__", "")) is value
+    is_named = home is not None and unhooked(vars(home).get(getattr(value, "__name__", ""))) is value
     return is_named and not is_users_module(value.__module__)

@@ -29,6 +29,7 @@ from onecopy.memory.stores.blob import is_shared
 from onecopy.migrations.format_2.code import ReachedCode, reached_code
 from onecopy.samples import SCALARS
 from onecopy.system.open_files import file_behind
+from onecopy.system.patches import unhooked
 
 IDLE_IN_A_STEP = ("seed", "training")  # Neither bears on a step that draws nothing.
 _DEEPEST = 8
@@ -128,6 +129,7 @@ class Evidence:
         return ""
 
     def _visit_object(self, label: str, value: Any, depth: int, chain: tuple[str, ...]) -> None:
+        value = unhooked(value)
         kind, held = type(value), attributes(value)
         if kind is types.FunctionType:
             self._visit_code(label, _code_of_function(value), depth)

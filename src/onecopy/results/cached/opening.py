@@ -31,6 +31,7 @@ from onecopy.results.cached.split.stand_ins import HuggingFaceRows
 from onecopy.results.cached.tables import relabelling, table_digests
 from onecopy.samples import Source
 from onecopy.system.forking import Lost, map_in_child
+from onecopy.system.patches import storing
 
 _PLAIN_SOURCES = (list, tuple, range, dict, np.ndarray, torch.Tensor, TensorDataset)  # Loads open nothing.
 
@@ -78,6 +79,7 @@ class Opener:
         opener._before, opener._stores, opener.refuses = cache, stores, False
         return opener
 
+    @storing()
     def try_out(self, *, probes: bool = True) -> Trial:
         options, length = self.options, self.length if probes else 0
         prober = Prober(self.rows, length, options.images, allow_random=options.allow_random)

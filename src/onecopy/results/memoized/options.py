@@ -14,6 +14,7 @@ from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
+from onecopy.system.patches import unhooked
 
 if TYPE_CHECKING:
     from onecopy.datasets.images.image_store import Size
@@ -57,6 +58,7 @@ class MemoizeOptions:
         }
 
     def identity(self, function: object, analyse: Callable[[Any], Any] = Dependencies) -> Identity:
+        function = unhooked(function)
         definition, images = _definition_of(function), self.images
         name = qualified_name(definition).removeprefix(".")
         # A bound method, partial or closure gets a store of its own for what it holds and reads.

@@ -17,6 +17,7 @@ from onecopy.identity.evidence import opaque_among
 from onecopy.identity.files import NOTHING, NamedFile, change_time, could_be_path, look_at, working_directory
 from onecopy.identity.hashing import UnstableValueError, fingerprint, qualified_name
 from onecopy.memory.segments.header import Identity
+from onecopy.system.patches import unhooked
 
 _MOST_FOLDERS, _MOST_NAMES = 16, 64
 _MOST_TEXTS = 50_000
@@ -72,7 +73,8 @@ class CallKey:
         shared = set(map(id, global_generators().values()))
         generators = (each for value in found.values for each in value.contents.generators)
         states = [get_state(each) for each in generators if id(each) not in shared]  # type: ignore[arg-type]
-        own_code = getattr(target.__init__ if isinstance(target, type) else target, "__code__", None)  # type: ignore[misc]
+        function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
+        own_code = getattr(unhooked(function), "__code__", None)
         lineage = fingerprint([name, own_code, found.digest, states, list(self.files)])
         edition = fingerprint(version)
         key = fingerprint([lineage, edition, [(file.place, file.stamp) for file in self.files.values()]])

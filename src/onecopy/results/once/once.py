@@ -43,6 +43,7 @@ from onecopy.results.once.stored import (
     read_result,
     write_result,
 )
+from onecopy.system.patches import storing
 
 _building: set[tuple[int, str]] = set()  # thread and key; a forked child inherits it, and needs it too
 
@@ -133,7 +134,7 @@ class Once:
         def build(writer: BlobWriter, *, for_others: bool = True) -> bytes:
             draws, root, before = GeneratorWatch(), b"", state_of(given)
             collectives = CollectiveWatch(writer.segment)
-            with nullcontext() if self._allow_random else draws, collectives:
+            with nullcontext() if self._allow_random else draws, collectives, storing():
                 if not own:
                     own.append(run())
                 is_lazy = is_a(own[0], Iterator)  # Then its code has yet to run.

@@ -28,6 +28,7 @@ from onecopy.memory.segments.segment import Segment
 from onecopy.storage.base import MISSING
 from onecopy.storage.urls import without_credentials
 from onecopy.system.forking import Lost, map_in_child
+from onecopy.system.patches import storing, unhooked
 
 _MOST_NOTE_CHARACTERS = 6000
 
@@ -48,7 +49,7 @@ class LoaderProbes:
     @property
     def key(self) -> object:
         """What is known of the loader without calling it."""
-        return qualified_name(self.loader), getattr(self.loader, "__code__", None)
+        return qualified_name(self.loader), getattr(unhooked(self.loader), "__code__", None)
 
     def digests(self) -> list[str | None]:
         """Return a digest for each of the dataset's own probes, or None where the load failed."""
@@ -138,6 +139,7 @@ def knows_loader(note: str) -> bool:
     return any(digest for _, _, digest in json.loads(note)["files"])
 
 
+@storing()
 def _try(loader: FileLoader, paths: tuple[str, ...]) -> _Trial:
     draws = DrawWatch(loader)
     drawn: list[str | None] = []
