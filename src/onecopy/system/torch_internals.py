@@ -52,6 +52,29 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
+def shared_storage(nbytes: int) -> torch.UntypedStorage:
+    """Make a storage in shared memory, by the sharing strategy that is set."""
+    return torch.UntypedStorage._new_shared(nbytes)  # type: ignore[no-any-return]
+
+
+def storage_in_file(fd: int, nbytes: int) -> torch.UntypedStorage:
+    """Map the start of a file as a shared storage, which keeps a copy of the descriptor."""
+    return torch.UntypedStorage._new_shared_fd_cpu(fd, nbytes)
+
+
+def storage_over(memory: Any) -> torch.UntypedStorage:
+    """Make a storage of an array's bytes."""
+    storage = torch.from_numpy(memory).untyped_storage()
+    # Torch lets go of the array when it moves a storage to shared memory, though NumPy may still view it.
+    vars(storage)["_onecopy_memory"] = memory
+    return storage
+
+
+def tensor_like(example: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    """Make a tensor of a whole storage, with the type that `default_collate` gives to such samples."""
+    return example.new(torch.TypedStorage(wrap_storage=storage, dtype=example.dtype, _internal=True))  # type: ignore[call-overload, no-any-return]
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Count the writes in place to a tensor and its views. Torch counts none in inference mode."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -199,12 +199,16 @@ class _Pickler(ForkingPickler):
 
     def reducer_override(self, value: object) -> Any:
         if type(value) is torch.UntypedStorage and value.device.type == "cpu":
-            return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy(),)
+            return _storage_of, (bytes_of(value),)
         if isinstance(value, torch.Tensor) and _is_small_part_of_its_storage(value):
             return _as_is, (value.clone(),)
         if type(value) is np.ndarray and not value.flags.writeable:
             return _as_is, (value.copy("K"),)
         return NotImplemented
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Bytes:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
 def _is_small_part_of_its_storage(tensor: torch.Tensor) -> bool:

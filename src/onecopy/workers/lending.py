@@ -1,0 +1,137 @@
+"""Buffers that a process lends to its parent with no channel between them, and gets back from the kernel.
+
+A buffer is a memfd. The parent opens it through /proc, locks it, and writes a receipt behind its last byte.
+
+1. The lock belongs to the open file, so it lasts while any descriptor or mapping of that does: in the parent,
+   in its forks, and in whichever process it was passed to.
+2. The lender uses a buffer again only when it has a receipt, no lock, and no view in the lender itself.
+3. The lender keeps a buffer open until it has a receipt. The parent keeps nothing but what it was given.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import multiprocessing
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import FileIO
+from typing import NamedTuple
+
+import numpy as np
+
+from onecopy.memory.libc import closing_fd, map_file, memfd_create
+from onecopy.system.recycling import Bytes, Lease, Recycler
+
+
+class Loan(NamedTuple):
+    """What the parent needs to find a buffer."""
+
+    pid: int
+    fd: int
+    inode: int
+    receipt_at: int
+    nbytes: int
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        """Give a descriptor. The bytes stay as they are while a copy or a mapping of it is left."""
+        with closing_fd(os.open(f"/proc/{self.pid}/fd/{self.fd}", os.O_RDWR)) as fd:
+            if os.fstat(fd).st_ino != self.inode:
+                raise ProcessLookupError(f"worker {self.pid} has ended before its batch was read")
+            fcntl.flock(fd, fcntl.LOCK_SH)
+            os.pwrite(fd, b"\1", self.receipt_at)
+            yield fd
+
+
+class NoBuffer(Exception):
+    """One more buffer would take descriptors or memory that the process cannot spare."""
+
+
+class _File(FileIO):
+    def __del__(self) -> None:
+        self.close()  # with no warning: it is meant to end with its mapping
+
+
+class Lender:
+    """Hands out buffers and lends them, for one thread.
+
+    Raises:
+        OSError: This system cannot lend, for instance because /proc hides the process from its parent.
+    """
+
+    def __init__(self, results_at_once: int) -> None:
+        self._recycler = Recycler(self._allocate)
+        self._results_at_once = results_at_once
+        self._most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self._taken: dict[int, Lease] = {}  # for the result that is being made, by address
+        self._lent: list[tuple[Lease, Loan]] = []
+        self._result_bytes = 0
+        self._try_out()
+
+    def take(self, nbytes: int) -> Bytes:
+        """Return memory that `lend` need not copy."""
+        if not self._result_bytes:
+            self._take_back()
+        self._result_bytes += nbytes
+        # Rounded up as in `_allocate`.
+        wanted = self._results_at_once * self._result_bytes * 9 // 8
+        self._recycler.limit_bytes = max(self._recycler.limit_bytes, wanted)
+        lease = self._recycler.take(nbytes)
+        self._taken[lease.memory.ctypes.data] = lease
+        return np.asarray(lease)
+
+    def lend(self, data: Bytes) -> Loan:
+        if data.ctypes.data not in self._taken:
+            data, original = self.take(len(data)), data
+            data[:] = original
+        lease = self._taken.pop(data.ctypes.data)
+        fd, end = lease.memory.base.owner.fileno(), len(lease.memory)  # type: ignore[union-attr]
+        os.pwrite(fd, b"\0", end)
+        loan = Loan(os.getpid(), fd, os.fstat(fd).st_ino, end, len(data))
+        self._lent.append((lease, loan))
+        return loan
+
+    def finish(self) -> None:
+        """End a result."""
+        self._taken, self._result_bytes = {}, 0
+
+    def _take_back(self) -> None:
+        reusable = self._recycler.addresses()
+        self._lent = [
+            (lease, loan)
+            for lease, loan in self._lent
+            if os.pread(loan.fd, 1, loan.receipt_at) == b"\0"
+            or (lease.memory.ctypes.data in reusable and _is_locked(loan.fd))
+        ]
+
+    def _allocate(self, nbytes: int) -> Bytes:
+        nbytes += nbytes // 8  # A slightly larger result then fits too. Pages cost nothing until written.
+        try:
+            file = _File(memfd_create("batch"), "r+")
+            if file.fileno() > self._most_files and len(self._recycler.addresses()) > self._results_at_once:
+                raise NoBuffer
+            file.truncate(nbytes + 1)
+            return map_file(file.fileno(), 0, nbytes, "write", owner=file)
+        except OSError as error:
+            raise NoBuffer from error
+
+    def _try_out(self) -> None:
+        parent = multiprocessing.parent_process()
+        if parent is None or os.stat("/proc/self/fd").st_uid != os.stat(f"/proc/{parent.pid}/fd").st_uid:
+            raise PermissionError("/proc hides a worker's files from its parent")
+        with closing_fd(memfd_create("batch")) as own:
+            with Loan(os.getpid(), own, os.fstat(own).st_ino, 0, 1).opened() as fd:
+                _mapping = map_file(fd, 0, 1, "private")
+            if not _is_locked(own):
+                raise OSError("a mapping does not keep its file's lock")
+
+
+def _is_locked(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(fd, fcntl.LOCK_UN)
+    return False
