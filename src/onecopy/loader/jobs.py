@@ -32,6 +32,7 @@ from onecopy.loader.randomness.seeds import follow_held, has_workers
 from onecopy.system.cpus import cpus_for_process
 from onecopy.system.recycling import Recycler
 from onecopy.system.threads import ThreadPool, ahead
+from onecopy.transforms.imaging import deferred
 
 HandOver = Callable[[], Any]  # Gives a batch to the training thread.
 
@@ -50,6 +51,7 @@ class Jobs:
     """Holds what outlasts a pass: buffers, compiled transforms and persistent workers."""
 
     def __init__(self, destination: Destination) -> None:
+        deferred.import_now()
         self.destination = destination
         self._recycler = Recycler(page_aligned)
         self._cpus = cpus_for_process()

@@ -27,6 +27,7 @@ Function = Callable[..., Any]
 Setup = Callable[[Any], None]  # It gets a module.
 
 _originals: dict[Function, Function] = {}  # by hook
+_overrides: set[Function] = set()  # the hooks under a name that their class only inherits
 _homes: dict[Function, str] = {}  # of the built-in functions that have lost their names
 _waiting: list[tuple[str, Patches, Setup]] = []
 _lock = threading.RLock()
@@ -74,11 +75,14 @@ class Patches:
                 _watch_imports()
 
     def hook(self, owner: type | ModuleType, name: str, make: Callable[[Any], Function]) -> None:
-        """Have `make(original)` run in place of a module's function, or of a method that a class defines."""
+        """Have `make(original)` run in place of a module's function, or of a class's method."""
         with _lock:
-            if (held := vars(owner).get(name)) is None or not self._holders:
+            if not self._holders:
                 return
-            if isinstance(owner, type):
+            if (held := vars(owner).get(name)) is None:
+                if isinstance(owner, type) and type(getattr(owner, name, None)) is FunctionType:
+                    self._override(owner, name, make)
+            elif isinstance(owner, type):
                 self._replace(owner, name, held, make)
             elif type(held) is FunctionType and not held.__closure__:
                 self._redirect(held, make)
@@ -96,6 +100,17 @@ class Patches:
                 setattr(kind, name, held)
 
         self._undo.append(undo)
+
+    def _override(self, kind: type[Any], name: str, make: Callable[[Any], Function]) -> None:
+        """Hook an inherited method for one class alone. Later changes to the base still count."""
+
+        def inherited(self: object, /, *args: object, **kwargs: object) -> Any:
+            return getattr(super(kind, self), name)(*args, **kwargs)
+
+        hook = _made(lambda _: make(inherited), getattr(kind, name))
+        _overrides.add(hook)
+        setattr(kind, name, hook)
+        self._undo.append(lambda: vars(kind).get(name) is hook and delattr(kind, name))  # type: ignore[func-returns-value]
 
     def _redirect(self, function: FunctionType, make: Callable[[Any], Function]) -> None:
         code, defaults, attributes = function.__code__, function.__kwdefaults__, vars(function)
@@ -147,6 +162,15 @@ def storing() -> Iterator[None]:
     finally:
         for token in tokens:
             token.var.reset(token)
+
+
+def unhooked_members(kind: type) -> dict[str, Any]:
+    """Return what `vars` would give for a class without our hooks."""
+    return {
+        name: unhooked(member)
+        for name, member in list(vars(kind).items())
+        if type(member) is not FunctionType or member not in _overrides
+    }
 
 
 def _made(make: Callable[[Any], Function], original: Function) -> Function:

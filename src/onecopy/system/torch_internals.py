@@ -85,6 +85,12 @@ def has_hooks(module: object) -> bool:
     return bool(getattr(module, "_forward_hooks", None) or getattr(module, "_forward_pre_hooks", None))
 
 
+def are_modules_watched() -> bool:
+    """Tell whether hooks run around the `forward` of every module, or `torch.jit.trace` records it."""
+    module = torch.nn.modules.module
+    return bool(module._global_forward_hooks or module._global_forward_pre_hooks or torch._C._is_tracing())
+
+
 def augmentation_space(
     policy: Any, bins: int, height: int, width: int
 ) -> dict[str, tuple[list[float], bool]]:

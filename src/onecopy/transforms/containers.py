@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.node import Node, Trace, Transform
+from onecopy.transforms.node import ODD_ARGUMENTS, Node, Trace, Transform
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.sample import Sample
-from onecopy.transforms.steps.base import LibraryTransform
+from onecopy.transforms.steps.base import LibraryTransform, obstacle_in
+from onecopy.transforms.steps.recognition import UNKNOWN, is_known
 
 
 class Compose(Node):
@@ -29,7 +31,16 @@ class Compose(Node):
         self._is_v2 = isinstance(transform, v2.Transform)
         self._compiled: tuple[list[Transform], list[Node]] = [], []
 
-    def _nodes(self) -> list[Node]:
+    @classmethod
+    def obstacle(cls, transform: LibraryTransform, kind: type | None = None) -> str:
+        """Say why a container has to run as written, or return ""."""
+        if not all(map(is_known, cls.stands_on)):
+            return UNKNOWN
+        if isinstance(vars(transform).get("transforms"), Iterator):  # Reading its steps would use them up.
+            return "its steps are not in a list"
+        return obstacle_in(transform, kind)
+
+    def nodes(self) -> list[Node]:
         """Follow the container's list, which training scripts edit between epochs."""
         steps = self._steps()
         if steps != self._compiled[0]:
@@ -42,11 +53,11 @@ class Compose(Node):
 
     @property
     def fuses(self) -> bool:
-        return any(node.fuses for node in self._nodes())
+        return any(node.fuses for node in self.nodes())
 
     @property
     def is_slow(self) -> bool:
-        return any(node.is_slow for node in self._nodes())
+        return any(node.is_slow for node in self.nodes())
 
     def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
         return nodes
@@ -56,17 +67,17 @@ class Compose(Node):
 
     def run(self, sample: Sample) -> None:
         if sample.is_arguments and not (self._is_v2 and sample.has_several_arguments()):
-            sample.call(self.transform)
+            self._run_as_written(sample, ODD_ARGUMENTS)
             return
-        for node in self._choose(self._nodes(), sample.random):
+        for node in self._choose(self.nodes(), sample.random):
             node.run(sample)
 
     def draw_batch(self, geometry: Geometry, random: Generators) -> None:
-        for node in self._nodes():
+        for node in self.nodes():
             node.draw_batch(geometry, random)
 
     def trace(self, trace: Trace) -> None:
-        for node in self._nodes():
+        for node in self.nodes():
             node.trace(trace)
 
 
@@ -74,18 +85,26 @@ class ClassificationPreset(Compose):
     """What `weights.transforms()` gives for one of torchvision's classifiers, as the steps that it makes."""
 
     stands_on = v1.Resize, v1.CenterCrop, v2.PILToTensor, v1.ConvertImageDtype, v1.Normalize
-    _made: tuple[object, list[Transform]] = None, []
 
     def _steps(self) -> list[Transform]:
         preset = self._container
         lists = preset.resize_size, preset.crop_size, preset.mean, preset.std
-        size, crop, mean, std = (np.asarray(values).tolist() for values in lists)
-        settings = size, crop, mean, std, preset.interpolation, preset.antialias
-        if settings != self._made[0]:
-            resize = v1.Resize(size, preset.interpolation, antialias=preset.antialias)
-            floats = v2.PILToTensor(), v1.ConvertImageDtype(torch.float32), v1.Normalize(mean, std)
-            self._made = settings, [resize, v1.CenterCrop(crop), *floats]
-        return self._made[1]
+        values = (tuple(np.ravel(each).tolist()) for each in lists)
+        return _preset_steps(*values, preset.interpolation, preset.antialias)
+
+
+@lru_cache(maxsize=64)
+def _preset_steps(
+    size: Sequence[int],
+    crop: Sequence[int],
+    mean: Sequence[float],
+    std: Sequence[float],
+    interpolation: object,
+    antialias: bool | None,
+) -> list[Transform]:
+    resize = v1.Resize(list(size), interpolation, antialias=antialias)
+    floats = v2.PILToTensor(), v1.ConvertImageDtype(torch.float32), v1.Normalize(mean, std)
+    return [resize, v1.CenterCrop(crop), *floats]
 
 
 class _Random(Compose):
@@ -95,7 +114,7 @@ class _Random(Compose):
         trace.note(self.transform, None)
         trace.depth += 1
         before, after = trace.signatures, []
-        for branch in self._branches(self._nodes()):
+        for branch in self._branches(self.nodes()):
             trace.signatures = before
             for node in branch:
                 node.trace(trace)

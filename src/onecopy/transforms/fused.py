@@ -10,6 +10,7 @@ from onecopy.attributes import is_a
 from onecopy.errors import UnsupportedError
 from onecopy.stored_names import public
 from onecopy.text import Explanation
+from onecopy.transforms.imaging import deferred
 from onecopy.transforms.imaging.forms import RGB
 from onecopy.transforms.node import Transform
 from onecopy.transforms.pipeline import Pipeline, Precompiled
@@ -38,6 +39,7 @@ def fuse(transform: Transform) -> FusedTransform:
             f"fuse was given a {type(transform).__name__}, which cannot be called.",
             remedy="Pass a transform, such as a Compose.",
         )
+    deferred.import_now()
     original = unfused(transform)
     has_items = any(hasattr(type(original), name) for name in ("__len__", "__iter__", "__getitem__"))
     return _FusedSequence(original) if has_items else FusedTransform(original)

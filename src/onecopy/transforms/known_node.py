@@ -13,10 +13,10 @@ from onecopy.transforms.geometry import Geometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType, size_of
 from onecopy.transforms.lazy_image import LazyImage
 from onecopy.transforms.masks import MaskArray
-from onecopy.transforms.node import Node, Trace
+from onecopy.transforms.node import ODD_ARGUMENTS, Node, Trace
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.sample import Sample, Signature
-from onecopy.transforms.steps.base import LibraryTransform, Step, require
+from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, require
 from onecopy.transforms.steps.known import make_step
 
 _ANNOTATIONS = {
@@ -35,8 +35,9 @@ class _Plan(NamedTuple):
 
 
 class KnownNode(Node):
-    def __init__(self, transform: LibraryTransform) -> None:
+    def __init__(self, transform: LibraryTransform, *, is_exact: bool = False) -> None:
         super().__init__(transform)
+        self._is_exact = is_exact
         self._read_settings()
 
     def _read_settings(self) -> None:
@@ -72,6 +73,9 @@ class KnownNode(Node):
         if plan is None:
             try:
                 plan = self._step if isinstance(self._step, str) else _make_plan(self._step, signature)
+                if self._is_exact and isinstance(plan, _Plan):
+                    for _, before, _ in plan.images:
+                        plan.step.require_exact(before)
             except Unfusable as reason:
                 plan = str(reason)
             if len(self._plans) < _MOST_PLANS:
@@ -82,11 +86,11 @@ class KnownNode(Node):
 
     def run(self, sample: Sample) -> None:
         if sample.is_arguments and not sample.has_several_arguments():
-            return sample.call(self.transform)
+            return self._run_as_written(sample, ODD_ARGUMENTS)
         signature = sample.signature or sample.take_apart()
         plan = self._plan(signature, sample.is_bare)
         if isinstance(plan, str):
-            return sample.call(self.transform)
+            return self._run_as_written(sample, plan)
         step, images, annotations, signature = plan
         parts = sample.parts
         first = parts[images[0][0]]
@@ -97,9 +101,13 @@ class KnownNode(Node):
                 _require_one_size(parts, plan)
             if not (first.height and first.width):
                 raise Unfusable("an image is empty")
-            operations = step.draw(first, sample.random)
-        except Unfusable:
-            return sample.call(self.transform)
+            operations: Operations | None = step.draw(first, sample.random)
+        except Unfusable as reason:
+            operations, obstacle = None, str(reason)
+        if operations is None:  # Out here, so that an error of the library's is not chained to ours.
+            return self._run_as_written(sample, obstacle)
+        if sample.count:
+            sample.count(self.transform, "")
         for index, before, after in images:
             image = parts[index]
             if type(image) is not LazyImage:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torchvision import tv_tensors
 
+from onecopy.transforms.imaging.render import copied
 from onecopy.transforms.imaging.table import nearest_inputs
 
 NUMPY_DTYPES = {
@@ -60,7 +60,6 @@ def real(leaf: object) -> Any:
 
 
 def _contiguous_copy(array: NDArray[Any]) -> NDArray[Any]:
-    # NumPy copies a mirrored row one byte at a time.
     if array.dtype == np.uint8 and array.ndim == 2 and array.size and array.strides[1] == -1:
-        return cv2.flip(array[:, ::-1], 1)
+        return copied(array[:, ::-1, None], flip_x=True)[:, :, 0]
     return array.copy()

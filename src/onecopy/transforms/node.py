@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 
 from onecopy.attributes import package_of
+from onecopy.system.patches import unhooked
 from onecopy.transforms.geometry import Geometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.sample import Sample, Signature
 
 Transform = Callable[..., Any]
+
+ODD_ARGUMENTS = "it is not given the arguments that it takes"
 
 
 class Verdict(NamedTuple):
@@ -62,7 +66,12 @@ class Node:
         return self.fuses
 
     def run(self, sample: Sample) -> None:
-        sample.call(self.transform)
+        self._run_as_written(sample, self._reason)
+
+    def _run_as_written(self, sample: Sample, reason: str) -> None:
+        if sample.count:
+            sample.count(self.transform, reason)
+        sample.call(without_hook(self.transform))
 
     def draw_batch(self, geometry: Geometry, random: Generators) -> None:
         """Decide on a whole batch of images at once, or raise `Unfusable`."""
@@ -70,6 +79,12 @@ class Node:
 
     def trace(self, trace: Trace) -> None:
         trace.note(self.transform, self._reason)
+
+
+def without_hook(transform: Transform) -> Transform:
+    """Return what calls a transform past our hook on its class, which would only try to fuse it again."""
+    original = unhooked(call := type(transform).__call__)
+    return transform if original is call else MethodType(original, transform)
 
 
 def name_of(transform: object) -> str:

@@ -19,9 +19,8 @@ from onecopy.transforms.known_node import KnownNode
 from onecopy.transforms.node import Node, Trace, Transform
 from onecopy.transforms.random_source import BatchRandomSource, Generators
 from onecopy.transforms.sample import Sample, describe
-from onecopy.transforms.steps.base import obstacle_in
 from onecopy.transforms.steps.known import step_class
-from onecopy.transforms.steps.recognition import UNKNOWN, is_known, libraries
+from onecopy.transforms.steps.recognition import libraries
 from onecopy.transforms.wrappers import WrapperNode, call
 
 
@@ -141,6 +140,6 @@ def compile_transform(transform: Transform, outer: tuple[object, ...] = ()) -> N
     if type(transform) not in CONTAINERS:
         return WrapperNode(transform, compile_inner)
     container = CONTAINERS[type(transform)]
-    if obstacle := obstacle_in(transform) if all(map(is_known, container.stands_on)) else UNKNOWN:
+    if obstacle := container.obstacle(transform):
         return Node(transform, obstacle)
     return container(transform, compile_inner)

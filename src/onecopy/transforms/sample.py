@@ -36,6 +36,7 @@ class Sample:
         "_places",
         "_structure",
         "_value",
+        "count",
         "fused_only",
         "is_arguments",
         "parts",
@@ -44,8 +45,14 @@ class Sample:
     )
 
     def __init__(
-        self, arguments: tuple[object, ...], random: Generators, *, fused_only: bool = False
+        self,
+        arguments: tuple[object, ...],
+        random: Generators,
+        *,
+        fused_only: bool = False,
+        count: Callable[[Any, str], None] | None = None,
     ) -> None:
+        self.count = count  # It gets each step, and why that runs as written or else "".
         self.random = random
         self._structure: Any = None
         self.fused_only = fused_only

@@ -1,15 +1,20 @@
 """Colour operations with the results of torchvision's. Most are one pass of one SIMD kernel."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
-from cv2.typing import MatLike
 from numpy.typing import NDArray
 
 from onecopy.memory.libc import Bytes
+from onecopy.transforms.imaging.deferred import cv2
 from onecopy.transforms.imaging.forms import with_channels
+
+if TYPE_CHECKING:
+    from cv2.typing import MatLike
 
 _LEVELS = np.arange(256)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13

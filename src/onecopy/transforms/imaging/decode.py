@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
 from onecopy.memory.libc import Bytes
 from onecopy.transforms.imaging import extension
+from onecopy.transforms.imaging.deferred import simplejpeg
 from onecopy.transforms.imaging.jpeg import file_of, size_of
 from onecopy.transforms.imaging.table import ROW
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import cv2
 import numpy as np
 import torch
-from cv2.typing import MatLike
 from PIL import Image
 from torchvision import tv_tensors
 
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
+from onecopy.transforms.imaging.render import copied
+
+if TYPE_CHECKING:
+    from cv2.typing import MatLike
 
 Kind = Literal["pil", "array", "tensor", "tv_image", "mask"]
 AnyImage = Image.Image | torch.Tensor | np.ndarray
@@ -87,7 +89,7 @@ def pixels_of(image: AnyImage, box: tuple[int, int, int, int] | None = None) -> 
     if pixels.strides[1:] == (pixels.shape[2], 1) and pixels.strides[0] > 0:
         return pixels
     if pixels.strides[1] == 1 and pixels.strides[0] > 0 and pixels.size:
-        return with_channels(cv2.merge(list(pixels.transpose(2, 0, 1))))
+        return copied(pixels)
     return pixels.copy()
 
 

@@ -1,32 +1,50 @@
 """Padding with an image's own pixels, and affine and perspective warps."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
-from cv2.typing import MatLike
+from numpy.typing import NDArray
 
 from onecopy.memory.libc import Bytes
 from onecopy.transforms.imaging import extension
+from onecopy.transforms.imaging.deferred import cv2
 from onecopy.transforms.imaging.forms import with_channels
 from onecopy.transforms.imaging.table import FILTERS
+
+if TYPE_CHECKING:
+    from cv2.typing import MatLike
 
 Matrix = tuple[float, float, float, float, float, float]
 Corners = list[list[int]]
 
-WARP_MODES = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
-EXTENDING_MODES = {
-    "edge": cv2.BORDER_REPLICATE,
-    "reflect": cv2.BORDER_REFLECT_101,
-    "symmetric": cv2.BORDER_REFLECT,
-}
+WARP_MODES = {"nearest": "INTER_NEAREST", "bilinear": "INTER_LINEAR", "bicubic": "INTER_CUBIC"}
+EXTENDING_MODES = ("edge", "reflect", "symmetric")
 
 
 def extend(pixels: Bytes, sides: tuple[int, int, int, int], mode: str) -> Bytes:
-    """Pad on the left, top, right and bottom with the image's own pixels."""
+    """Pad on the left, top, right and bottom with the image's own pixels, quicker than `np.pad`."""
     left, top, right, bottom = sides
-    return with_channels(cv2.copyMakeBorder(pixels, top, bottom, left, right, EXTENDING_MODES[mode]))
+    height, width, channels = pixels.shape
+    out = np.empty((top + height + bottom, left + width + right, channels), np.uint8)
+    middle = out[top : top + height]
+    middle[:, left : left + width] = pixels
+    before, after = _borders(left, width, right, mode)
+    middle[:, :left], middle[:, left + width :] = pixels.take(before, 1), pixels.take(after, 1)
+    before, after = _borders(top, height, bottom, mode)
+    out[:top], out[top + height :] = middle.take(before, 0), middle.take(after, 0)
+    return out
+
+
+@lru_cache(maxsize=1024)
+def _borders(before: int, size: int, after: int, mode: Any) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the lines of an image that its padding repeats, on either side."""
+    lines = np.pad(np.arange(size), (before, after), mode)
+    return lines[:before].copy(), lines[before + size :].copy()
 
 
 def affine(
@@ -64,7 +82,7 @@ def warp(
     # OpenCV measures from the middle of the first pixel. The nudge sends ties the way Pillow does.
     shift = 0.5 - 1e-4
     moved = np.array([[a, b, c + (a + b) / 2 - shift], [d, e, f + (d + e) / 2 - shift]])
-    size, flags = pixels.shape[1::-1], WARP_MODES[mode] | cv2.WARP_INVERSE_MAP
+    size, flags = pixels.shape[1::-1], getattr(cv2, WARP_MODES[mode]) | cv2.WARP_INVERSE_MAP
     if mode == "nearest" or soft_edge:
         return with_channels(cv2.warpAffine(pixels, moved, size, None, flags, cv2.BORDER_CONSTANT, fill))
     inside = cv2.warpAffine(np.ones(pixels.shape[:2], np.uint8), moved, size, None, cv2.WARP_INVERSE_MAP)

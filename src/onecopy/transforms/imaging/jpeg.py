@@ -8,11 +8,11 @@ from __future__ import annotations
 import struct
 
 import numpy as np
-import simplejpeg
 from numpy.typing import NDArray
 
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.transforms.imaging import extension
+from onecopy.transforms.imaging.deferred import simplejpeg
 
 _INDEX_MAGIC = b"\0onecopy"
 _INDEX_HEADER = struct.Struct("<8sI")  # the magic, and the offset of the file

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from onecopy.memory.libc import Buffer, Bytes
+from onecopy.transforms.imaging.deferred import cv2
 from onecopy.transforms.imaging.table import BILINEAR, NEAREST, ROW, nearest_inputs
 
 _MAX_SIDE = 2**24

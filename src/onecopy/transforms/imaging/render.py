@@ -92,6 +92,13 @@ def render_image(
         _decode_and_run(np.frombuffer(row, ROW), (source,), out, channels_last, scale, bias)
 
 
+def copied(pixels: Bytes, *, flip_x: bool = False) -> Bytes:
+    """Return a contiguous copy. From planes or mirrored rows, NumPy would make it one byte at a time."""
+    size, out = (pixels.shape[0], pixels.shape[1]), np.empty(pixels.shape, np.uint8)
+    render_image(pixels, out, (0, 0, *size), size, flip_x=flip_x, channels_last=True)
+    return out
+
+
 def _run(
     rows: NDArray[np.void] | bytes,
     sources: tuple[Buffer, ...],

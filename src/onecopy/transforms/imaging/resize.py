@@ -22,16 +22,20 @@ _VERY_TALL = 100
 def resize_exactly(image: Bytes | Jpeg, size: tuple[int, int], mode: str) -> Bytes:
     """Resize to (height, width) with the very pixels of Pillow's `Image.resize`."""
     height, width, _ = image.shape
-    has_kernel = extension.kernels and mode in FILTERS and height <= _VERY_TALL * width
-    if size != (height, width) and has_kernel and _kernel_matches_pillow():
+    has_kernel = mode in FILTERS and height <= _VERY_TALL * width
+    if size != (height, width) and has_kernel and kernel_matches_pillow():
         return _rendered(image, size, mode)
     pixels = image.decode() if isinstance(image, Jpeg) else image
     return pixels if size == (height, width) else _by_pillow(pixels, size, mode)
 
 
-@functools.cache
-def _kernel_matches_pillow() -> bool:
+def kernel_matches_pillow() -> bool:
     """Pillow-SIMD rounds otherwise than Pillow, and so may a later release."""
+    return extension.kernels is not None and _agree_on_noise()
+
+
+@functools.cache
+def _agree_on_noise() -> bool:
     pixels = np.random.default_rng(0).integers(0, 256, (41, 37, 3), np.uint8)
     return all(
         np.array_equal(_rendered(pixels, size, mode), _by_pillow(pixels, size, mode))

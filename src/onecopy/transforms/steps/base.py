@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
 from PIL import Image
 from torchvision.transforms import v2
 
+from onecopy.system.patches import unhooked
 from onecopy.system.torch_internals import has_hooks
 from onecopy.transforms.geometry import Geometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Annotation, Fill, Operation
 from onecopy.transforms.random_source import Generators
-from onecopy.transforms.steps.recognition import UNKNOWN, is_known
+from onecopy.transforms.steps.recognition import UNKNOWN, Libraries, is_known, last_libraries
 
 Operations = Sequence[Operation]
 LibraryTransform = Any  # an object of torchvision's or timm's, neither of which ships types
@@ -41,6 +43,9 @@ class Step:
         """Return the type of the image that the library would return."""
         require_bytes(image)
         return image
+
+    def require_exact(self, image: ImageType) -> None:
+        """Raise if it would crop, resize or flip such an image to other values than the library's."""
 
     def annotation_class(self, kind: type) -> type:
         """Return the class that a mask, boxes, keypoints or a NumPy array has after the step."""
@@ -100,14 +105,22 @@ def bounds(setting: Sequence[float]) -> tuple[float, float]:
     return low, high
 
 
-def obstacle_in(transform: LibraryTransform) -> str:
-    """Say why calling a transform may not run the code that we know, or return ""."""
-    kind = type(transform)
+def obstacle_in(transform: LibraryTransform, kind: type | None = None) -> str:
+    """Say why calling a transform, as a `kind`, may not run the code that we know, or return ""."""
+    kind = kind or type(transform)
+    call = torch.nn.Module.__call__ if issubclass(kind, torch.nn.Module) else None
+    names, is_librarys = _read_class(kind, last_libraries(), call, getattr(kind, "forward", None))
     # An attribute may hide a method, or a setting of the class.
-    if has_hooks(transform) or any(hasattr(kind, name) for name in vars(transform)):
+    if has_hooks(transform) or not names.isdisjoint(vars(transform)):
         return "it has been hooked or patched"
+    return "" if is_librarys else UNKNOWN
+
+
+@lru_cache(maxsize=256)
+def _read_class(kind: type, _: Libraries, *methods: object) -> tuple[frozenset[str], bool]:
+    """Return the names in a class, and whether its code is known."""
     # A digest lacks the methods from torch. Their globals tell, since `functools.wraps` copies `__module__`.
-    methods = (getattr(kind, name, None) for name in ("__call__", "forward"))
-    homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods if method)
+    present = filter(None, (unhooked(kind.__call__), *methods))
+    homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in present)
     is_librarys = all(home.partition(".")[0] in ("torch", "torchvision", "timm") for home in homes)
-    return "" if (kind is torch.nn.Sequential or is_known(kind)) and is_librarys else UNKNOWN
+    return frozenset(dir(kind)), (kind is torch.nn.Sequential or is_known(kind)) and is_librarys

@@ -21,6 +21,7 @@ from xxhash import xxh3_64_hexdigest
 
 from onecopy.attributes import ATOMS, is_a, package_of
 from onecopy.identity.definitions import is_users
+from onecopy.system.patches import unhooked, unhooked_members
 from onecopy.transforms.steps.source_code import read_function
 
 UNKNOWN = "its code is patched, or is from a release that onecopy does not know"
@@ -69,7 +70,7 @@ class Libraries:
         members: dict[str, dict[int, object]] = {}  # Each name has those that `super()` reaches too.
         for base in filter(_is_followed, kind.__mro__):
             self._tables.setdefault(id(base), (vars(base), dict(vars(base))))
-            for name, member in list(vars(base).items()):
+            for name, member in unhooked_members(base).items():
                 # Python adds entries such as `__slotnames__`, which differ by its version.
                 is_method = callable(member) or is_a(member, classmethod)
                 if not name.startswith("__") or (is_method and name not in _IDLE_METHODS):
@@ -101,7 +102,7 @@ class Libraries:
 
     def _value(self, value: Any, met: list[Any]) -> object:
         """Describe a value. The library's definitions in it count by their places in `met`."""
-        kind = type(value)
+        kind = type(value := unhooked(value))
         if kind in ATOMS:
             return value
         if is_a(value, Enum):
@@ -139,8 +140,13 @@ def libraries(*, is_thorough: bool = False) -> Libraries:
     return _now
 
 
+def last_libraries() -> Libraries:
+    """Return what `libraries` last did, without looking for patches."""
+    return _now
+
+
 def is_known(kind: type) -> bool:
-    return libraries().digest(kind) in known_digests().get(full_name(kind), ())
+    return _now.digest(kind) in known_digests().get(full_name(kind), ())
 
 
 def full_name(kind: type) -> str:

@@ -10,7 +10,8 @@ from onecopy.transforms import operations
 from onecopy.transforms.elementwise import Numbers, everywhere, rounded, truncated, where
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.imaging.resize import MODES
+from onecopy.transforms.imaging.resize import MODES, kernel_matches_pillow
+from onecopy.transforms.imaging.table import FILTERS
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import (
     LibraryTransform,
@@ -44,6 +45,11 @@ class _Resizing(Step):
                 modes = ("bilinear", "bicubic") if image.floats is None else ("bilinear",)
                 require(mode in modes, f"it resizes this tensor by {mode}")
         return image
+
+    def require_exact(self, image: ImageType) -> None:
+        if any(mode in FILTERS for mode in self._modes):  # The library does the others for us.
+            require(not image.is_tensor, "a fused resize of a tensor would round otherwise")
+            require(kernel_matches_pillow(), "an exact resize needs the C extension and stock Pillow")
 
     def _draw_mode(self, random: Generators) -> str:
         if not self._picks_mode:
