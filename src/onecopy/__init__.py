@@ -43,6 +43,7 @@ __all__ = [
     "audit",
     "cache",
     "fuse",
+    "install",
     "memoize",
     "once",
     "read_file_list",
@@ -65,6 +66,7 @@ _HOMES = {
     "audit": "cli.diagnostics.audit.findings",
     "cache": "results.cached.dataset",
     "fuse": "transforms.fused",
+    "install": "hooks.installation",
     "memoize": "results.memoized.memoize",
     "once": "results.once.once",
     "read_file_list": "storage.file_lists.reading",
@@ -79,6 +81,7 @@ if TYPE_CHECKING:
     from onecopy.datasets.images.image_list import ImageList
     from onecopy.datasets.statistics import stats
     from onecopy.fill.warming import warm
+    from onecopy.hooks.installation import install
     from onecopy.loader.loader import Loader
     from onecopy.loader.samplers.distributed import DistributedSampler
     from onecopy.loader.samplers.machine import MachineSampler

@@ -6,11 +6,12 @@ import warnings
 
 import typer
 
-from onecopy.cli import caches, compare, doctor, plan, top, warm
+from onecopy.cli import caches, compare, doctor, plan, run, top, warm
 from onecopy.errors import OnecopyError, require_linux
 from onecopy.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command(context_settings=run.SETTINGS)(run.run)
 for command in (compare.compare, plan.plan, warm.warm, caches.ls, caches.rm, top.top, doctor.doctor):
     app.command()(command)
 

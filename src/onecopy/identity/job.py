@@ -37,7 +37,7 @@ def jobs() -> list[Job]:
         return [Job(f"named {name}", name[:100], None)]
     if serves_parent():
         return [job_of_process(os.getppid())]
-    launch = _of_spawn() or _of_rendezvous() or _of_launcher()
+    launch = of_spawn() or _of_rendezvous() or _of_launcher()
     return [job for job in (_of_group(launch), launch) if job] or [job_of_process(os.getpid())]
 
 
@@ -123,7 +123,7 @@ def _of_launcher() -> Job | None:
     return None
 
 
-def _of_spawn() -> Job | None:
+def of_spawn() -> Job | None:
     """`torch.multiprocessing.spawn` numbers its processes in a row, and gives each its rank."""
     process: Any = multiprocessing.current_process()
     target, parent = getattr(process, "_target", None), multiprocessing.parent_process()

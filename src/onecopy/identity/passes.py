@@ -1,7 +1,7 @@
 """When a pass over a dataset begins, which is when caches look for changes that are costly to see.
 
 A `DataLoader` tells its dataset nothing, and forks its workers before it reads a sample. So once a cache
-exists, two of its functions are wrapped: the one that starts a pass, and the one that starts it in a worker.
+exists, two of its functions are hooked: the one that starts a pass, and the one that starts it in a worker.
 """
 
 from __future__ import annotations
@@ -10,11 +10,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache
 from typing import Any
 
 from onecopy.attributes import instance_dict, package_of
 from onecopy.identity.definitions import is_users
+from onecopy.system.patches import Function, Patches
 from onecopy.system.processes import is_worker
 
 # Each is compared by identity. Workers that are forked as a pass begins keep its `current`, since their
@@ -25,7 +26,8 @@ in_worker = 0  # how many passes have reached this process, if it is a worker
 
 listeners: list[Callable[[list[Any]], None]] = []  # Each gets the datasets of a pass.
 
-_is_starting = _has_wrapped = False
+_PATCHES = Patches()
+_is_starting = False
 
 
 def is_new_worker() -> bool:
@@ -62,34 +64,37 @@ def reach_worker(dataset: object) -> None:
     _tell(dataset)
 
 
+@cache
 def notice_data_loaders() -> None:
-    """Have each `DataLoader` announce its passes, if torch has been imported."""
-    global _has_wrapped
-    data: Any = sys.modules.get("torch.utils.data")
-    if _has_wrapped or not hasattr(data, "DataLoader"):
-        return
-    _has_wrapped = True
-    from onecopy.system.torch_internals import dataset_kinds
+    """Have each `DataLoader` announce its passes, from now on."""
+    _PATCHES.hold()
 
-    start = data.DataLoader.__iter__
-    make_fetcher: Callable[..., Any] = dataset_kinds.create_fetcher
 
-    @wraps(start)
+@_PATCHES.on_import("torch.utils.data.dataloader")
+def _hook_data_loader(module: Any) -> None:
+    _PATCHES.hook(module.DataLoader, "__iter__", _announcing_start)
+    if fetcher := getattr(sys.modules.get("torch.utils.data._utils.fetch"), "_BaseDatasetFetcher", None):
+        _PATCHES.hook(fetcher, "__init__", _announcing_fetcher)
+
+
+def _announcing_start(original: Function) -> Function:
     def __iter__(loader: Any) -> Any:
         with starting(loader.dataset):
-            return start(loader)
+            return original(loader)
 
-    @wraps(make_fetcher)
-    def create_fetcher(kind: object, dataset: object, *arguments: object, **named: object) -> Any:
+    return __iter__
+
+
+def _announcing_fetcher(original: Function) -> Function:
+    def __init__(fetcher: object, dataset: object, *arguments: object, **named: object) -> None:
         if is_worker():
             reach_worker(dataset)
         elif not _is_starting:  # A subclass starts its passes in its own way.
             with starting(dataset):
                 pass
-        return make_fetcher(kind, dataset, *arguments, **named)
+        original(fetcher, dataset, *arguments, **named)
 
-    data.DataLoader.__iter__ = __iter__
-    dataset_kinds.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+    return __init__
 
 
 def datasets_within(root: object) -> Iterator[Any]:

@@ -5,14 +5,12 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import SUPPORTED_NODES as pytree_containers
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
-from torch.utils.data import _DatasetKind as dataset_kinds
 from torch.utils.data._utils import worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
 __all__ = [
     "collate_tensor_fn",
-    "dataset_kinds",
     "default_collate_fn_map",
     "pin_memory",
     "pytree_containers",
