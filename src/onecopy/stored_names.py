@@ -41,6 +41,7 @@ STORED = {
     "loading.epochs.Shuffled": "loader.samplers.default.Shuffled",
     "loading.loader.Loader": "Loader",
     "loading.machine_sampler.MachineSampler": "MachineSampler",
+    "loading.prepared.PreparedLoader": "loader.prepared.PreparedLoader",
     "loading.samplers.DistributedSampler": "DistributedSampler",
     "memoization.memoize.Memoized": "Memoized",
     "memoization.memoize.memoize": "memoize",

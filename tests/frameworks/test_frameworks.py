@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 import support
 import torch
-from support.ranks import error_of, succeed
+from support.ranks import succeed
 from support.recipes import FRAMEWORKS, RECIPES, TRAINING
-from torch.utils import data
 
 import onecopy
 
@@ -135,16 +134,12 @@ def test_fabrics_wrapper_shards_once_and_cannot_drop_a_position_silently():
         assert_fresh_whole_epochs(per_rank)
 
 
-def test_accelerate_refuses_a_loader_and_takes_a_stock_one():
-    def rank_main(rank):
-        from accelerate import Accelerator
-
-        names = {}
-        exec(RECIPES["Common part"], names)
-        accelerator, train = Accelerator(), names["train"]
-        error = error_of(accelerator.prepare, onecopy.Loader(train, 4))
-        return error, three_epochs(accelerator.prepare(data.DataLoader(train, 4, shuffle=True)))
-
-    errors, per_rank = zip(*succeed(2, rank_main, **AS_TORCHRUN))
-    assert all("docs/recipes.md" in error for error in errors)
-    assert_fresh_whole_epochs(per_rank)
+def test_accelerate_checkpoints_a_loader_that_is_left_out_of_prepare():
+    recipe = RECIPES["Accelerate"].replace("model, optimizer, loader", "model, optimizer")
+    recipe = recipe.replace(
+        "shuffle=True)",
+        "sampler=onecopy.DistributedSampler(train), device=accelerator.device)\n"
+        "accelerator.register_for_checkpointing(loader)",
+    )
+    runs = [train_by(recipe, stop_after=steps) for steps in (STEPS + 1, None)]
+    assert_fresh_whole_epochs([[batch for run in runs for batch in run[rank][0]] for rank in range(2)])

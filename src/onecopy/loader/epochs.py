@@ -7,7 +7,7 @@ named since the last pass began, it has that one's epoch plus one. Each sampler 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from onecopy.loader.samplers.distributed import DistributedSampler
 from onecopy.loader.set_epoch_watch import SetEpochWatch, as_epoch
 
 _THE_LOADER = 0  # In place of a sampler's id.
+# How torch's samplers and Accelerate's tell the number of shares, and which one they give.
+_SHARES = {"num_replicas": "rank", "num_processes": "process_index"}
 _SPLIT_PROBES = 8  # Saved states depend on this number.
 
 
@@ -56,8 +58,16 @@ class Epochs:
         """Return something that differs once `set_epoch` has named another epoch for the next pass."""
         return dict(self._watch.calls)
 
-    def begin(self, loader: DataLoader[object], seen: Sightings) -> tuple[Order, Origins]:
-        """Start the next pass, and return its order and the origins of its randomness."""
+    def next_epoch(self, loader: DataLoader[object]) -> int:
+        return self._next(loader)[0]
+
+    def begin(
+        self, loader: DataLoader[object], seen: Sightings, agree: Callable[[Origin, int], Origin]
+    ) -> tuple[Order, Origins]:
+        """Start the next pass, and return its order and the origins of its randomness.
+
+        `agree` gets this rank's origin of the shuffle and the epoch, and returns the origin to use.
+        """
         (epoch, saved), named = self._next(loader), self._named(loader)
         if self._saved and epoch < self._saved["epoch"]:
             warn(
@@ -70,7 +80,7 @@ class Epochs:
             self._tell(loader, epoch, except_for=named)
         origins = self._seeds.begin(loader, seen, epoch, _rank(loader), resumes=saved is not None)
         origins.share = _share(loader) or 0
-        sampler = self._resumable(loader, origins.of(SHUFFLE))
+        sampler = self._resumable(loader, agree(origins.of(SHUFFLE), epoch))
         shuffles_across_ranks = sampler is not None and sampler.shuffle and sampler.num_replicas > 1
         if shuffles_across_ranks and self._order is not None and not named:
             warn(
@@ -153,7 +163,7 @@ class Epochs:
         shown = sorted(_shown_epochs(loader).items(), key=lambda pair: pair[1])
         assigned = {key: epoch for key, epoch in shown if key not in calls and epoch != self._shown.get(key)}
         loaded = {
-            id(s): s.epoch for s in _samplers(loader) if isinstance(s, DistributedSampler) and s._resuming
+            id(s): s.epoch for s in samplers_of(loader) if isinstance(s, DistributedSampler) and s._resuming
         }
         return {**({} if self._last is None and calls else assigned), **calls, **loaded}
 
@@ -166,7 +176,7 @@ class Epochs:
 
     def _resumable(self, loader: DataLoader[object], shuffle: Origin) -> DistributedSampler | None:
         """Return a sampler of ours that gives the order of the next pass, if there is one."""
-        for sampler in _samplers(loader):
+        for sampler in samplers_of(loader):
             if isinstance(sampler, Shuffled):
                 sampler.seed, first_epoch = shuffle
                 if sampler.first_epoch != first_epoch:  # An attribute more would change keys that hold it.
@@ -207,9 +217,9 @@ def _computed_order(loader: DataLoader[object], sampler: DistributedSampler, sav
 def _replayed_order(loader: DataLoader[object], saved: State | None) -> Order:
     batches = loader.batch_sampler if loader.batch_sampler is not None else ([i] for i in loader.sampler)
     # Lightning gives rank 0's state to all. A distributed sampler repeats, but with other indices.
-    sharded = any(isinstance(sampler, data.DistributedSampler) for sampler in _samplers(loader))
+    sharded = any(hasattr(each, name) for each in samplers_of(loader) for name in _SHARES)
     replay = saved["replay"] if saved else None
-    return ReplayedOrder(batches, _samplers(loader), replay, _rank(loader) if sharded else 0)
+    return ReplayedOrder(batches, samplers_of(loader), replay, _rank(loader) if sharded else 0)
 
 
 def _settings(loader: DataLoader[object]) -> dict[str, Any]:
@@ -231,7 +241,7 @@ def _split(dataset: Any) -> str:
     return fingerprint([branch.indices for branch in cached_branches(dataset, np.array(probes, np.int64))])
 
 
-def _samplers(loader: DataLoader[object]) -> list[Any]:
+def samplers_of(loader: DataLoader[object]) -> list[Any]:
     """Return the loader's samplers and those that they wrap, the outer ones first."""
     found: dict[int, object] = {}
     chain = [loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler]
@@ -243,7 +253,7 @@ def _samplers(loader: DataLoader[object]) -> list[Any]:
 
 
 def _with_epochs(loader: DataLoader[object]) -> list[Any]:
-    return [sampler for sampler in _samplers(loader) if callable(getattr(sampler, "set_epoch", None))]
+    return [sampler for sampler in samplers_of(loader) if callable(getattr(sampler, "set_epoch", None))]
 
 
 def _shown_epochs(loader: DataLoader[object]) -> dict[int, int]:
@@ -253,7 +263,7 @@ def _shown_epochs(loader: DataLoader[object]) -> dict[int, int]:
 
 
 def _share(loader: DataLoader[object]) -> int | None:
-    ranks = (getattr(sampler, "rank", None) for sampler in _samplers(loader))
+    ranks = (getattr(each, name, None) for each in samplers_of(loader) for name in _SHARES.values())
     return next((rank for rank in ranks if isinstance(rank, int)), None)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
 from multiprocessing import current_process
 from multiprocessing.context import BaseContext
@@ -15,11 +16,13 @@ from onecopy.datasets.tree import check_depth
 from onecopy.errors import ArgumentError, ReadOnlyError, UnsupportedError
 from onecopy.loader.batching.device import Destination, Device
 from onecopy.loader.batching.swaps import PassTransforms
+from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.epochs import Epochs
 from onecopy.loader.jobs import Jobs, PassSetup
 from onecopy.loader.order import Order
 from onecopy.loader.passes import Backlog, Failure, Pass
 from onecopy.loader.pickling import loader_state, restore_loader
+from onecopy.loader.randomness.origins import Origin
 from onecopy.loader.randomness.seeds import DefaultWorkers, Sightings, has_workers
 from onecopy.loader.samplers.checks import State
 from onecopy.loader.samplers.default import InOrder, Shuffled
@@ -142,6 +145,7 @@ class Loader(DataLoader[Any]):
         self.seed = seed
         self._jobs = Jobs(Destination(device, memory_format, pin_memory))
         self._epochs = Epochs(self, seed)
+        _meet_accelerate()
         # Lightning notes the arguments of loaders made in its hooks, to build them again. If this class was
         # imported only inside the hook, it has noted DataLoader's. With no notes, it reads our attributes.
         if not vars(self).get("__pl_inside_init"):
@@ -166,15 +170,8 @@ class Loader(DataLoader[Any]):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            # The first thing that Accelerate's `prepare` asks, before it builds a plain loader from this one.
-            if name == "_is_accelerate_prepared":
-                raise UnsupportedError(
-                    "Accelerate's prepare would replace this Loader with a plain DataLoader, and shard its "
-                    "sampler a second time.",
-                    remedy="Leave it out of prepare: use Loader(dataset, "
-                    "sampler=onecopy.DistributedSampler(dataset), device=accelerator.device) and "
-                    "accelerator.register_for_checkpointing(loader). See Accelerate in docs/recipes.md.",
-                )
+            if name == "_is_accelerate_prepared":  # The first thing that Accelerate's `prepare` asks.
+                _meet_accelerate()
             return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -216,8 +213,16 @@ class Loader(DataLoader[Any]):
     ) -> Generator[object, None, None]:
         if calls != self._epochs.calls():  # Lightning makes its first iterator, and then sets the epoch up.
             transforms = None
-        order, origins = self._epochs.begin(self, seen)
-        backlog, setup = Backlog(order.tasks()), PassSetup(origins, transforms)
+        order, origins = self._epochs.begin(self, seen, self._agreed_shuffle)
+        yield from self._run_pass(order, order.tasks(), PassSetup(origins, transforms))
+
+    def _agreed_shuffle(self, shuffle: Origin, epoch: int) -> Origin:
+        return shuffle
+
+    def _run_pass(
+        self, order: Order, tasks: Iterator[BatchTask], setup: PassSetup
+    ) -> Generator[object, None, None]:
+        backlog = Backlog(tasks)
         while failure := (yield from self._until_failure(order, backlog, setup)):
             yield failure
             order.advance(backlog.done())  # The caller has asked for more: DataLoader, too, goes on.
@@ -238,3 +243,10 @@ class Loader(DataLoader[Any]):
                 return Failure([error])
             raise
         return None
+
+
+def _meet_accelerate() -> None:
+    if "accelerate" in sys.modules:
+        from onecopy.loader.accelerate_hooks import hook_accelerate
+
+        hook_accelerate()

@@ -21,8 +21,8 @@ from onecopy.loader.samplers.distributed import DistributedSampler, Progress
 class Order(ABC):
     """One pass over a sampler. The position moves with `advance`, not with reading ahead."""
 
-    def __init__(self, batches: Iterable[list[Any]], position: int) -> None:
-        self.position = position
+    def __init__(self, batches: Iterable[list[Any]], position: int, count: int = 0) -> None:
+        self.position, self.count = position, count  # in samples, and in batches
         self._batches = batches
 
     def tasks(self) -> Iterator[BatchTask]:
@@ -33,6 +33,7 @@ class Order(ABC):
 
     def advance(self, task: BatchTask) -> None:
         self.position += len(task.indices)
+        self.count += 1
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
@@ -47,7 +48,7 @@ class ComputedOrder(Order):
         self._progress = sampler._begin()
         start = self._progress.steps
         indices = chain.from_iterable(sampler._lists(Progress(start)))
-        super().__init__(_grouped(indices, batch_size, drop_last), start)
+        super().__init__(_grouped(indices, batch_size, drop_last), start, -(-start // batch_size))
 
     def advance(self, task: BatchTask) -> None:
         super().advance(task)
@@ -64,7 +65,7 @@ class ReplayedOrder(Order):
         self, batches: Iterable[Any], samplers: list[Any], saved: dict[str, Any] | None, rank: int
     ) -> None:
         self._rank = rank
-        self._count = self._digest = 0
+        self._digest = 0
         if saved is None:
             self._start: dict[str, Any] = {"samplers": [_sampler_state(sampler) for sampler in samplers]}
             before, source = _global_states(), iter(batches)
@@ -84,7 +85,7 @@ class ReplayedOrder(Order):
             for indices in islice(source, saved["batches"]):
                 self.advance(BatchTask(indices, 0))
             self._batches = chain(list(islice(source, 1)), source)
-        if self._count != saved["batches"] or (rank == saved["rank"] and self._digest != saved["digest"]):
+        if self.count != saved["batches"] or (rank == saved["rank"] and self._digest != saved["digest"]):
             raise ArgumentError(
                 "cannot resume in mid-epoch: the sampler does not repeat the order that it had when the "
                 "state was saved.",
@@ -93,14 +94,15 @@ class ReplayedOrder(Order):
 
     def advance(self, task: BatchTask) -> None:
         super().advance(task)
-        self._count += 1
-        text = repr(
-            [int(i) if isinstance(i, np.integer | torch.Tensor) and not i.shape else i for i in task.indices]
-        )
-        self._digest = xxh3_64_intdigest(text.encode(), self._digest) >> 1
+        indices = task.indices
+        if set(map(type, indices)) != {int}:
+            indices = [
+                int(i) if isinstance(i, np.integer | torch.Tensor) and not i.shape else i for i in indices
+            ]
+        self._digest = xxh3_64_intdigest(repr(indices).encode(), self._digest) >> 1
 
     def state(self) -> dict[str, Any]:
-        position = {"batches": self._count, "digest": self._digest, "rank": self._rank}
+        position = {"batches": self.count, "digest": self._digest, "rank": self._rank}
         return {"replay": {"start": self._start, **position}}
 
 
