@@ -7,6 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
+from onecopy.datasets.albumentations_steps import takes_array_by_name, vary_in_worker
 from onecopy.samples import replace_first
 
 Transform = Callable[..., Any]
@@ -24,6 +28,10 @@ class Caller:
     def call(self, function: Transform, argument: object) -> Any:
         """Run any other code of the user's on a part of a sample."""
         return function(argument)
+
+    def as_array(self, image: Any) -> Any:
+        """Return a PIL image as a NumPy array of its own, and anything else as it is."""
+        return np.array(image) if isinstance(image, Image.Image) else image
 
 
 AS_WRITTEN = Caller()
@@ -46,7 +54,13 @@ class Stage:
     def run(self, sample: Any, slot: int, caller: Caller) -> Any:
         """Return the next form of a sample. Only a leaf's stage may use `slot`."""
         if self.transform is not None and sample is not None:
-            sample = self.with_result(sample, caller.transform(self.transform, *self.arguments(sample)[0]))
+            arguments = self.arguments(sample)[0]
+            if takes_array_by_name(self.transform):
+                vary_in_worker(self.transform)
+                result = caller.transform(self.transform, image=caller.as_array(*arguments))["image"]
+            else:
+                result = caller.transform(self.transform, *arguments)
+            sample = self.with_result(sample, result)
         if self.target_transform is not None:
             sample = sample[0], caller.relabel(self.target_transform, sample[1])
         return sample if self.sample_transform is None else caller.call(self.sample_transform, sample)

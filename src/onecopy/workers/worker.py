@@ -85,6 +85,10 @@ def result_array(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     return _this_worker.sender.take(nbytes).view(dtype).reshape(shape)
 
 
+def is_our_worker() -> bool:
+    return _this_worker is not None
+
+
 def check_cancelled() -> None:
     """Leave the running task if its result is no longer wanted. Call it between samples, in any process."""
     if _this_worker is not None and _this_worker.running not in _this_worker.wanted:

@@ -48,7 +48,8 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
 
     Args:
         root: A folder, a zip or tar, a folder inside one (`"data.tar/train"`), or the URL of any of these.
-        transform: Applied to the PIL image at every read, after the cache.
+        transform: Applied to the PIL image at every read, after the cache. One of Albumentations gets it as
+            `image=array`, and its result's `"image"` is the sample's.
         target_transform: Applied to the label at every read.
         loader: Opens a path, in place of Pillow. What it returns is cached, so it must not be random.
         is_valid_file: Chooses files by their path, in place of the usual extensions.

@@ -42,7 +42,8 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         files: A list file that `read_file_list` reads, a data frame, a dict from paths to labels, or rows.
         root: Where relative paths start: a folder, a zip or tar, a folder inside one, or the URL of any of
             these. The default is the working directory. A path that is a URL needs none.
-        transform: Applied to the PIL image at every read, after the cache.
+        transform: Applied to the PIL image at every read, after the cache. One of Albumentations gets it as
+            `image=array`, and its result's `"image"` is the sample's.
         target_transform: Applied to the label at every read.
         loader: Opens a path, in place of Pillow. What it returns is cached, so it must not be random.
         is_valid_file: Chooses rows by their full path.

@@ -22,7 +22,8 @@ from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.views import Views
 from onecopy.system.threads import READS_IN_FLIGHT
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, read_info
-from onecopy.transforms.lazy_image import finished
+from onecopy.transforms.imaging.forms import RGB
+from onecopy.transforms.lazy_image import LazyImage, finished
 from onecopy.transforms.random_source import RandomSource
 
 Miss = tuple[SampleCache, int]  # with its slot
@@ -122,6 +123,11 @@ class SampleReader(Caller):
 
     def call(self, function: Transform, argument: object) -> Any:
         return function(finished(argument))
+
+    def as_array(self, image: Any) -> Any:
+        if type(image) is LazyImage and image.type == RGB:  # With no PIL image in between.
+            image.type = RGB._replace(kind="array")
+        return super().as_array(finished(image))
 
     def _follow(self, route: Route, slot: int, label: tuple[Any, ...]) -> Any:
         if slot == NO_SLOT or route.cache is None:
