@@ -12,7 +12,7 @@ from support.servers import web_server
 from typer.testing import CliRunner
 
 import onecopy
-from onecopy.cli.app import app
+from onecopy.cli.commands import app
 from onecopy.cli.compare import _stage
 from onecopy.cli.compare_rank import ram_bytes
 from onecopy.cli.files import list_images
@@ -27,7 +27,9 @@ def test_help_lists_every_command_without_importing_torch():
     report = "atexit.register(lambda: print('torch' in sys.modules))"
     output = run("-c", f"import atexit, sys, onecopy.cli.app as cli; {report}; cli.main()", "--help")
     assert output.endswith("False\n")
-    assert all(command in output for command in ("compare", "plan", "warm", "ls", "rm", "top", "doctor"))
+    assert all(
+        command in output for command in ("run", "compare", "plan", "warm", "ls", "rm", "top", "doctor")
+    )
 
 
 def test_compare_measures_three_ways_on_its_own_photos():

@@ -120,7 +120,10 @@ def test_another_users_process_is_refused_by_name():
             Watch(1)
         return
     # The interpreter's own files may be closed to another user, so a first run imports what it needs.
-    code = "import os, onecopy.cli.app as cli; cli.app(standalone_mode=False); os.setuid(65534); cli.main()"
+    code = (
+        "import os; from onecopy.cli import app, commands; "
+        "commands.app(standalone_mode=False); os.setuid(65534); app.main()"
+    )
     command = [sys.executable, "-c", code, "top", str(os.getpid()), "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr

@@ -16,7 +16,7 @@ from support.stores import store_of
 from typer.testing import CliRunner
 
 import onecopy
-from onecopy.cli.app import app
+from onecopy.cli.commands import app
 from onecopy.memory import budget, pressure
 from onecopy.system.cgroups import MemoryLimit, read_memory_limit
 

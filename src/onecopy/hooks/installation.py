@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from onecopy.hooks import data_loaders, options, session
+from onecopy.hooks import data_loaders, options, own_loader, session
 from onecopy.hooks.options import Options
 from onecopy.readers import libraries
 from onecopy.stored_names import public
@@ -19,7 +19,7 @@ from onecopy.system.patches import Function, Patches
 from onecopy.transforms import everywhere
 
 PATCHES = Patches()
-_ALL_PATCHES = (PATCHES, data_loaders.PATCHES, libraries.PATCHES, everywhere.PATCHES)
+_ALL_PATCHES = (PATCHES, data_loaders.PATCHES, own_loader.PATCHES, libraries.PATCHES, everywhere.PATCHES)
 _INVITATION = "_onecopy_invitation"
 
 _installation: Installation | None = None

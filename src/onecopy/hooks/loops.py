@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
 from types import FrameType
+from typing import Any
 
-import torch.distributed
+import torch
 
 from onecopy.attributes import instance_dict, package_of
 from onecopy.identity.definitions import is_users
 from onecopy.identity.draws.generators import is_users_file
 from onecopy.identity.job import of_spawn
 from onecopy.identity.passes import datasets_within
+from onecopy.samples import leaves_of
 from onecopy.system.launchers import current_launch
 
 _PLUMBING = ("__init__", "__iter__", "__next__")  # of a loader's subclass, or of what wraps a loader
-_LEAST_ROWS = 200_000  # Such a list takes tens of megabytes in each process.
+_LEAST_ROWS, _LEAST_LIST_BYTES = 10_000, 8_000_000
+_WEIGHED_ROWS = 8
+_TRIAL_BATCHES = 16
 
 
 @dataclass
@@ -27,9 +34,11 @@ class Loop:
 
     dataset: str
     place: str
-    long_list: tuple[str, int] | None  # the name and length of the longest that the dataset holds
+    large_list: tuple[int, str] | None  # the bytes and name of the largest that the dataset holds
     workers: int = 0
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in a `Tally`
+    idle_batches: int = 0  # made in this process since the last slow one
+    explains_itself: bool = False  # Our own `Loader` does.
     waited_seconds: float = 0.0
     earlier_seconds: float = 0.0  # what the passes before this one took
     began: float = 0.0
@@ -39,8 +48,25 @@ class Loop:
         self.earlier_seconds, self.began, self.latest = self.seconds, now, now
 
     @property
+    def is_resting(self) -> bool:
+        """Tell a loop whose own process has made a run of quick batches, and never had anything to serve."""
+        return self.idle_batches >= _TRIAL_BATCHES and not self.counts
+
+    @property
     def seconds(self) -> float:
         return self.earlier_seconds + self.latest - self.began
+
+
+class Timer:
+    """Notes how long one iterator keeps its loop waiting."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.untimed = 0  # how many of the next batches are not to be timed
+
+    def note(self, start: float, end: float) -> None:
+        self.loop.waited_seconds += end - start
+        self.loop.latest = end
 
 
 def dataset_name(dataset: object) -> str:
@@ -61,26 +87,44 @@ def callers_place() -> str:
         frame = frame.f_back
     if not frames:
         return ""
-    best = min(frames, key=lambda each: (not _is_users(each), each.f_code.co_name in _PLUMBING))
+    best = min(
+        frames, key=lambda each: (not _is_users(each.f_code.co_filename), each.f_code.co_name in _PLUMBING)
+    )
     return f"{os.path.basename(best.f_code.co_filename)}:{best.f_lineno}"
 
 
-def _is_users(frame: FrameType) -> bool:
+@lru_cache
+def _is_users(path: str) -> bool:
     """A command such as `yolo` is a script too, but one that pip has written."""
-    path = frame.f_code.co_filename
     return is_users_file(path) and os.path.dirname(path) != os.path.dirname(sys.executable)
 
 
-def longest_list(dataset: object) -> tuple[str, int] | None:
-    """Find the list or dict that `share` would save most on, by the lengths alone."""
+def largest_list(dataset: object) -> tuple[int, str] | None:
+    """Find the list or dict that `share` would save most on. Unlike `audit`, it takes no time."""
     found = [
-        (f"{type(each).__name__}.{name}", len(value))
+        (_weight(value), f"{type(each).__name__}.{name}")
         for each in datasets_within(dataset)
-        if package_of(type(each)) != "onecopy"
+        if package_of(type(each)) not in ("onecopy", "torch")
         for name, value in instance_dict(each).items()
         if type(value) in (list, dict) and len(value) >= _LEAST_ROWS
     ]
-    return max(found, key=lambda entry: entry[1], default=None)
+    return max((entry for entry in found if entry[0] >= _LEAST_LIST_BYTES), default=None)
+
+
+def _weight(value: Any, depth: int = 3) -> int:
+    """Estimate the bytes of Python's own objects, which a worker copies by reading them, from a few rows."""
+    if type(value) not in (list, tuple, dict):
+        return sys.getsizeof(value) if type(value) in (str, bytes, int, float) else 100
+    rows = list(islice(value.values() if type(value) is dict else value, _WEIGHED_ROWS if depth else 0))
+    return sys.getsizeof(value) + sum(_weight(row, depth - 1) for row in rows) * len(value) // (
+        len(rows) or 1
+    )
+
+
+def side_of_images(batch: object) -> int:
+    """Return the side of a square as large as a batch's largest images, or 0 if it has none."""
+    images = [leaf for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim >= 3]
+    return max((math.isqrt(math.prod(sorted(each.shape[-3:])[1:])) for each in images), default=0)
 
 
 def is_first_rank() -> bool:

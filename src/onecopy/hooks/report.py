@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,7 +14,8 @@ from onecopy.text import printable
 _MOST_LOOPS = 4
 _MOST_NAMES = 6
 _LEAST_SHARE = 0.05  # of a loop's time. If it waits less, no faster loading would be noticed.
-_LARGE_FILE_BYTES = 60_000  # about twice what a photo takes at the size that most models see
+_USUAL_SIDE = 224
+_OVERSIZE = 3  # how many times the pixels that the model sees make an original large
 
 
 def report(loops: Sequence[Loop], files: FileCache) -> str:
@@ -40,28 +42,55 @@ def _about(loop: Loop) -> list[str]:
         )
     if fused := _counted(loop, "fused"):
         lines.append(f"  Fused: {_names(fused)}.")
-    return lines if reads or fused else [*lines, "  It uses no reader or transform that onecopy knows."]
+    if written := _counted(loop, "as written"):
+        lines.append(f"  Run as written: {_names(Counter(step.partition(': ')[0] for step in written))}.")
+    if len(lines) == 1 and not loop.explains_itself:
+        lines.append("  Nothing was cached or fused: it uses no reader or transform that onecopy knows.")
+    return lines
 
 
 def _advice(loops: Sequence[Loop], files: FileCache) -> str:
-    slow = [loop for loop in loops if _share(loop) >= _LEAST_SHARE]
-    if slow and (change := _for_speed(slow[0], files)):
+    """Name one change: for the loop that has waited longest, or else for RAM."""
+    loop = loops[0]
+    is_slow = _share(loop) >= _LEAST_SHARE
+    change = _for_full_cache(loop, files) or _for_large_images(loop) or _for_written_step(loop)
+    if change and is_slow:
         return f"To gain most, {change}"
-    for loop in loops:
-        if loop.long_list and loop.workers:
-            name, rows = loop.long_list
-            return f"To save RAM, pass {name} through onecopy.share(): each worker copies its {rows:,} rows."
-    if not slow:
-        return "Loading keeps up, so there is little more to gain."
-    return f"To gain most, raise num_workers from {slow[0].workers}, if there are cores to spare."
+    if large := max((each.large_list for each in loops if each.large_list), default=None):
+        return (
+            f"To save RAM, pass {large[1]} through onecopy.share(): each rank and worker copies its "
+            f"{format_size(large[0])}."
+        )
+    if not is_slow:
+        return f"Loading keeps up. To save CPU, {change}" if change else "Loading keeps up."
+    if not loop.workers and loop.is_resting:
+        return "Its batches are quick to make, so there is little to gain."
+    return f"To gain most, raise num_workers from {loop.workers} for {loop.dataset}, if cores are idle."
 
 
-def _for_speed(loop: Loop, files: FileCache) -> str | None:
-    if files.store.full and _counted(loop, "unstored"):
-        return "give the cache more room, with --max-bytes or --directory: it is full."
-    if not loop.workers:
-        return f"give the loader of {loop.dataset} workers, with num_workers=."
-    return None
+def _for_full_cache(loop: Loop, files: FileCache) -> str | None:
+    if not (files.store.full and (missed := _counted(loop, "unstored").total())):
+        return None
+    return f"give the full cache more room, by --max-bytes or --directory: it left out {missed:,} reads."
+
+
+def _for_large_images(loop: Loop) -> str | None:
+    originals, pixels = _counted(loop, "decoded", "cropped").total(), _counted(loop, "pixels").total()
+    side = max(map(int, _counted(loop, "side")), default=_USUAL_SIDE)
+    if originals <= _counted(loop, "resized").total() or pixels < originals * _OVERSIZE * side**2:
+        return None
+    size = math.ceil(side * 8 / 7)  # as 256 is to 224
+    return (
+        f"cache smaller images, if the model can do with them: {pixels / originals / 1e6:.2g} megapixels are "
+        f"read for each. Begin the transform with Resize({size}), or pass size={size} to onecopy.cache."
+    )
+
+
+def _for_written_step(loop: Loop) -> str | None:
+    if not (steps := _counted(loop, "as written")):
+        return None
+    name, _, reason = steps.most_common(1)[0][0].partition(": ")  # Of equals, the first to have run.
+    return f"replace the step {name} with one that is fused, or move it to the end: {reason}."
 
 
 def _counted(loop: Loop, *kinds: str) -> Counter[str]:
