@@ -100,6 +100,11 @@ def make_room(nbytes: int) -> None:
         _shrink(limit, nbytes + reserved_bytes())
 
 
+def is_ram_short() -> bool:
+    """Tell whether so little RAM is free that caches shrink."""
+    return any(_lacking_bytes(limit, _SHORT_SHARE) > 0 for limit in _limits())
+
+
 def _limits() -> list[Limit]:
     return [*group_folders("memory"), None]
 

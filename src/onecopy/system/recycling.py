@@ -10,15 +10,36 @@ Fresh memory costs more than the pixels that go into it, because each page is a 
 
 from __future__ import annotations
 
+import math
+import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Bytes = NDArray[np.uint8]
+
+
+class _Memory(threading.local):
+    """Where the batch that a thread is making wants to lie. Each function gets a number of bytes."""
+
+    for_result: Callable[[int], Bytes] | None = None
+    for_sample: Callable[[int], Bytes | None] | None = None
+
+
+batch_memory = _Memory()
+
+os.register_at_fork(after_in_child=lambda: vars(batch_memory).clear())
+
+
+def empty_sample(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Return an empty array for a finished sample, which may already lie in its batch."""
+    take = batch_memory.for_sample
+    memory = take(math.prod(shape) * np.dtype(dtype).itemsize) if take else None
+    return np.empty(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory)
 
 
 class Lease:
@@ -60,6 +81,10 @@ class Recycler:
         """Never hand this buffer out again."""
         with self._lock:
             self._owned.pop(memory.ctypes.data, None)
+
+    def drop_idle(self) -> None:
+        with self._lock:
+            self._owned = {at: buffer for at, buffer in self._owned.items() if buffer.lease() is not None}
 
     def addresses(self) -> set[int]:
         """Return where the buffers that may be handed out again begin."""

@@ -6,10 +6,11 @@ import torch
 from torch.utils._pytree import SUPPORTED_NODES as pytree_containers
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.data._utils import worker
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
 __all__ = [
+    "collate",
     "collate_tensor_fn",
     "default_collate_fn_map",
     "pin_memory",

@@ -13,6 +13,7 @@ from torchvision import tv_tensors
 
 from onecopy.memory.libc import Bytes
 from onecopy.samples import SCALARS, items_of, replace_at
+from onecopy.system.recycling import empty_sample
 from onecopy.system.torch_internals import pytree_containers, tree_map_only
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.decode import Jpeg
@@ -135,7 +136,7 @@ class LazyImage(Geometry):
             image = to_pil(self.pixels())
             image.info = dict(self.info or ())
             return image
-        planes = np.empty((self.type.channels, self.height, self.width), STORAGE_DTYPES[dtype])
+        planes = empty_sample((self.type.channels, self.height, self.width), STORAGE_DTYPES[dtype])
         self.write(planes)
         tensor = torch.from_numpy(planes)
         if dtype is torch.bfloat16:

@@ -22,6 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onecopy.memory.libc import closing_fd, map_file, memfd_create
+from onecopy.memory.pages import fill_with_huge_pages
 from onecopy.system.recycling import Bytes, Lease, Recycler
 
 
@@ -75,8 +76,7 @@ class Lender:
         if not self._result_bytes:
             self._take_back()
         self._result_bytes += nbytes
-        # Rounded up as in `_allocate`.
-        wanted = self._results_at_once * self._result_bytes * 9 // 8
+        wanted = self._results_at_once * _with_room(self._result_bytes)
         self._recycler.limit_bytes = max(self._recycler.limit_bytes, wanted)
         lease = self._recycler.take(nbytes)
         self._taken[lease.memory.ctypes.data] = lease
@@ -93,9 +93,14 @@ class Lender:
         self._lent.append((lease, loan))
         return loan
 
-    def finish(self) -> None:
-        """End a result."""
-        self._taken, self._result_bytes = {}, 0
+    def finish(self) -> int:
+        """End a result, and return how many bytes it took."""
+        nbytes, self._taken, self._result_bytes = self._result_bytes, {}, 0
+        return nbytes
+
+    def drop_idle(self) -> None:
+        self._take_back()
+        self._recycler.drop_idle()
 
     def _take_back(self) -> None:
         reusable = self._recycler.addresses()
@@ -107,13 +112,14 @@ class Lender:
         ]
 
     def _allocate(self, nbytes: int) -> Bytes:
-        nbytes += nbytes // 8  # A slightly larger result then fits too. Pages cost nothing until written.
+        room = _with_room(nbytes)
         try:
             file = _File(memfd_create("batch"), "r+")
             if file.fileno() > self._most_files and len(self._recycler.addresses()) > self._results_at_once:
                 raise NoBuffer
-            file.truncate(nbytes + 1)
-            return map_file(file.fileno(), 0, nbytes, "write", owner=file)
+            file.truncate(room + 1)
+            fill_with_huge_pages(file.fileno(), nbytes)
+            return map_file(file.fileno(), 0, room, "write", owner=file)
         except OSError as error:
             raise NoBuffer from error
 
@@ -126,6 +132,11 @@ class Lender:
                 _mapping = map_file(fd, 0, 1, "private")
             if not _is_locked(own):
                 raise OSError("a mapping does not keep its file's lock")
+
+
+def _with_room(nbytes: int) -> int:
+    """A slightly larger result then fits too. Pages cost nothing until they are written."""
+    return nbytes + nbytes // 8
 
 
 def _is_locked(fd: int) -> bool:

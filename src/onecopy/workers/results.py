@@ -24,6 +24,7 @@ import numpy as np
 import torch
 
 from onecopy.memory.libc import memfd_create
+from onecopy.memory.pages import fill_with_huge_pages
 from onecopy.system.recycling import Bytes, Lease, Recycler
 from onecopy.workers.channel import Channel
 
@@ -82,7 +83,7 @@ class Sender:
         self._lent: dict[int, Lease] = {}
         self._taken: dict[int, Lease] = {}  # for the result that is being made, by loan
         self._results_at_once = 1
-        self._most_result_bytes = 0
+        self.most_result_bytes = 0
 
     def begin(self, results_at_once: int) -> None:
         """Start on a result. The buffers of so many results are worth keeping."""
@@ -91,8 +92,8 @@ class Sender:
     def take(self, nbytes: int) -> Bytes:
         """Return memory that reaches the pool without a copy."""
         so_far = nbytes + sum(len(lease.memory) for lease in self._taken.values())
-        self._most_result_bytes = max(self._most_result_bytes, so_far)
-        self._recycler.limit_bytes = self._results_at_once * self._most_result_bytes
+        self.most_result_bytes = max(self.most_result_bytes, so_far)
+        self._recycler.limit_bytes = self._results_at_once * self.most_result_bytes
         lease = self._taken[next(self._loan_numbers)] = self._recycler.take(nbytes)
         return np.asarray(lease)
 
@@ -135,6 +136,7 @@ class Sender:
     def _allocate(self, nbytes: int) -> Bytes:
         with open(memfd_create("batch"), "wb") as file:
             file.truncate(nbytes)
+            fill_with_huge_pages(file.fileno(), nbytes)
             memory = _map(file.fileno(), nbytes)
             self._channel.send(NewBuffer(memory.ctypes.data, nbytes), file.fileno())
         return memory

@@ -14,10 +14,12 @@ Only a fetch whose result goes on that queue may be sent: not that of a loader i
 
 from __future__ import annotations
 
+import _thread
 import io
-import os
 import pickle
 import threading
+import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -28,17 +30,21 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 
-from onecopy.errors import StorageError
 from onecopy.memory.libc import map_file
+from onecopy.memory.pages import WorkerHeap
+from onecopy.memory.pressure import is_ram_short
 from onecopy.system import torch_internals
-from onecopy.system.recycling import Bytes
+from onecopy.system.recycling import Bytes, batch_memory
+from onecopy.system.stalls import stand_aside
 from onecopy.tally import Tally
 from onecopy.workers.lending import Lender, Loan, NoBuffer
 from onecopy.workers.results import LEAST_SHARED_BYTES, bytes_of
-from onecopy.workers.stacking import stack, stack_with
+from onecopy.workers.stacking import take_over_stacking
 
 T = TypeVar("T")
 
+IDLE_SECONDS = 5.0  # A worker that has made no batch for so long frees its memory.
+_RAM_LOOK_SECONDS = 0.25
 _HELD_BY_LOOP = 4  # batches of one worker, beside those that it has made ahead
 _LOOK_EVERY = 64  # batches, while none has held a tensor or a large array
 
@@ -46,36 +52,55 @@ _parts: ContextVar[Sequence[object]] = ContextVar("parts")  # of the batch that 
 
 
 class Transport:
-    """One worker's way of sending. It changes how its process collates, so make none in the loop's."""
+    """One worker's way of sending. It changes how its process stacks and frees, so it is for workers only."""
 
     def __init__(self, tally: Tally, *, prefetch_factor: int = 2) -> None:
         self._tally = tally
-        self._fetching: tuple[int, int] | None = None  # which process and thread
-        self._has_gained, self._sent = False, 0
-        self._lender: Lender | None = None
+        self._sent, self._has_gained, self._has_failed = 0, False, False
+        self._is_busy = threading.Lock()
+        self._next_look = 0.0
         try:
             self._lender = Lender(prefetch_factor + _HELD_BY_LOOP)
-        except (OSError, StorageError) as error:
+            self._heap = WorkerHeap()
+            take_over_stacking()
+            _thread.start_new_thread(_rest_when_idle, (weakref.ref(self),))
+        except Exception as error:
             self._give_up(error)
-        stack_with(self._stack)
 
     def send(self, fetch: Callable[[T], object], indices: T) -> object:
         """Call `fetch(indices)`, and return what stands for its batch on the queue. Its errors pass."""
         self._sent += 1
-        if (lender := self._lender) is None or not (self._has_gained or self._sent % _LOOK_EVERY == 1):
+        if self._has_failed or not (self._has_gained or self._sent % _LOOK_EVERY == 1):
             return fetch(indices)
-        self._fetching = os.getpid(), threading.get_ident()
-        try:
-            return self._pack(fetch(indices), lender)
-        finally:
-            self._fetching = None
-            lender.finish()
+        with self._is_busy:
+            batch_memory.for_result = self._lender.take
+            try:
+                return self._pack(fetch(indices), self._lender)
+            finally:
+                batch_memory.for_result = None
+                self._limit_memory(self._lender.finish())
 
-    def _stack(self, batch: Sequence[torch.Tensor], **options: Any) -> Any:
-        if self._lender is not None and self._fetching == (os.getpid(), threading.get_ident()):
-            with suppress(Exception):  # Torch then says what is wrong with the samples, if anything is.
-                return stack(batch, self._lender.take)
-        return torch_internals.collate_tensor_fn(batch, **options)
+    def _limit_memory(self, result_bytes: int) -> None:
+        try:
+            self._heap.limit(result_bytes)
+            if result_bytes and (now := time.monotonic()) >= self._next_look:
+                if is_ram_short():
+                    self._free_memory()
+                else:
+                    self._next_look = now + _RAM_LOOK_SECONDS
+        except Exception as error:
+            self._give_up(error)
+
+    def _rest(self, sent: int) -> int:
+        """Free what is kept for later batches, if none has begun since this returned `sent`."""
+        with self._is_busy:
+            if sent == self._sent:
+                self._free_memory()
+            return self._sent
+
+    def _free_memory(self) -> None:
+        self._lender.drop_idle()
+        self._heap.trim()
 
     def _pack(self, batch: object, lender: Lender) -> object:
         pickler = _Pickler(file := io.BytesIO())
@@ -94,9 +119,22 @@ class Transport:
             return batch
 
     def _give_up(self, error: Exception) -> None:
-        # Batches that are on their way need the lender's files.
-        self._former_lender, self._lender = self._lender, None
+        self._has_failed = True
         self._tally.problem(f"batches travel as they do without onecopy, which is slower: {error}.")
+
+
+def _rest_when_idle(reference: weakref.ref[Transport]) -> None:
+    """The persistent workers of one loader wait for as long as another's pass takes.
+
+    This is no `threading.Thread`, since programs join or count those.
+    """
+    stand_aside()
+    sent = -1
+    while transport := reference():
+        with suppress(OSError):
+            sent = transport._rest(sent)
+        del transport
+        time.sleep(IDLE_SECONDS)
 
 
 def accompanied(sent: object, callback: Callable[..., object], *args: object) -> object:

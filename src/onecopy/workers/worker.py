@@ -28,12 +28,15 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
+from onecopy.memory.pages import WorkerHeap
 from onecopy.system.open_files import unshare_positions
 from onecopy.system.processes import WORKER_NAME
+from onecopy.system.recycling import batch_memory
 from onecopy.system.stalls import stand_aside
-from onecopy.system.torch_internals import collate_tensor_fn, default_collate_fn_map, set_worker_info
+from onecopy.system.torch_internals import set_worker_info
 from onecopy.workers.channel import Channel
 from onecopy.workers.results import LEAST_SHARED_BYTES, Packed, Returned, Sender
+from onecopy.workers.stacking import take_over_stacking
 
 POLL_SECONDS = 0.5  # How soon either side notices a death that closed no descriptor.
 
@@ -118,12 +121,18 @@ class _Worker:
         _prepare_process(setup, worker_id)
         threading.Thread(target=self._listen, name="onecopy-listener", daemon=True).start()
         work = _initialized(setup, worker_id)
+        batch_memory.for_result = self.sender.take
+        heap = WorkerHeap()
         while request := self._requests.get():
             self.running = request.number
             with suppress(_Cancelled):
                 self._channel.send(self._answer(work, request))
             self.running = None
             self.wanted.discard(request.number)
+            if self._requests.empty():  # The budget counts only the samples of batches under way.
+                heap.trim()
+            else:
+                heap.limit(self.sender.most_result_bytes)
         signal.signal(signal.SIGTERM, _ignore)
 
     def _answer(self, work: Callable[[Any], object], request: Request) -> Reply:
@@ -191,8 +200,7 @@ def _prepare_process(setup: Setup, worker_id: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(np.random.SeedSequence(seed).generate_state(4))
     set_worker_info(worker_id, setup.num_workers, seed, setup.dataset)
-    if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
-        default_collate_fn_map[torch.Tensor] = _stack
+    take_over_stacking()
 
 
 def _initialized(setup: Setup, worker_id: int) -> Callable[[Any], object]:
@@ -208,20 +216,6 @@ def _initialized(setup: Setup, worker_id: int) -> Callable[[Any], object]:
 
         return fail
     return setup.work
-
-
-def _stack(batch: Sequence[torch.Tensor], **options: Any) -> torch.Tensor:
-    """Stack for `default_collate`, which in a worker would take memory from /dev/shm."""
-    first = batch[0]
-    if first.is_nested or first.layout != torch.strided:
-        return collate_tensor_fn(batch, **options)  # type: ignore[no-any-return] # It says why it refuses.
-    like = torch.Tensor, first.dtype, first.shape, True, False
-    if len(batch) * first.nbytes < LEAST_SHARED_BYTES or any(
-        (type(each), each.dtype, each.shape, each.is_cpu, each.requires_grad) != like for each in batch
-    ):
-        return torch.stack(list(batch)).contiguous()
-    memory = torch.from_numpy(result_array([len(batch) * first.nbytes], np.uint8))
-    return torch.stack(list(batch), out=memory.view(first.dtype).view(len(batch), *first.shape))
 
 
 def _portable(error: Exception) -> Exception:
