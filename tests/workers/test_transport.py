@@ -24,9 +24,12 @@ import onecopy
 from onecopy.workers import lending, transport
 
 LARGE = 100_000
+PR_SET_DUMPABLE = 4
 Pair = namedtuple("Pair", "image label")
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant", "ignore:batches travel")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Sparse invariant", "ignore:.set_vital", "ignore:batches travel"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -421,6 +424,14 @@ def test_after_a_fault_batches_take_torchs_way(installed, monkeypatch, broken):
     monkeypatch.setattr(lending.Lender, broken, fail)
     for number, (values, _) in enumerate(loader_of(length=4)):
         assert values.eq(number).all() and not buffer_of(values)
+
+
+def test_a_worker_that_its_parent_may_not_look_into_takes_torchs_way(installed):
+    def hide(_):
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0)
+
+    ((values, _),) = loader_of(worker_init_fn=hide)
+    assert not values.any() and not buffer_of(values)
 
 
 def with_a_small_dev_shm():

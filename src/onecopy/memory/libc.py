@@ -7,9 +7,10 @@ and refuses to map past the end of a file that is still growing.
 import ctypes
 import mmap
 import os
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
 from typing import Literal
 
 import numpy as np
@@ -26,6 +27,7 @@ Access = Literal["read", "write", "private"]
 _MFD_CLOEXEC = 1
 _PUNCH_HOLE_KEEP_SIZE = 3
 _M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 4 << 20
+_PR_GET_DUMPABLE = 3
 _MAP_NORESERVE = 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MODES = {
@@ -56,6 +58,11 @@ def memfd_create(name: str) -> int:
     return fd
 
 
+def is_dumpable() -> bool:
+    """Tell whether the user's other processes may open this one's files through /proc."""
+    return bool(_libc.prctl(_PR_GET_DUMPABLE) == 1)
+
+
 def punch_hole(fd: int, offset: int, length: int, *, keep_gil: bool = False) -> None:
     """Free a range's blocks, where the file system can."""
     library = urgent_calls.libc if keep_gil else _libc
@@ -74,7 +81,10 @@ class Mapping:
     def __init__(self, address: int, length: int, owner: object) -> None:
         self.owner = owner
         self.__array_interface__ = {"data": (address, False), "shape": (length,), "typestr": "|u1"}
-        weakref.finalize(self, _libc.munmap, address, length).atexit = False
+        self._unmap = partial(_libc.munmap, address, length)
+
+    # No Python code runs, in which a Ctrl-C would be swallowed.
+    __del__ = property(attrgetter("_unmap"))
 
 
 def map_file(fd: int, offset: int, length: int, access: Access, *, owner: object = None) -> Bytes:

@@ -58,7 +58,7 @@ def shared_storage(nbytes: int) -> torch.UntypedStorage:
 
 def storage_in_file(fd: int, nbytes: int) -> torch.UntypedStorage:
     """Map the start of a file as a shared storage, which keeps a copy of the descriptor."""
-    return torch.UntypedStorage._new_shared_fd_cpu(fd, nbytes)
+    return torch.UntypedStorage._new_shared_fd_cpu(fd, nbytes)  # type: ignore[attr-defined, no-any-return]
 
 
 def storage_over(memory: Any) -> torch.UntypedStorage:
@@ -71,7 +71,7 @@ def storage_over(memory: Any) -> torch.UntypedStorage:
 
 def tensor_like(example: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """Make a tensor of a whole storage, with the type that `default_collate` gives to such samples."""
-    return example.new(torch.TypedStorage(wrap_storage=storage, dtype=example.dtype, _internal=True))  # type: ignore[call-overload, no-any-return]
+    return example.new(torch.TypedStorage(wrap_storage=storage, dtype=example.dtype, _internal=True))
 
 
 def write_count(tensor: torch.Tensor) -> int:

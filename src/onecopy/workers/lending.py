@@ -11,7 +11,6 @@ A buffer is a memfd. The parent opens it through /proc, locks it, and writes a r
 from __future__ import annotations
 
 import fcntl
-import multiprocessing
 import os
 import resource
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onecopy.memory.libc import closing_fd, map_file, memfd_create
+from onecopy.memory.libc import closing_fd, is_dumpable, map_file, memfd_create
 from onecopy.memory.pages import fill_with_huge_pages
 from onecopy.system.recycling import Bytes, Lease, Recycler
 
@@ -124,9 +123,9 @@ class Lender:
             raise NoBuffer from error
 
     def _try_out(self) -> None:
-        parent = multiprocessing.parent_process()
-        if parent is None or os.stat("/proc/self/fd").st_uid != os.stat(f"/proc/{parent.pid}/fd").st_uid:
-            raise PermissionError("/proc hides a worker's files from its parent")
+        if not is_dumpable():
+            raise PermissionError("/proc hides the files of a worker that has changed its user")
+        os.readlink(f"/proc/{os.getppid()}/exe")  # This takes the same right as the parent needs.
         with closing_fd(memfd_create("batch")) as own:
             with Loan(os.getpid(), own, os.fstat(own).st_ino, 0, 1).opened() as fd:
                 _mapping = map_file(fd, 0, 1, "private")

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onecopy.memory.libc import memfd_create
+from onecopy.memory.libc import map_file, memfd_create
 from onecopy.memory.pages import fill_with_huge_pages
 from onecopy.system.recycling import Bytes, Lease, Recycler
 from onecopy.workers.channel import Channel
@@ -137,7 +137,7 @@ class Sender:
         with open(memfd_create("batch"), "wb") as file:
             file.truncate(nbytes)
             fill_with_huge_pages(file.fileno(), nbytes)
-            memory = _map(file.fileno(), nbytes)
+            memory = map_file(file.fileno(), 0, nbytes, "write")
             self._channel.send(NewBuffer(memory.ctypes.data, nbytes), file.fileno())
         return memory
 
@@ -157,7 +157,7 @@ class Receiver:
 
     def add(self, buffer: NewBuffer, fd: int) -> None:
         try:
-            self._mapped[buffer.address] = _map(fd, buffer.nbytes)
+            self._mapped[buffer.address] = map_file(fd, 0, buffer.nbytes, "write")
         finally:
             os.close(fd)
 
@@ -188,12 +188,6 @@ class Receiver:
 
     def clear(self) -> None:
         self._mapped, self._loans = {}, {}
-
-
-def _map(fd: int, nbytes: int) -> Bytes:
-    # Unlike `mmap.mmap` this keeps no descriptor, and unlike `map_file` it runs no Python code to unmap.
-    path = f"/proc/self/fd/{fd}"
-    return torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu").numpy()
 
 
 class _Pickler(ForkingPickler):
