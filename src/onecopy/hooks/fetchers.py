@@ -16,6 +16,7 @@ from typing import Any
 
 from onecopy.hooks.feed import Feed
 from onecopy.hooks.loops import Timer
+from onecopy.workers.in_place import InPlace
 from onecopy.workers.transport import Transport
 
 _QUICK_SECONDS = 3e-4  # Serving a batch costs up to 10 microseconds, which is 3% of this.
@@ -30,6 +31,7 @@ class Fetching(Timer):
         self.collate_fn, self.feed = collate_fn, feed
         self._skipped = 0  # batches before the one that is timed next
         self._transport: Transport | None = None
+        self._in_place = InPlace()
         self._resting: weakref.ref[Any] | None = None
 
     def __call__(self, samples: Any) -> Any:
@@ -66,7 +68,7 @@ class Fetching(Timer):
 
     def fetch(self, fetcher: Any, original: Callable[[Any, Any], Any], indices: Any) -> Any:
         try:
-            batch = self._service.call(original, fetcher, indices)
+            batch = self._service.call(self._in_place.fetch, fetcher, original, indices)
             self._service.note_size(batch)
             return batch
         finally:
