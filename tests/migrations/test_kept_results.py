@@ -71,6 +71,7 @@ CALLS = {
     "transform as an argument": given(user.crop),
     "shared values as an argument": given(lambda: onecopy.share(user.read_tables(NAMES))),
     "fused transform as an argument": given(lambda: onecopy.fuse(user.crop())),
+    "fused step as an argument": given(lambda: onecopy.fuse(user.crop().transforms[0])),
     "memoized function as an argument": given(lambda: onecopy.memoize(user.open_small)),
     "once function as an argument": given(lambda: onecopy.once(user.read_lines)),
     "our folder as an argument": given(IMAGES["pixels"]),

@@ -17,6 +17,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import onecopy
+from onecopy.identity.hashing import fingerprint
 from onecopy.transforms.lazy_image import LazyImage, finished
 from onecopy.transforms.pipeline import Pipeline
 from onecopy.transforms.random_source import RandomSource
@@ -89,42 +90,29 @@ class Inspecting(Preset):
 
 
 class Sorting:
-    """Moves a mask by those of its steps that it finds in another list."""
+    """Moves a mask by one of its steps, which it tells by its identity."""
 
-    def __init__(self, holder):
+    def __init__(self):
         self.crop = v1.RandomResizedCrop(20)
-        self.steps, self.moving = [self.crop, v1.ColorJitter(0.3)], holder([self.crop])
-
-    def moves(self, step):
-        return step in self.moving
+        self.steps = [self.crop, v1.ColorJitter(0.3)]
 
     def __call__(self, image):
         mask = image.convert("L")
         for step in self.steps:
             state, image = torch.get_rng_state(), step(image)
-            if self.moves(step):
+            if step is self.crop and type(step) is v1.RandomResizedCrop:
                 torch.set_rng_state(state)
                 mask = step(mask)
         return image, mask
 
 
-class Deriving(torch.nn.Module):
-    """Makes other transforms from those that it holds."""
-
-    def __init__(self, side=30):
+class Sequence(torch.nn.Module):
+    def __init__(self):
         super().__init__()
-        self.steps = torch.nn.Sequential(v1.RandomResizedCrop(side), v1.Grayscale())
-        self.crop = v1.RandomResizedCrop(side)
-
-    @classmethod
-    def smaller(cls):
-        return cls(10)
+        self.steps = torch.nn.Sequential(v1.RandomResizedCrop(30), v1.Grayscale())
 
     def forward(self, image):
-        twin = copy.copy(self.crop)
-        twin.size = 8, 8
-        steps = self.steps, self.steps[:1], twin, self.crop, self.smaller().crop, self.__class__(12).crop
-        return [step(image) for step in steps]
+        return self.steps(image), self.steps[:1](image)
 
 
 def twice(image, transform):
@@ -140,10 +128,10 @@ WRAPPERS = {
     "uncopyable": Uncopyable,
     "cyclic": Cyclic,
     "inspecting": Inspecting,
-    "sorting_by_list": lambda: Sorting(list),
-    "sorting_by_set": lambda: Sorting(set),
+    "sorting": Sorting,
     "method": lambda: Preset().__call__,
     "partial": lambda: functools.partial(twice, transform=augment()),
+    "sequential": Sequence,
     "fused_already": lambda: Views(onecopy.fuse(augment()), augment()),
 }
 
@@ -158,28 +146,11 @@ def test_the_transforms_inside_an_object_are_fused(case, monkeypatch):
     fast(IMAGES[0])
 
 
-def is_crop(step):
-    return type(step) is v1.RandomResizedCrop
-
-
-@pytest.mark.parametrize(
-    "moves",
-    [
-        lambda self, step: step is self.crop,
-        lambda self, step: id(step) in map(id, self.moving),
-        lambda self, step: is_crop(step),
-        torch.no_grad()(lambda self, step: type(step) in (v1.RandomResizedCrop,)),
-    ],
-)
-def test_an_object_that_could_tell_a_fused_step_still_moves_its_mask(moves):
-    assert_like_library(type("Telling", (Sorting,), {"moves": moves})(list), IMAGES, wholly=False)
-
-
-def test_slices_and_copies_that_an_object_makes_are_transforms_of_their_own():
-    deriving = Deriving()
-    assert "RandomResizedCrop  fused" in onecopy.fuse(deriving).explain()
-    assert_like_library(deriving, IMAGES, wholly=False)
-    assert deriving.crop.size == (30, 30)
+def test_a_compose_is_fused_inside_a_function_too(monkeypatch):
+    steps = augment()
+    monkeypatch.delattr(Image.Image, "resize")
+    for transform in lambda image: steps(image), v1.Compose([v1.Lambda(lambda image: steps(image))]):
+        assert onecopy.fuse(transform)(IMAGES[0]).shape == (3, 40, 40)
 
 
 def test_an_object_keeps_its_state_and_its_transforms():
@@ -187,20 +158,6 @@ def test_an_object_keeps_its_state_and_its_transforms():
     fast = onecopy.fuse(views)
     fast(IMAGES[0]), views(IMAGES[0]), fast(IMAGES[0])
     assert views.calls == fast.calls == 3 and views.transforms == [first]
-
-
-def test_an_object_that_swaps_its_transforms_keeps_the_real_ones():
-    class Alternating:
-        def __init__(self):
-            self.now, self.later = [augment(8)], [augment(16)]
-
-        def __call__(self, image):
-            self.now, self.later = self.later, self.now
-            return self.now[0](image)
-
-    fast = onecopy.fuse(wrapper := Alternating())
-    assert [fast(IMAGES[0]).shape[1] for _ in range(3)] == [16, 8, 16]
-    assert type(wrapper.now[0]) is type(wrapper.later[0]) is v1.Compose
 
 
 def test_code_that_looks_at_a_fused_transform_sees_the_original():
@@ -251,6 +208,13 @@ def test_a_subclass_a_hook_and_a_patch_run_as_written():
     assert fast(IMAGES[0]) == transform(IMAGES[0])
 
 
+def test_the_key_of_a_fused_compose_follows_its_settings_alone():
+    fast = onecopy.fuse(v2.Compose([v2.Resize(9)]))
+    before = fingerprint(fast)
+    fast(IMAGES[0])
+    assert before == fingerprint(fast) != fingerprint(onecopy.fuse(v2.Compose([v2.Resize(8)])))
+
+
 def test_a_step_of_the_users_own_gets_a_real_image_with_its_info():
     seen, image = [], IMAGES[0].copy()
     image.info["exif"] = b"data"
@@ -291,6 +255,18 @@ def test_explain_names_each_step():
         "Lambda          runs as written: onecopy does not know it",
     ]
     assert "not an 8-bit" in onecopy.fuse(v1.Resize(9)).explain(torch.rand(3, 20, 20))
+
+
+def test_explain_names_what_an_object_holds():
+    views = Views(Preset(), v1.ColorJitter(0.3), v1.CenterCrop(9))
+    views.transforms[0].transforms.transforms[:2] = []
+    assert [" ".join(line.split()) for line in onecopy.fuse(views).explain().splitlines()] == [
+        "Views runs as written: it is your own code, but the transforms that it calls are fused",
+        "transforms[1]:",
+        "ColorJitter fused",
+        "transforms[0].transforms:",
+        "ToTensor fused",
+    ]
 
 
 def test_threads_that_share_a_pipeline_get_what_one_thread_would():

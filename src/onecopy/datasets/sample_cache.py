@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onecopy.datasets.failures import load_error
-from onecopy.datasets.stage import AS_WRITTEN, current_caller
 from onecopy.errors import RandomSourceError
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.stores.records import RecordStore
 from onecopy.storage.base import Storage
+from onecopy.transforms.everywhere import not_fusing
 
 T = TypeVar("T")
 CacheT = TypeVar("CacheT", bound="SampleCache")
@@ -77,11 +77,8 @@ class SampleCache(ABC):
         return self.put_fetched(slot, self.fetch(slot))
 
     def fetch(self, slot: int) -> Any:
-        token = current_caller.set(AS_WRITTEN)  # What is stored must not depend on which loader asked first.
-        try:
+        with not_fusing():
             return self.attempt(slot, self._from_storage, slot)
-        finally:
-            current_caller.reset(token)
 
     def put_fetched(self, slot: int, fetched: Any) -> list[Buffer]:
         self.store.put(slot, fetched)

@@ -16,6 +16,7 @@ from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.prefetch import Prefetch
 from onecopy.loader.randomness.origins import Origins
 from onecopy.loader.randomness.seeds import has_workers
+from onecopy.transforms import everywhere
 from onecopy.workers.pool import WorkerPool
 
 Pool = WorkerPool[BatchTask | None, Any]
@@ -75,6 +76,8 @@ def new_pool(
     num_workers: int,
     context: BaseContext | str | None,
 ) -> Pool:
+    everywhere.hold_for_good()  # In a worker, that would undo what has been recognised here.
+    everywhere.prepare()
     return WorkerPool(
         maker,
         num_workers,

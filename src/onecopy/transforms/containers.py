@@ -55,10 +55,6 @@ class Compose(Node):
     def fuses(self) -> bool:
         return any(node.fuses for node in self.nodes())
 
-    @property
-    def is_slow(self) -> bool:
-        return any(node.is_slow for node in self.nodes())
-
     def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
         return nodes
 

@@ -7,8 +7,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from types import ModuleType
@@ -28,6 +28,7 @@ _TORCHVISION = (
     *("RandomResizedCrop", "Resize", "RandomResize", "RandomShortestSize", "ScaleJitter"),
     *("RandomRotation", "RandomAffine", "RandomPerspective"),
     *("ColorJitter", "RandomPhotometricDistort", "GaussianBlur", "RandomAdjustSharpness"),
+    *("RandomAutocontrast", "RandomEqualize", "RandomSolarize"),
     *("AutoAugment", "RandAugment", "TrivialAugmentWide"),
 )
 HOOKED = {
@@ -53,25 +54,19 @@ class Fusing:
         self._is_exact, self._tally = is_exact, tally
         self._calls: LiveCalls | None = None
 
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def in_place(self) -> AbstractContextManager[None]:
         """Fuse what this thread calls meanwhile, if `PATCHES` are held, by the libraries as they are now."""
-        self._calls = None
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+        if self._calls is not None:
+            self._calls.look_again()
+        return _Switched(self)
 
-    def _compile(self, transform: object, kind: type) -> Callable[[tuple[object, ...]], Any] | None:
-        """Return what runs a transform on its arguments, or None if the library is to do that."""
+    def _compile(self, transform: object, kind: type, first: object) -> Callable[[Any], Any] | None:
         try:
-            calls = self._calls
-            if calls is None:
+            if self._calls is None:
                 from onecopy.transforms.live_calls import LiveCalls
 
-                calls = self._calls = LiveCalls(is_exact=self._is_exact, tally=self._tally)
-            return calls.compile(transform, kind)
+                self._calls = LiveCalls(is_exact=self._is_exact, tally=self._tally)
+            return self._calls.compile(transform, kind, first)
         except Exception as error:
             _current.set(None)  # until the end of `in_place`
             (self._tally or Tally()).problem(
@@ -80,10 +75,43 @@ class Fusing:
             return None
 
 
+class _Switched:
+    """It may be entered for each sample, and a generator would cost three times as much."""
+
+    def __init__(self, fusing: Fusing | None) -> None:
+        self._fusing = fusing
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self._fusing)
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+
+def is_fusing() -> bool:
+    return _current.get() is not None
+
+
+def not_fusing() -> AbstractContextManager[None]:
+    """For a cache's miss that is not stored, which must still equal a hit, whichever loader has asked."""
+    return _Switched(None)
+
+
+def fused_as_by_fuse() -> AbstractContextManager[None]:
+    """Fuse what this thread calls for `fuse` and `Loader`, which neither count nor warn."""
+    hold_for_good()
+    return Fusing(is_exact=False, tally=None).in_place()
+
+
 @cache
 def hold_for_good() -> None:
-    """For `Loader` and `fuse`. Putting hooks in and out would have every step recognised anew."""
+    """Putting the hooks in and out would have every step recognised anew."""
     PATCHES.hold()
+
+
+def is_hooked(kind: type) -> bool:
+    """Tell whether a class has a hook while `PATCHES` are held."""
+    return any(kind.__module__.startswith(home) and kind.__name__ in names for home, names in HOOKED.items())
 
 
 def prepare() -> None:
@@ -107,10 +135,10 @@ def _hook(kind: type, original: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(self: object, /, *args: object, **kwargs: object) -> Any:
         # `torch.compile` must see no more than the first test. The last fails for whoever has wrapped this.
-        if is_compiling() or (fusing := _current.get()) is None or kwargs or type(self).__call__ is not call:
+        if is_compiling() or (fusing := _current.get()) is None or type(self).__call__ is not call:
             return original(self, *args, **kwargs)
-        run = fusing._compile(self, kind)
-        return original(self, *args) if run is None else run(args)
+        run = fusing._compile(self, kind, args[0]) if args and not kwargs else None
+        return original(self, *args, **kwargs) if run is None else run(args)
 
     return call
 

@@ -13,7 +13,8 @@ from onecopy.text import Explanation
 from onecopy.transforms.imaging import deferred
 from onecopy.transforms.imaging.forms import RGB
 from onecopy.transforms.node import Transform
-from onecopy.transforms.pipeline import Pipeline, Precompiled
+from onecopy.transforms.own_code import Precompiled
+from onecopy.transforms.pipeline import Pipeline
 
 
 @public
@@ -24,8 +25,8 @@ def fuse(transform: Transform) -> FusedTransform:
     as written. Pixels may differ by rounding, masks are exact, and `transform` itself is not changed.
 
     Args:
-        transform: A `Compose`, a single step, or a callable object of yours that holds some in its
-            attributes, such as a preset or a maker of two views.
+        transform: A `Compose`, a single step, or code of yours that calls some, such as a preset or a
+            maker of two views.
 
     Example:
         >>> fast = onecopy.fuse(v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]))

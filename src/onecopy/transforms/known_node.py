@@ -22,6 +22,8 @@ from onecopy.transforms.steps.known import make_step
 _ANNOTATIONS = {
     getattr(tv_tensors, name) for name in ("Mask", "BoundingBoxes", "KeyPoints") if hasattr(tv_tensors, name)
 }
+FAULT = "onecopy failed to fuse it"
+_TABLES = list, dict
 _MOST_PLANS = 256  # A sample with a tensor for each object in the picture has many signatures.
 
 
@@ -40,26 +42,28 @@ class KnownNode(Node):
         self._is_exact = is_exact
         self._read_settings()
 
+    def __getstate__(self) -> dict[str, object]:
+        """The keys of kept caches hold these."""
+        return {name: vars(self)[name] for name in ("transform", "_reason", "_step", "_plans", "_settings")}
+
     def _read_settings(self) -> None:
-        settings = {
-            name: value.copy() if isinstance(value, list | dict) else value
-            for name, value in vars(self.transform).items()
-        }
+        settings, arrays = dict(vars(self.transform)), []
+        for name, value in settings.items():
+            if isinstance(value, _TABLES):
+                settings[name] = value.copy()
+            elif type(value) is np.ndarray or (type(value) is torch.Tensor and value.is_cpu):
+                arrays.append((value, value.tolist()))
         self._step: Step | str  # or why there is none
         try:
             self._step = make_step(self.transform)
-        except Unfusable as reason:
-            self._step = str(reason)
+        except Exception as error:
+            self._step = _reason_for(error)
         self._plans: dict[Signature, _Plan | str] = {}
-        self._settings = settings
+        self._settings, self._arrays = settings, arrays
 
     @property
     def fuses(self) -> bool:
         return isinstance(self._step, Step)
-
-    @property
-    def is_slow(self) -> bool:
-        return isinstance(self._step, Step) and self._step.is_slow
 
     def _plan(self, signature: Signature, is_bare: bool) -> _Plan | str:
         """Return the plan for a signature, or the reason why the step runs as written."""
@@ -67,6 +71,8 @@ class KnownNode(Node):
             is_edited = vars(self.transform) != self._settings
         except (RuntimeError, ValueError):  # An array has been replaced, and its comparison is ambiguous.
             is_edited = True
+        for array, values in self._arrays:
+            is_edited = is_edited or array.tolist() != values
         if is_edited:
             self._read_settings()
         plan = self._plans.get(signature)
@@ -76,8 +82,8 @@ class KnownNode(Node):
                 if self._is_exact and isinstance(plan, _Plan):
                     for _, before, _ in plan.images:
                         plan.step.require_exact(before)
-            except Unfusable as reason:
-                plan = str(reason)
+            except Exception as error:
+                plan = _reason_for(error)
             if len(self._plans) < _MOST_PLANS:
                 self._plans[signature] = plan
         if not is_bare and isinstance(plan, _Plan) and not plan.step.is_v2:
@@ -147,6 +153,11 @@ class KnownNode(Node):
             trace.signatures = list(
                 dict.fromkeys(plan.signature for plan in plans if isinstance(plan, _Plan))
             )
+
+
+def _reason_for(error: Exception) -> str:
+    """A fault of ours, too, leaves a step to its library."""
+    return str(error) if isinstance(error, Unfusable) else f"{FAULT}: {error!r}"
 
 
 def _make_plan(step: Step, signature: Signature) -> _Plan:

@@ -6,9 +6,10 @@ the user's steps in it are kept alive.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torchvision import transforms as v1
@@ -18,14 +19,18 @@ from onecopy.system.torch_internals import are_modules_watched
 from onecopy.tally import Tally
 from onecopy.transforms.containers import CONTAINERS, Compose
 from onecopy.transforms.imaging.resize import kernel_matches_pillow
-from onecopy.transforms.known_node import KnownNode
-from onecopy.transforms.node import Node, Transform, name_of
+from onecopy.transforms.known_node import FAULT, KnownNode
+from onecopy.transforms.node import NOT_KNOWN, Node, Transform, name_of
+from onecopy.transforms.own_code import Precompiled
 from onecopy.transforms.random_source import GLOBAL_GENERATORS
 from onecopy.transforms.sample import Sample
 from onecopy.transforms.steps.known import step_class
 from onecopy.transforms.steps.recognition import UNKNOWN, Libraries, is_known, libraries
 
 _MOST_STEPS = 512  # Only a program that builds its steps anew for each sample has more.
+NO_GAIN = "fusing it would gain nothing"
+_COMPOSES, _LAMBDAS = (v1.Compose, v2.Compose), (v1.Lambda, v2.Lambda)
+_LISTS, _NAMED = (list, tuple), (BuiltinFunctionType, type)
 _COMMON = (
     *("Compose", "RandomResizedCrop", "Resize", "RandomCrop", "CenterCrop", "RandomHorizontalFlip"),
     *("ToTensor", "ToImage", "ToDtype", "Normalize"),
@@ -33,19 +38,36 @@ _COMMON = (
 
 
 class LiveCalls:
-    """It holds for the libraries' code as that was when it was made."""
-
     def __init__(self, *, is_exact: bool, tally: Tally | None) -> None:
         self._is_exact, self._tally = is_exact, tally
-        self._known = _known_nodes(libraries(), is_exact)
+        self._known: dict[int, Node] = {}
+        self._has_looked = False
 
-    def compile(self, transform: Any, kind: type) -> Callable[[tuple[object, ...]], Any] | None:
-        """Return what runs a transform that is a `kind`, or None if it is to run as written."""
-        if are_modules_watched():
-            return None
+    def look_again(self) -> None:
+        """Look for patches to the libraries at the next call. That takes too long for each."""
+        self._has_looked = False
+
+    def compile(self, transform: Any, kind: type, first: object) -> Callable[[Any], Any] | None:
+        """Return what runs a `kind` of transform on its arguments, or None to leave that to the library."""
         if type(transform) is not kind and not _only_inherits(type(transform), kind):
             return None
+        if (kind in _COMPOSES and not self._pays(transform.transforms, first)) or are_modules_watched():
+            return None
+        if not self._has_looked:
+            self._known, self._has_looked = _known_nodes(libraries(), self._is_exact), True
         return partial(self._run, self._node(transform, kind))
+
+    def _pays(self, steps: object, first: object) -> bool:
+        """Tell whether fusing some steps gains more than it costs to convert the image there and back."""
+        if not isinstance(steps, _LISTS):
+            return True
+        for step in steps:
+            if _is_slow(type(step)):
+                return True
+        if self._tally:
+            for step in steps:
+                self._count(step, NOT_KNOWN if _is_slow(type(step)) is None else NO_GAIN)
+        return False
 
     def _run(self, node: Node, arguments: tuple[object, ...]) -> Any:
         sample = Sample(arguments, GLOBAL_GENERATORS, count=self._count if self._tally else None)
@@ -57,7 +79,7 @@ class LiveCalls:
             return node
         if container := CONTAINERS.get(kind or type(transform)):
             return self._container(container, transform, kind)
-        if step_class(transform) is None:
+        if step_class(type(transform)) is None:
             return Node(transform)
         if len(self._known) >= _MOST_STEPS:
             self._known.clear()
@@ -72,16 +94,21 @@ class LiveCalls:
         return node
 
     def _count(self, step: Any, reason: str) -> None:
-        assert self._tally is not None
-        if not reason:
-            self._tally.counts["fused", type(step).__name__] += 1
+        if self._tally is None or issubclass(kind := type(step), Precompiled):
             return
-        self._tally.counts["as written", f"{_users_name(step)}: {reason}"] += 1
+        if kind in _LAMBDAS:
+            kind = type(step := step.lambd)
+        while kind is partial or kind is MethodType:
+            kind = type(step := step.func if kind is partial else step.__func__)
+        named = step.__code__ if kind is FunctionType else name_of(step) if kind in _NAMED else kind
+        self._tally.counts[_event(named, reason)] += 1
         if reason is UNKNOWN:
             self._tally.problem(
                 "Some transforms run as written, since their library is patched, or is a release that "
                 "onecopy does not know. Upgrading onecopy may fuse them."
             )
+        elif reason.startswith(FAULT):
+            self._tally.problem(f"A transform runs as written, since {reason}.")
 
 
 @lru_cache(maxsize=2)
@@ -96,18 +123,20 @@ def _only_inherits(subclass: type, kind: type) -> bool:
     return kind in CONTAINERS and all(getattr(subclass, n, None) is getattr(kind, n, None) for n in names)
 
 
-def _users_name(step: Any) -> str:
-    """Name a function, also that of a `Lambda`, with its line."""
-    if type(step) in (v1.Lambda, v2.Lambda):
-        step = step.lambd
-    while type(step) is partial:
-        step = step.func
-    function = step.__func__ if type(step) is MethodType else step
-    return _with_line(function.__code__) if type(function) is FunctionType else name_of(step)
+@lru_cache(maxsize=1024)
+def _is_slow(kind: type) -> bool | None:
+    """Return None for a step that is not known."""
+    if kind in CONTAINERS:
+        return True
+    return step.is_slow if (step := step_class(kind)) else None
 
 
-def _with_line(code: CodeType) -> str:
-    return f"{code.co_name} ({code.co_filename.rpartition('/')[2]}:{code.co_firstlineno})"
+@lru_cache(maxsize=1024)
+def _event(step: type | CodeType | str, reason: str) -> tuple[str, str]:
+    if type(step) is CodeType:
+        step = f"{step.co_name} ({os.path.basename(step.co_filename)}:{step.co_firstlineno})"
+    name = step.__name__ if isinstance(step, type) else str(step)
+    return ("as written", f"{name}: {reason}") if reason else ("fused", name)
 
 
 def recognise_common_steps(modules: Iterable[ModuleType]) -> None:

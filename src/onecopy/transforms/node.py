@@ -18,6 +18,7 @@ from onecopy.transforms.sample import Sample, Signature
 
 Transform = Callable[..., Any]
 
+NOT_KNOWN = "onecopy does not know it"
 ODD_ARGUMENTS = "it is not given the arguments that it takes"
 
 
@@ -51,7 +52,7 @@ class Trace:
 class Node:
     """The base class runs its transform as written."""
 
-    def __init__(self, transform: Transform, reason: str = "onecopy does not know it") -> None:
+    def __init__(self, transform: Transform, reason: str = NOT_KNOWN) -> None:
         self.transform = transform
         self._reason = reason
 
@@ -59,11 +60,6 @@ class Node:
     def fuses(self) -> bool:
         """Tell whether anything in it may be fused."""
         return False
-
-    @property
-    def is_slow(self) -> bool:
-        """Tell whether fusing it pays even if its input and output are real images."""
-        return self.fuses
 
     def run(self, sample: Sample) -> None:
         self._run_as_written(sample, self._reason)

@@ -13,27 +13,20 @@ from onecopy.attributes import is_a
 from onecopy.system.torch_internals import tree_flatten
 from onecopy.text import printable
 from onecopy.transforms.containers import CONTAINERS
+from onecopy.transforms.everywhere import fused_as_by_fuse
 from onecopy.transforms.geometry import Geometry, MaskGeometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.known_node import KnownNode
 from onecopy.transforms.node import Node, Trace, Transform
-from onecopy.transforms.random_source import BatchRandomSource, Generators
+from onecopy.transforms.own_code import OwnCode, Precompiled
+from onecopy.transforms.random_source import GLOBAL_GENERATORS, BatchRandomSource, Generators
 from onecopy.transforms.sample import Sample, describe
 from onecopy.transforms.steps.known import step_class
 from onecopy.transforms.steps.recognition import libraries
-from onecopy.transforms.wrappers import WrapperNode, call
-
-
-class Precompiled:
-    """A callable that stands for another, `__wrapped__`, which is compiled in its place."""
-
-    __wrapped__: Transform
 
 
 class Pipeline:
     """Any number of threads may run it at once, and it follows later edits of its transform."""
-
-    _libraries: object = None  # as they were when it was compiled
 
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
@@ -41,8 +34,9 @@ class Pipeline:
         self._root = compile_transform(transform)
 
     def __getstate__(self) -> dict[str, object]:
-        """Leave out what holds for this process alone, since keys count a fused module by its pipeline."""
-        return {name: value for name, value in vars(self).items() if name != "_libraries"}
+        """Keys count a fused module by this. Those of a lone step, which are kept, have its node too."""
+        node = {"_root": self._root} if type(self._root) is KnownNode else {}
+        return {"transform": self.transform, **node}
 
     def _followed(self) -> Node:
         """Compile again if a library has been patched. `Loader` traces at each pass, which comes here."""
@@ -56,7 +50,13 @@ class Pipeline:
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """Give the transform's result, with its draws from the global generators."""
-        return call(self._followed(), *args, **kwargs)
+        root = self._followed()
+        if kwargs or type(root) is OwnCode:
+            with fused_as_by_fuse():
+                return root.transform(*args, **kwargs)
+        sample = Sample(args, GLOBAL_GENERATORS)
+        root.run(sample)
+        return sample.value(lazy=False)
 
     def run(self, random: Generators, /, *args: object) -> Any:
         """Apply the transform. Both the arguments and the result may hold `LazyImage`s."""
@@ -131,14 +131,14 @@ def compile_transform(transform: Transform, outer: tuple[object, ...] = ()) -> N
     """Make the node for a transform. `outer` are the objects that hold it, which it may hold in turn."""
     while is_a(transform, Precompiled):
         transform = transform.__wrapped__  # type: ignore[attr-defined]
-    if step_class(transform) is not None:
+    if step_class(type(transform)) is not None:
         return KnownNode(transform)
     owner = transform.__self__ if type(transform) is MethodType else transform
     if any(owner is holder for holder in outer):
         return Node(transform)
     compile_inner = partial(compile_transform, outer=(*outer, owner))
     if type(transform) not in CONTAINERS:
-        return WrapperNode(transform, compile_inner)
+        return OwnCode(transform, compile_inner)
     container = CONTAINERS[type(transform)]
     if obstacle := container.obstacle(transform):
         return Node(transform, obstacle)

@@ -1,4 +1,5 @@
 import random
+import sys
 import tracemalloc
 from collections import UserDict
 
@@ -6,6 +7,7 @@ import albumentations
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import Photos, Values, photo
 from support.batches import assert_like_stock, assert_same
 from torch.utils import data
@@ -13,16 +15,28 @@ from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from onecopy import ImageFolder, Loader, SampleError, cache
+from onecopy import ImageFolder, Loader, SampleError, cache, memoize, once
 from onecopy.transforms.lazy_image import LazyImage
 
 CENTER = v1.Compose([v1.CenterCrop(32), v1.ToTensor()])
 
 
+def is_fused():
+    """Tell by who crops the image."""
+    image, callers = photo(0, 40, 40), []
+
+    def crop(box):
+        callers.append(sys._getframe(1).f_globals["__name__"])
+        return Image.Image.crop(image, box)
+
+    image.crop = crop
+    CENTER(image)
+    return callers[0].startswith("onecopy")
+
+
 class Reporting(Photos):
     def __getitem__(self, index):
-        is_fused = repr(self.transform).startswith("fuse(")
-        return super().__getitem__(index)[0], is_fused, isinstance(self.transform, v1.Compose)
+        return super().__getitem__(index)[0], is_fused(), self.transform is CENTER
 
 
 class Around(data.Dataset):
@@ -38,25 +52,66 @@ class Around(data.Dataset):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: Around(dataset + dataset)])
-def test_a_dataset_with_its_own_getitem_gets_its_transform_fused_and_then_back(workers, wrap):
+def test_a_compose_is_fused_wherever_a_dataset_calls_it(workers, wrap):
     dataset = Reporting(CENTER)
-    images, is_fused, is_compose = next(iter(Loader(wrap(dataset), 12, num_workers=workers)))
-    assert is_fused.all() and is_compose.all() and dataset.transform is CENTER
+    images, fused, is_same = next(iter(Loader(wrap(dataset), 12, num_workers=workers)))
+    assert fused.all() and is_same.all() and not is_fused()
     assert_same(images, next(iter(data.DataLoader(dataset, 12)))[0])
 
 
+def collate_fused(_):
+    return is_fused()
+
+
+@pytest.mark.parametrize(("workers", "method"), [(0, None), (1, "fork"), (1, "spawn")])
+def test_a_compose_is_fused_in_a_collate_fn(workers, method):
+    options = {"num_workers": workers, "multiprocessing_context": method, "collate_fn": collate_fused}
+    assert list(Loader(Values(range(4)), 2, **options)) == [True, True]
+
+
+class Calling(Values):
+    def __init__(self, function):
+        super().__init__(range(40))
+        self.function = function
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+def report(index):
+    return is_fused()
+
+
+def draw_for_some(index):
+    return index in range(6, 11) and draw_and_report(index)
+
+
+def draw_and_report(index):
+    return random.random() < 2 and is_fused()
+
+
+@pytest.mark.filterwarnings("ignore::onecopy.OnecopyWarning")
 @pytest.mark.parametrize(
-    "ask",
+    "make",
     [
-        lambda self, _: type(self.transform) in (v1.Compose,),
-        lambda self, _: self.transform is CENTER,
-        lambda self, _: self.transform == CENTER,
-        lambda self, _: not hasattr(self.transform, "__iter__"),
+        lambda name: cache(Calling(report), name),
+        lambda name: Around(cache(Calling(report), name)),
+        lambda name: cache(Calling(draw_for_some), name),
+        lambda _: Calling(memoize(report)),
+        lambda _: Calling(memoize(draw_and_report)),
+        lambda _: Calling(once(report)),
     ],
+    ids=["cache", "inner cache", "unstored samples", "memoize", "unstored calls", "once"],
 )
-def test_a_dataset_that_asks_which_transform_it_has_gets_the_true_answer(ask):
-    dataset = type("Asking", (Photos,), {"__getitem__": ask})(CENTER)
-    assert next(iter(Loader(dataset, 12, num_workers=0))).all()
+def test_what_a_cache_computes_is_not_fused_by_the_loader_that_asks(make, name):
+    loader = Loader(make(name), 40, num_workers=0)
+    assert not any(batch.any() for _ in range(2) for batch in loader)
+
+
+def test_explain_lists_a_compose_under_any_name():
+    dataset = Calling(report)
+    dataset.aug = CENTER
+    assert "CenterCrop  fused" in Loader(dataset).explain()
 
 
 def test_a_cached_dataset_inside_the_users_own_is_fused(name, monkeypatch):

@@ -16,7 +16,7 @@ from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.loader.batching.batch import BatchWriter
 from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.collating import collate
-from onecopy.loader.batching.fusing import FusedAttributes, Pipelines
+from onecopy.loader.batching.fusing import FusingCaller, Pipelines
 from onecopy.loader.batching.readers import BatchReads, Miss, SampleReader, read_ahead
 from onecopy.loader.batching.routes import Routes
 from onecopy.loader.batching.task import BatchTask
@@ -61,7 +61,7 @@ class BatchMaker:
         self._latest = task.key, task.position
         RandomSource(task.key, task.position).seed_globals()
         self._held.seed(task.held_keys, task.position)
-        with self._fused.in_place():
+        with FusingCaller(self.pipelines).in_place():
             return self._batch(task) if self.is_batched else self.collate_fn(self.dataset[task.indices[0]])
 
     def inline(self, task: BatchTask) -> Any:
@@ -96,11 +96,6 @@ class BatchMaker:
     @cached_property
     def _ahead(self) -> ReadAhead[Miss]:
         return read_ahead(self._routes)
-
-    @cached_property
-    def _fused(self) -> FusedAttributes:
-        users = [route.leaf for route in self._routes.all if route.is_users]
-        return FusedAttributes(users if self.is_batched else [self.dataset], self.pipelines)
 
     @cached_property
     def _held(self) -> HeldGenerators:

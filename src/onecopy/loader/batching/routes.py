@@ -80,7 +80,7 @@ class Route:
     def calls(self) -> Iterator[tuple[Pipeline, tuple[Any, ...], dict[str, Any]]]:
         """Yield each transform with the example's arguments. A later one gets the type that the last gave."""
         if self.is_users:
-            for transform in {id(value): value for _, _, value in transforms_in([self.leaf])}.values():
+            for transform in {id(value): value for value in transforms_in([self.leaf])}.values():
                 yield self._pipelines.of(transform), (RGB,), {}
         sample = self.example
         for stage, transform in self.transforms:

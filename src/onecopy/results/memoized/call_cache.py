@@ -43,6 +43,7 @@ from onecopy.results.memoized.logs import LOGS_KEY
 from onecopy.results.memoized.options import MemoizeOptions
 from onecopy.system.io_counters import bytes_moved
 from onecopy.system.open_files import unshare_positions_in_worker
+from onecopy.transforms.everywhere import not_fusing
 
 _MARSHAL_VERSION = 2  # Later ones record which equal values are one object.
 
@@ -117,7 +118,8 @@ class CallCache:
                 if not self._checks.is_due(None) or self._confirm(context, instance, args, kwargs, key):
                     return result
         if self._editions.has_given_up(None) or self.store.full or not context.guard.is_worth_watching():
-            return self._unstored(self.function(*_with(instance, args), **kwargs))
+            with not_fusing():
+                return self._unstored(self.function(*_with(instance, args), **kwargs))
         return self._run(self._prepare(context, instance, args, kwargs, started_ns))
 
     def fill(self, instance: object, item: object) -> tuple[bool, Any]:

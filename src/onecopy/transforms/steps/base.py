@@ -34,7 +34,7 @@ class Step:
     needs_one_size: ClassVar[bool] = True  # All the leaves of a sample must have the same size.
     needs_one_depth: ClassVar[bool] = False  # All its images must have the same number of channels.
     needs_one_image: ClassVar[bool] = False
-    is_slow: ClassVar[bool] = True  # Even alone, fusing it pays for converting the image there and back.
+    is_slow: ClassVar[bool] = True  # Fusing a `Compose` with it pays for converting the image there and back.
 
     def __init__(self, transform: LibraryTransform) -> None:
         self.is_v2 = isinstance(transform, v2.Transform)

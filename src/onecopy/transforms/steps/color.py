@@ -82,7 +82,6 @@ class RandomChannelPermutation(Step):
 
 
 class Grayscale(Step):
-    is_slow = False
     needs_one_depth = True
 
     def __init__(self, transform: LibraryTransform) -> None:
@@ -101,7 +100,6 @@ class Grayscale(Step):
 
 
 class ToRgb(Step):
-    is_slow = False
     needs_one_depth = True
 
     def output_type(self, image: ImageType) -> ImageType:
@@ -113,7 +111,6 @@ class ToRgb(Step):
 
 
 class RandomGrayscale(Step):
-    is_slow = False
     needs_one_depth = True
 
     def __init__(self, transform: LibraryTransform) -> None:

@@ -89,6 +89,8 @@ class ToPureTensor(Identity):
 class ToDtype(Identity):
     """Also `ConvertImageDtype`, which always scales, and in v2 converts masks and boxes too."""
 
+    is_slow = True
+
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
         self._scales = getattr(transform, "scale", True)

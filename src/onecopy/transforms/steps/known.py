@@ -79,14 +79,13 @@ _TIMM: dict[str, type[Step]] = {
 }
 
 
-def step_class(transform: object) -> type[Step] | None:
-    kind = type(transform)
+def step_class(kind: type) -> type[Step] | None:
     return _BY_CLASS.get(kind) or _TIMM.get(full_name(kind))
 
 
 def make_step(transform: LibraryTransform) -> Step:
     """Read a known transform's settings. Raises `Unfusable` if it has to run as written."""
-    step = step_class(transform)
+    step = step_class(type(transform))
     assert step is not None
     obstacle = obstacle_in(transform)
     require(not obstacle, obstacle)
