@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from onecopy.system.patches import Patches, unhooked
+from onecopy.system.patches import Patches, unhooked, unhooked_members
 
 LIBRARY = """
 from math import gamma
@@ -91,3 +91,15 @@ def test_a_built_in_function_is_replaced_under_every_name_and_still_pickles(impo
         patches.release()
     assert library.gamma is math.gamma is kept
     assert [pickle.loads(each) for each in pickles] == [kept, kept, math.sin]
+
+
+def test_an_inherited_method_is_hooked_for_one_class_and_follows_its_base():
+    base = type("Base", (), {"read": lambda self: 1})
+    child, patches = type("Child", (base,), {}), Patches()
+    patches.hold()
+    patches.hook(child, "read", noted)
+    assert unhooked(child.read) is base.read and "read" not in unhooked_members(child)
+    base.read = lambda self: 2
+    assert (child().read(), base().read()) == (("hooked", 2), 2)
+    patches.release()
+    assert "read" not in vars(child)

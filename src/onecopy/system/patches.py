@@ -108,6 +108,8 @@ class Patches:
             return getattr(super(kind, self), name)(*args, **kwargs)
 
         hook = _made(lambda _: make(inherited), getattr(kind, name))
+        for each in hook, inherited:  # `torch.compile` gives up on one piece of code after 8 classes.
+            each.__code__ = each.__code__.replace(co_name=f"{kind.__name__}.{name}")
         _overrides.add(hook)
         setattr(kind, name, hook)
         self._undo.append(lambda: vars(kind).get(name) is hook and delattr(kind, name))  # type: ignore[func-returns-value]

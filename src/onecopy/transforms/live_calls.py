@@ -61,12 +61,11 @@ class LiveCalls:
         """Tell whether fusing some steps gains more than it costs to convert the image there and back."""
         if not isinstance(steps, _LISTS):
             return True
-        for step in steps:
-            if _is_slow(type(step)):
-                return True
-        if self._tally:
-            for step in steps:
-                self._count(step, NOT_KNOWN if _is_slow(type(step)) is None else NO_GAIN)
+        kinds: list[type] = list(map(type, steps))
+        if any(map(_is_slow, kinds)):
+            return True
+        for step, kind in zip(steps, kinds) if self._tally else ():
+            self._count(step, NOT_KNOWN if _is_slow(kind) is None else NO_GAIN)
         return False
 
     def _run(self, node: Node, arguments: tuple[object, ...]) -> Any:
@@ -100,7 +99,7 @@ class LiveCalls:
             kind = type(step := step.lambd)
         while kind is partial or kind is MethodType:
             kind = type(step := step.func if kind is partial else step.__func__)
-        named = step.__code__ if kind is FunctionType else name_of(step) if kind in _NAMED else kind
+        named: Any = step.__code__ if kind is FunctionType else name_of(step) if kind in _NAMED else kind
         self._tally.counts[_event(named, reason)] += 1
         if reason is UNKNOWN:
             self._tally.problem(
