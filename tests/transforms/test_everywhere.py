@@ -192,7 +192,7 @@ def test_edits_count_at_the_next_call(t, fused):
     steps.transforms.append(normalize := t.Normalize(torch.zeros(3), [1.0] * 3))
 
     def edit_between_calls(image):
-        steps(image)
+        steps(image), steps(image)
         steps.transforms[0].size = (24, 24)
         steps.transforms.insert(0, t.Resize(30))
         normalize.mean[0] = -8
@@ -235,7 +235,6 @@ def test_the_tally_names_the_users_steps_and_why_each_ran_as_written(fused, note
         "Own: onecopy does not know it": 2,
         "array: onecopy does not know it": 1,
         "Resize: a fused resize of a tensor would round otherwise": 1,
-        "CenterCrop: fusing it would gain nothing": 1,
     }
 
 
@@ -264,7 +263,7 @@ def test_module_hooks_run(fused):
         (steps.transforms[0].register_forward_hook, 1),
         (everyones, 3),
     ):
-        fused(steps)(IMAGE), seen.clear()
+        fused(steps)(IMAGE), fused(steps)(IMAGE), seen.clear()
         with register(lambda *_: seen.append(1)):
             fused(steps)(IMAGE)
         assert len(seen) == count
@@ -298,10 +297,11 @@ def test_torch_still_scripts_traces_and_compiles_them(fused):
 
 
 def test_a_release_that_is_not_known_runs_as_written_with_one_warning(fused, notes, monkeypatch):
-    fused(augment())(IMAGE), notes.counts.clear()
+    steps = fused(augment())
+    steps(IMAGE), steps(IMAGE), notes.counts.clear()
     monkeypatch.setattr(v1.functional, "crop", lambda image, *_: image.resize((5, 5)))
     monkeypatch.setattr(v1.functional, "hflip", lambda image: image)
-    assert fused(augment())(IMAGE).shape == (3, 5, 5)
+    assert steps(IMAGE).shape == (3, 5, 5)
     assert len(notes.of("as written")) == 2 and ["does not know" in each for each in notes.problems] == [True]
 
 

@@ -11,11 +11,12 @@ from torchvision import transforms as v1
 from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
+from onecopy.system.torch_internals import has_hooks
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.node import ODD_ARGUMENTS, Node, Trace, Transform
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.sample import Sample
-from onecopy.transforms.steps.base import LibraryTransform, obstacle_in
+from onecopy.transforms.steps.base import PATCHED, LibraryTransform, obstacle_in
 from onecopy.transforms.steps.recognition import UNKNOWN, is_known
 
 
@@ -29,6 +30,7 @@ class Compose(Node):
         self._container = transform
         self._compile_step = compile_step
         self._is_v2 = isinstance(transform, v2.Transform)
+        self._attribute_count = len(vars(transform))
         self._compiled: tuple[list[Transform], list[Node]] = [], []
 
     @classmethod
@@ -64,6 +66,10 @@ class Compose(Node):
     def run(self, sample: Sample) -> None:
         if sample.is_arguments and not (self._is_v2 and sample.has_several_arguments()):
             self._run_as_written(sample, ODD_ARGUMENTS)
+            return
+        container = self._container
+        if has_hooks(container) or len(vars(container)) != self._attribute_count:
+            self._run_as_written(sample, PATCHED)
             return
         for node in self._choose(self.nodes(), sample.random):
             node.run(sample)

@@ -75,6 +75,17 @@ class Fusing:
             return None
 
 
+class QuietFusing(Fusing):
+    """For `fuse` and `Loader`, which explain when they are asked. It puts the hooks in by itself."""
+
+    def __init__(self) -> None:
+        super().__init__(is_exact=False, tally=None)
+
+    def in_place(self) -> AbstractContextManager[None]:
+        hold_for_good()
+        return super().in_place()
+
+
 class _Switched:
     """It may be entered for each sample, and a generator would cost three times as much."""
 
@@ -95,12 +106,6 @@ def is_fusing() -> bool:
 def not_fusing() -> AbstractContextManager[None]:
     """For a cache's miss that is not stored, which must still equal a hit, whichever loader has asked."""
     return _Switched(None)
-
-
-def fused_as_by_fuse() -> AbstractContextManager[None]:
-    """Fuse what this thread calls for `fuse` and `Loader`, which neither count nor warn."""
-    hold_for_good()
-    return Fusing(is_exact=False, tally=None).in_place()
 
 
 @cache

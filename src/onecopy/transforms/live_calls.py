@@ -1,8 +1,4 @@
-"""Compiling the transform that a hook has caught, at each call.
-
-Only the nodes of known steps are kept. A container is read anew, so its edits count, and neither it nor
-the user's steps in it are kept alive.
-"""
+"""Compiling the transform that a hook has caught. Its node lies in a small table, and never on itself."""
 
 from __future__ import annotations
 
@@ -27,8 +23,7 @@ from onecopy.transforms.sample import Sample
 from onecopy.transforms.steps.known import step_class
 from onecopy.transforms.steps.recognition import UNKNOWN, Libraries, is_known, libraries
 
-_MOST_STEPS = 512  # Only a program that builds its steps anew for each sample has more.
-NO_GAIN = "fusing it would gain nothing"
+_MOST_STEPS, _MOST_CONTAINERS = 512, 32  # A program that builds them anew for each sample has more.
 _COMPOSES, _LAMBDAS = (v1.Compose, v2.Compose), (v1.Lambda, v2.Lambda)
 _LISTS, _NAMED = (list, tuple), (BuiltinFunctionType, type)
 _COMMON = (
@@ -41,6 +36,7 @@ class LiveCalls:
     def __init__(self, *, is_exact: bool, tally: Tally | None) -> None:
         self._is_exact, self._tally = is_exact, tally
         self._known: dict[int, Node] = {}
+        self._containers: dict[int, Node] = {}  # They may hold the user's objects, so they go with this one.
         self._has_looked = False
 
     def look_again(self) -> None:
@@ -54,8 +50,10 @@ class LiveCalls:
         if (kind in _COMPOSES and not self._pays(transform.transforms, first)) or are_modules_watched():
             return None
         if not self._has_looked:
-            self._known, self._has_looked = _known_nodes(libraries(), self._is_exact), True
-        return partial(self._run, self._node(transform, kind))
+            if (known := _known_nodes(libraries(), self._is_exact)) is not self._known:
+                self._known, self._containers = known, {}
+            self._has_looked = True
+        return partial(self._run, self._containers.get(id(transform)) or self._node(transform, kind))
 
     def _pays(self, steps: object, first: object) -> bool:
         """Tell whether fusing some steps gains more than it costs to convert the image there and back."""
@@ -65,7 +63,8 @@ class LiveCalls:
         if any(map(_is_slow, kinds)):
             return True
         for step, kind in zip(steps, kinds) if self._tally else ():
-            self._count(step, NOT_KNOWN if _is_slow(kind) is None else NO_GAIN)
+            if _is_slow(kind) is None:
+                self._count(step, NOT_KNOWN)
         return False
 
     def _run(self, node: Node, arguments: tuple[object, ...]) -> Any:
@@ -88,8 +87,12 @@ class LiveCalls:
     def _container(self, container: type[Compose], transform: Transform, kind: type | None) -> Node:
         if obstacle := container.obstacle(transform, kind):
             return Node(transform, obstacle)
-        node = container(transform, self._node)
+        node, known_before = container(transform, self._node), len(self._known)
         node.nodes()  # now, while a fault can still leave all to the library
+        if len(self._known) == known_before:  # One with new steps may have been built for this sample alone.
+            if len(self._containers) >= _MOST_CONTAINERS:
+                self._containers.clear()
+            self._containers[id(transform)] = node
         return node
 
     def _count(self, step: Any, reason: str) -> None:

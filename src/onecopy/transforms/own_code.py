@@ -10,7 +10,7 @@ import torch
 
 from onecopy.attributes import is_a, package_of, walk
 from onecopy.transforms.containers import CONTAINERS
-from onecopy.transforms.everywhere import fused_as_by_fuse, is_hooked
+from onecopy.transforms.everywhere import QuietFusing, is_hooked
 from onecopy.transforms.node import Node, Trace, Transform
 from onecopy.transforms.sample import Sample
 from onecopy.transforms.steps.known import step_class
@@ -30,9 +30,10 @@ class OwnCode(Node):
     def __init__(self, transform: Transform, compile_step: Callable[[Transform], Node]) -> None:
         super().__init__(transform)
         self._compile_step = compile_step
+        self._fusing = QuietFusing()
 
     def run(self, sample: Sample) -> None:
-        with fused_as_by_fuse():
+        with self._fusing.in_place():
             super().run(sample)
 
     def trace(self, trace: Trace) -> None:

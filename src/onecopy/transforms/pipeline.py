@@ -13,7 +13,7 @@ from onecopy.attributes import is_a
 from onecopy.system.torch_internals import tree_flatten
 from onecopy.text import printable
 from onecopy.transforms.containers import CONTAINERS
-from onecopy.transforms.everywhere import fused_as_by_fuse
+from onecopy.transforms.everywhere import QuietFusing
 from onecopy.transforms.geometry import Geometry, MaskGeometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.known_node import KnownNode
@@ -32,6 +32,7 @@ class Pipeline:
         self.transform = transform
         self._libraries = libraries(is_thorough=True)
         self._root = compile_transform(transform)
+        self._fusing = QuietFusing()
 
     def __getstate__(self) -> dict[str, object]:
         """Keys count a fused module by this. Those of a lone step, which are kept, have its node too."""
@@ -50,12 +51,11 @@ class Pipeline:
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """Give the transform's result, with its draws from the global generators."""
-        root = self._followed()
-        if kwargs or type(root) is OwnCode:
-            with fused_as_by_fuse():
-                return root.transform(*args, **kwargs)
+        if kwargs or type(self._root) is OwnCode:
+            with self._fusing.in_place():
+                return self._root.transform(*args, **kwargs)
         sample = Sample(args, GLOBAL_GENERATORS)
-        root.run(sample)
+        self._followed().run(sample)
         return sample.value(lazy=False)
 
     def run(self, random: Generators, /, *args: object) -> Any:

@@ -13,7 +13,7 @@ from onecopy.attributes import is_a
 from onecopy.datasets.leaf import StagedDataset
 from onecopy.datasets.stage import Caller, Transform, current_caller
 from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES
-from onecopy.transforms.everywhere import fused_as_by_fuse, is_fusing
+from onecopy.transforms.everywhere import QuietFusing, is_fusing
 from onecopy.transforms.own_code import is_fused_when_called
 from onecopy.transforms.pipeline import Pipeline
 
@@ -78,7 +78,7 @@ class FusingCaller(Caller):
         """Our datasets then call through it, and the hooks fuse what the user's code calls."""
         token = current_caller.set(self)
         try:
-            with fused_as_by_fuse():
+            with QuietFusing().in_place():
                 yield
         finally:
             current_caller.reset(token)

@@ -18,6 +18,8 @@ from onecopy.transforms.operations import Annotation, Fill, Operation
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.recognition import UNKNOWN, Libraries, is_known, last_libraries
 
+PATCHED = "it has been hooked or patched"
+
 Operations = Sequence[Operation]
 LibraryTransform = Any  # an object of torchvision's or timm's, neither of which ships types
 
@@ -112,7 +114,7 @@ def obstacle_in(transform: LibraryTransform, kind: type | None = None) -> str:
     names, is_librarys = _read_class(kind, last_libraries(), call, getattr(kind, "forward", None))
     # An attribute may hide a method, or a setting of the class.
     if has_hooks(transform) or not names.isdisjoint(vars(transform)):
-        return "it has been hooked or patched"
+        return PATCHED
     return "" if is_librarys else UNKNOWN
 
 
