@@ -30,6 +30,7 @@ from onecopy.transforms.imaging import extension, resize
 
 IMAGE = IMAGES[0]
 BOTH = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
+RESIZES_EXACTLY = pytest.mark.skipif(extension.kernels is None, reason="needs the C extension")
 
 
 class Notes(Tally):
@@ -98,6 +99,7 @@ def test_a_compose_is_fused_wherever_it_is_called(place, t, fused, notes):
     assert notes.of("fused")["RandomCrop"] == 1 and not notes.problems
 
 
+@RESIZES_EXACTLY
 def test_presets_of_torchvision_and_timm_are_fused(fused, notes):
     recipe = timm.data.create_transform(48, is_training=True, auto_augment="rand-m9-mstd0.5", re_prob=0.25)
     for preset in models.ResNet18_Weights.DEFAULT.transforms(crop_size=32, resize_size=40), recipe:
@@ -110,6 +112,7 @@ def test_presets_of_torchvision_and_timm_are_fused(fused, notes):
     [v1.RandomResizedCrop(30), v2.ColorJitter(0.3), timm.data.RandomResizedCropAndInterpolation(30)],
     ids=["v1", "v2", "timm"],
 )
+@RESIZES_EXACTLY
 def test_a_slow_step_is_fused_on_its_own(step, fused, notes):
     assert_like_library(step, IMAGES, fast=fused(step), seeds=1)
     assert notes.of("fused") == {type(step).__name__: len(IMAGES)}
