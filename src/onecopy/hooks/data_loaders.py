@@ -29,6 +29,7 @@ def new_feed(loader: Any) -> Feed | None:
     if owner is None or owner.has_failed:
         return None
     try:
+        from onecopy.hooks import fetchers  # noqa: F401 (here, where a fault is caught)
         from onecopy.hooks.feed import Feed
         from onecopy.system.processes import is_worker
 

@@ -173,7 +173,7 @@ def _receive(address: int, samples: int, counts: dict[tuple[str, str], int], pro
 def _loop(owner: session.Session, dataset: object, length: int | None) -> loops.Loop:
     place = loops.callers_place()
     if (key := (type(dataset).__qualname__, place, length)) not in owner.loops:
-        owner.add(key, loops.Loop(loops.dataset_name(dataset), place, loops.largest_list(dataset)))
+        owner.add(key, loops.Loop(loops.dataset_name(dataset), place, length, loops.largest_list(dataset)))
         owner.is_reporter = loops.is_first_rank()
     return owner.loops[key]
 

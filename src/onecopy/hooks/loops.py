@@ -34,6 +34,7 @@ class Loop:
 
     dataset: str
     place: str
+    samples: int | None
     large_list: tuple[int, str] | None  # the bytes and name of the largest that the dataset holds
     workers: int = 0
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in a `Tally`
@@ -95,8 +96,12 @@ def callers_place() -> str:
 
 @lru_cache
 def _is_users(path: str) -> bool:
-    """A command such as `yolo` is a script too, but one that pip has written."""
-    return is_users_file(path) and os.path.dirname(path) != os.path.dirname(sys.executable)
+    """Pip has written the script of a command such as `yolo`, and multiprocessing that of a spawned rank."""
+    return (
+        is_users_file(path)
+        and path != "<string>"
+        and os.path.dirname(path) != os.path.dirname(sys.executable)
+    )
 
 
 def largest_list(dataset: object) -> tuple[int, str] | None:

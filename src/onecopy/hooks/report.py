@@ -31,6 +31,7 @@ def report(loops: Sequence[Loop], files: FileCache) -> str:
 
 def _about(loop: Loop) -> list[str]:
     where = f" at {loop.place}" if loop.place else ""
+    where += "" if loop.samples is None else f" ({loop.samples:,} samples)"
     lines = [
         f"The loop over {loop.dataset}{where} waited {_time(loop.waited_seconds)} for data, "
         f"{_share(loop):.0%} of its {_time(loop.seconds)}."
