@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 
-from onecopy.attributes import package_of
+from onecopy.attributes import instance_dict, package_of
 from onecopy.system.patches import unhooked
 from onecopy.transforms.geometry import Geometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
@@ -83,7 +84,19 @@ def without_hook(transform: Transform) -> Transform:
     return transform if original is call else MethodType(original, transform)
 
 
+def unwrapped(transform: Any) -> Any:
+    """Return the user's own callable that a `partial`, a bound method or a wrapper of ours calls."""
+    while True:
+        if (kind := type(transform)) is partial or kind is MethodType:
+            transform = transform.func if kind is partial else transform.__func__
+        elif package_of(kind) == "onecopy" and "__wrapped__" in instance_dict(transform):
+            transform = instance_dict(transform)["__wrapped__"]
+        else:
+            return transform
+
+
 def name_of(transform: object) -> str:
+    transform = unwrapped(transform)
     if isinstance(transform, str):
         return transform
     if type(transform).__name__ == "Compose" and (package := package_of(type(transform))) != "torchvision":

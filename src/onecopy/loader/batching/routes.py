@@ -23,6 +23,7 @@ from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
 from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.views import Dropped, Views
 from onecopy.transforms.imaging.forms import RGB, ImageType
+from onecopy.transforms.node import name_of
 from onecopy.transforms.pipeline import Pipeline
 from onecopy.transforms.sample import describe
 
@@ -104,8 +105,9 @@ class Route:
         for pipeline, arguments, named in self.calls():
             if (obstacle := pipeline.obstacle(*arguments)) or named:
                 return obstacle or "a transform is called by keyword"
-        if any(stage.sample_transform is not None for stage in self.stages):
-            return "sample_transform= is the user's own function"
+        for stage in self.stages:
+            if stage.sample_transform is not None:
+                return _users_function("sample_transform=", stage.sample_transform)
         return ""
 
 
@@ -203,8 +205,12 @@ def obstacle_to_threads(loader: DataLoader[Any], routes: Routes) -> str:
     if routes.reads_batches:
         return "its source has its own __getitems__"
     if loader.collate_fn is not default_collate:
-        return "collate_fn is the user's own function"
+        return _users_function("collate_fn", loader.collate_fn)
     return "" if all(cache.thread_safe for cache in routes.caches) else _misses_that_need_workers(loader)
+
+
+def _users_function(argument: str, function: object) -> str:
+    return f"{argument} is the user's own function ({name_of(function)})"
 
 
 def _misses_that_need_workers(loader: DataLoader[Any]) -> str:
