@@ -1,9 +1,12 @@
-"""Add the digests of torchvision's and timm's steps to `known.txt`, so that they are fused.
+"""Add the digests of the libraries' steps to `known.txt`, so that they are fused.
 
     python tests/transforms/learn_releases.py [FOLDER ...]
 
 With no folder it reads the installed releases. A folder is the result of `pip install --no-deps --target`,
-and needs no matching torch. "Adding a release" in docs/fuse.md says what to check before you commit.
+and needs no matching torch. timm's and open_clip's steps call torchvision's functions, so FOLDER:FOLDER reads
+one of their releases with one of torchvision's.
+
+"Adding a release" in docs/fuse.md says what to check before you commit.
 """
 
 import importlib
@@ -16,23 +19,35 @@ from pathlib import Path
 from onecopy.transforms.steps import recognition
 
 HEADING = "# Each class, with the digests that it has in the known releases. learn_releases.py writes this.\n"
+# Their own `__init__` would load compiled code and models.
+BARE = {
+    "torchvision": ["torchvision", "torchvision.ops"],
+    "timm": ["timm", "timm.data"],
+    "open_clip": ["open_clip"],
+}
 
 
 def class_names():
-    from onecopy.transforms.containers import CONTAINERS
+    from onecopy.transforms import containers
     from onecopy.transforms.steps import known
 
-    names = {*map(recognition.full_name, [*known._BY_CLASS, *CONTAINERS]), *known._TIMM}
+    names = {*map(recognition.full_name, [*known._BY_CLASS, *containers.CONTAINERS]), *known._BY_NAME}
+    names |= containers._BY_NAME.keys()
     return {name for name in names if not name.startswith("torch.")} | {"timm.data.auto_augment.AugmentOp"}
 
 
 def digests_in(folder, names):
-    if folder:  # A package's own `__init__` would load its compiled code and its models.
-        package = "timm" if Path(folder, "timm").is_dir() else "torchvision"
-        names = [name for name in names if name.startswith(package)]
-        for bare in ("timm", "timm.data") if package == "timm" else ("torchvision",):
-            spec = PathFinder.find_spec(bare, [str(Path(folder, *bare.split(".")[:-1]))])
+    for each in folder.split(":") if folder else ():
+        package = next(name for name in recognition.LIBRARIES if Path(each, name).is_dir())
+        for bare in BARE[package]:
+            spec = PathFinder.find_spec(bare, [str(Path(each, *bare.split(".")[:-1]))])
             sys.modules[bare] = module_from_spec(spec)
+    if folder:
+        names = [
+            name
+            for name in names
+            if any(Path(each, name.split(".")[0]).is_dir() for each in folder.split(":"))
+        ]
     found = {}
     for name in names:
         module, _, attribute = name.rpartition(".")

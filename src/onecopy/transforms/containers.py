@@ -17,7 +17,7 @@ from onecopy.transforms.node import ODD_ARGUMENTS, Node, Trace, Transform
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.sample import Sample
 from onecopy.transforms.steps.base import PATCHED, LibraryTransform, obstacle_in
-from onecopy.transforms.steps.recognition import UNKNOWN, is_known
+from onecopy.transforms.steps.recognition import UNKNOWN, full_name, is_known
 
 
 class Compose(Node):
@@ -138,6 +138,16 @@ class RandomApply(_Random):
         return [[], nodes]
 
 
+class OpenClipChance(RandomApply):
+    """open_clip's `color_jitter` and `gray_scale`, which each run one step of torchvision's by chance."""
+
+    def _steps(self) -> list[Transform]:
+        return [self._container.transf]
+
+    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
+        return nodes if random.python.chance(self._container.p) else ()
+
+
 class RandomChoice(_Random):
     def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
         return (nodes[self._generator(random).weighted(len(nodes), self._container.p)],)
@@ -160,3 +170,8 @@ CONTAINERS: dict[type, type[Compose]] = {
         for node in (Compose, RandomApply, RandomChoice, RandomOrder)
     },
 }
+_BY_NAME = {f"open_clip.transform.{name}": OpenClipChance for name in ("color_jitter", "gray_scale")}
+
+
+def container_class(kind: type) -> type[Compose] | None:
+    return CONTAINERS.get(kind) or _BY_NAME.get(full_name(kind))

@@ -37,6 +37,7 @@ HOOKED = {
     "torchvision.transforms._presets": ("ImageClassification",),
     "timm.data.transforms": ("RandomResizedCropAndInterpolation", "ResizeKeepRatio"),
     "timm.data.auto_augment": ("RandAugment", "AutoAugment"),
+    "open_clip.transform": ("ResizeKeepRatio",),
 }
 
 _current: ContextVar[Fusing | None] = switch("fusing")

@@ -21,8 +21,8 @@ from onecopy.transforms.pipeline import Pipeline
 def fuse(transform: Transform) -> FusedTransform:
     """Return a quicker version of a transform, which gives the same results from the same random draws.
 
-    The steps of torchvision and timm that onecopy knows are merged and run by SIMD kernels. Other steps run
-    as written. Pixels may differ by rounding, masks are exact, and `transform` itself is not changed.
+    The steps of torchvision, timm and open_clip that onecopy knows are merged and run by SIMD kernels.
+    Others run as written. Pixels may differ by rounding, masks are exact, and `transform` is not changed.
 
     Args:
         transform: A `Compose`, a single step, or code of yours that calls some, such as a preset or a

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torchvision import transforms as v1
@@ -13,15 +13,15 @@ from torchvision.transforms import v2
 
 from onecopy.system.torch_internals import are_modules_watched
 from onecopy.tally import Tally
-from onecopy.transforms.containers import CONTAINERS, Compose
+from onecopy.transforms.containers import CONTAINERS, Compose, container_class
 from onecopy.transforms.imaging.resize import kernel_matches_pillow
 from onecopy.transforms.known_node import FAULT, KnownNode
-from onecopy.transforms.node import NOT_KNOWN, Node, Transform, name_of
+from onecopy.transforms.node import NOT_KNOWN, Node, Transform, name_of, unwrapped
 from onecopy.transforms.own_code import Precompiled
 from onecopy.transforms.random_source import GLOBAL_GENERATORS
 from onecopy.transforms.sample import Sample
 from onecopy.transforms.steps.known import step_class
-from onecopy.transforms.steps.recognition import UNKNOWN, Libraries, is_known, libraries
+from onecopy.transforms.steps.recognition import UNKNOWN, Libraries, definition_of, is_known, libraries
 
 _MOST_STEPS, _MOST_CONTAINERS = 512, 32  # A program that builds them anew for each sample has more.
 _COMPOSES, _LAMBDAS = (v1.Compose, v2.Compose), (v1.Lambda, v2.Lambda)
@@ -75,9 +75,9 @@ class LiveCalls:
     def _node(self, transform: Transform, kind: type | None = None) -> Node:
         if node := self._known.get(id(transform)):
             return node
-        if container := CONTAINERS.get(kind or type(transform)):
+        if container := container_class(kind or type(transform)):
             return self._container(container, transform, kind)
-        if step_class(type(transform)) is None:
+        if step_class(definition_of(transform)) is None:
             return Node(transform)
         if len(self._known) >= _MOST_STEPS:
             self._known.clear()
@@ -98,10 +98,7 @@ class LiveCalls:
     def _count(self, step: Any, reason: str) -> None:
         if self._tally is None or issubclass(kind := type(step), Precompiled):
             return
-        if kind in _LAMBDAS:
-            kind = type(step := step.lambd)
-        while kind is partial or kind is MethodType:
-            kind = type(step := step.func if kind is partial else step.__func__)
+        kind = type(step := unwrapped(step.lambd if kind in _LAMBDAS else step))
         named: Any = step.__code__ if kind is FunctionType else name_of(step) if kind in _NAMED else kind
         self._tally.counts[_event(named, reason)] += 1
         if reason is UNKNOWN:
@@ -128,7 +125,7 @@ def _only_inherits(subclass: type, kind: type) -> bool:
 @lru_cache(maxsize=1024)
 def _is_slow(kind: type) -> bool | None:
     """Return None for a step that is not known."""
-    if kind in CONTAINERS:
+    if container_class(kind):
         return True
     return step.is_slow if (step := step_class(kind)) else None
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from onecopy.attributes import is_a
 from onecopy.system.torch_internals import tree_flatten
 from onecopy.text import printable
-from onecopy.transforms.containers import CONTAINERS
+from onecopy.transforms.containers import container_class
 from onecopy.transforms.everywhere import QuietFusing
 from onecopy.transforms.geometry import Geometry, MaskGeometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
@@ -22,7 +22,7 @@ from onecopy.transforms.own_code import OwnCode, Precompiled
 from onecopy.transforms.random_source import GLOBAL_GENERATORS, BatchRandomSource, Generators
 from onecopy.transforms.sample import Sample, describe
 from onecopy.transforms.steps.known import step_class
-from onecopy.transforms.steps.recognition import libraries
+from onecopy.transforms.steps.recognition import definition_of, libraries
 
 
 class Pipeline:
@@ -131,15 +131,14 @@ def compile_transform(transform: Transform, outer: tuple[object, ...] = ()) -> N
     """Make the node for a transform. `outer` are the objects that hold it, which it may hold in turn."""
     while is_a(transform, Precompiled):
         transform = transform.__wrapped__  # type: ignore[attr-defined]
-    if step_class(type(transform)) is not None:
+    if step_class(definition_of(transform)) is not None:
         return KnownNode(transform)
     owner = transform.__self__ if type(transform) is MethodType else transform
     if any(owner is holder for holder in outer):
         return Node(transform)
     compile_inner = partial(compile_transform, outer=(*outer, owner))
-    if type(transform) not in CONTAINERS:
+    if (container := container_class(type(transform))) is None:
         return OwnCode(transform, compile_inner)
-    container = CONTAINERS[type(transform)]
     if obstacle := container.obstacle(transform):
         return Node(transform, obstacle)
     return container(transform, compile_inner)

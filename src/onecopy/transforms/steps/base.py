@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
@@ -16,12 +17,12 @@ from onecopy.transforms.geometry import Geometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Annotation, Fill, Operation
 from onecopy.transforms.random_source import Generators
-from onecopy.transforms.steps.recognition import UNKNOWN, Libraries, is_known, last_libraries
+from onecopy.transforms.steps.recognition import LIBRARIES, UNKNOWN, Libraries, is_known, last_libraries
 
 PATCHED = "it has been hooked or patched"
 
 Operations = Sequence[Operation]
-LibraryTransform = Any  # an object of torchvision's or timm's, neither of which ships types
+LibraryTransform = Any  # a step of torchvision's, timm's or open_clip's, none of which ships types
 
 
 class Step:
@@ -109,6 +110,8 @@ def bounds(setting: Sequence[float]) -> tuple[float, float]:
 
 def obstacle_in(transform: LibraryTransform, kind: type | None = None) -> str:
     """Say why calling a transform, as a `kind`, may not run the code that we know, or return ""."""
+    if type(transform) is FunctionType:
+        return "" if is_known(transform) else UNKNOWN
     kind = kind or type(transform)
     call = torch.nn.Module.__call__ if issubclass(kind, torch.nn.Module) else None
     names, is_librarys = _read_class(kind, last_libraries(), call, getattr(kind, "forward", None))
@@ -124,5 +127,5 @@ def _read_class(kind: type, _: Libraries, *methods: object) -> tuple[frozenset[s
     # A digest lacks the methods from torch. Their globals tell, since `functools.wraps` copies `__module__`.
     present = filter(None, (unhooked(kind.__call__), *methods))
     homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in present)
-    is_librarys = all(home.partition(".")[0] in ("torch", "torchvision", "timm") for home in homes)
+    is_librarys = all(home.partition(".")[0] in ("torch", *LIBRARIES) for home in homes)
     return frozenset(dir(kind)), (kind is torch.nn.Sequential or is_known(kind)) and is_librarys

@@ -11,13 +11,14 @@ from onecopy.transforms.steps import (
     conversions,
     crops,
     erasing,
+    open_clip_steps,
     policies,
     resizes,
     timm_policies,
     warps,
 )
 from onecopy.transforms.steps.base import LibraryTransform, Step, obstacle_in, require
-from onecopy.transforms.steps.recognition import full_name
+from onecopy.transforms.steps.recognition import Definition, definition_of, full_name
 
 # By the name that the transform has in v1, v2 or both.
 TORCHVISION: dict[str, type[Step]] = {
@@ -64,8 +65,8 @@ _BY_CLASS = {
     if getattr(getattr(module, name, None), "__name__", "") == name
 }
 
-# By name, since timm is not a dependency.
-_TIMM: dict[str, type[Step]] = {
+# By name, since timm and open_clip are no dependencies.
+_BY_NAME: dict[str, type[Step]] = {
     "timm.data.transforms.RandomResizedCropAndInterpolation": resizes.TimmRandomResizedCrop,
     "timm.data.transforms.ResizeKeepRatio": resizes.TimmResizeKeepRatio,
     "timm.data.transforms.CenterCropOrPad": crops.CenterCrop,
@@ -76,16 +77,21 @@ _TIMM: dict[str, type[Step]] = {
     "timm.data.auto_augment.RandAugment": timm_policies.RandAugment,
     "timm.data.auto_augment.AutoAugment": timm_policies.AutoAugment,
     "timm.data.random_erasing.RandomErasing": erasing.TimmRandomErasing,
+    "open_clip.transform.ResizeKeepRatio": open_clip_steps.ResizeKeepRatio,
+    "open_clip.transform.CenterCropOrPad": crops.CenterCrop,
+    "open_clip.transform._convert_to_rgb": open_clip_steps.ConvertToRgb,
+    "open_clip.transform.MaybeConvertMode": open_clip_steps.MaybeConvertMode,
+    "open_clip.transform.MaybeToTensor": open_clip_steps.MaybeToTensor,
 }
 
 
-def step_class(kind: type) -> type[Step] | None:
-    return _BY_CLASS.get(kind) or _TIMM.get(full_name(kind))
+def step_class(kind: Definition) -> type[Step] | None:
+    return _BY_CLASS.get(kind) or _BY_NAME.get(full_name(kind))
 
 
 def make_step(transform: LibraryTransform) -> Step:
     """Read a known transform's settings. Raises `Unfusable` if it has to run as written."""
-    step = step_class(type(transform))
+    step = step_class(definition_of(transform))
     assert step is not None
     obstacle = obstacle_in(transform)
     require(not obstacle, obstacle)

@@ -1,4 +1,4 @@
-"""Telling whether a class of torchvision's or timm's is, right now, the one that our step was written for.
+"""Telling whether a library's class or function is, right now, the one that our step was written for.
 
 A class is known by a digest of all that it can run: its methods, and the functions, kernels and constants
 that those name in turn. They are read from the live objects, so a patch counts as a release's edit does, and
@@ -24,10 +24,13 @@ from onecopy.identity.definitions import is_users
 from onecopy.system.patches import unhooked, unhooked_members
 from onecopy.transforms.steps.source_code import read_function
 
+Definition = type | FunctionType
+
 UNKNOWN = "its code is patched, or is from a release that onecopy does not know"
 
-_FOLLOWED = ("torchvision.transforms", "timm.data")
-_PACKAGES = ("torchvision", "timm", "torch", "PIL")
+_FOLLOWED = ("torchvision.transforms", "timm.data", "open_clip.transform")
+LIBRARIES = ("torchvision", "timm", "open_clip")
+_PACKAGES = (*LIBRARIES, "torch", "PIL")
 _IDLE_METHODS = ("__repr__", "__annotate__", "__annotate_func__")
 _PILLOW_VERSION = "_PIL_VER"  # the one constant that differs between machines with the same release
 
@@ -36,7 +39,7 @@ class Libraries:
     """The libraries' code at one moment, as far as the classes that have been asked about reach."""
 
     def __init__(self) -> None:
-        self._digests: dict[type, str] = {}
+        self._digests: dict[Definition, str] = {}
         self._tables: dict[int, tuple[Mapping[Any, Any], dict[Any, Any]]] = {}  # each with a copy
         self._globals: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}  # each with what was read of it
         self._codes: dict[FunctionType, object] = {}
@@ -52,7 +55,7 @@ class Libraries:
         codes = list(self._codes.items()) if is_thorough else ()
         return is_same and all(function.__code__ is code for function, code in codes)
 
-    def digest(self, kind: type) -> str:
+    def digest(self, kind: Definition) -> str:
         if kind not in self._digests:
             met: list[Any] = [kind]  # It grows on the way.
             facts = [(self._class if is_a(each, type) else self._function)(each, met) for each in met]
@@ -96,7 +99,7 @@ class Libraries:
         if name not in names or name == _PILLOW_VERSION or (value := names[name]) is _kernels():
             return None
         self._globals.setdefault(names["__name__"], (names, {name: value}))[1].setdefault(name, value)
-        if attributes and is_a(value, ModuleType) and value.__name__.startswith(_PACKAGES[:2]):
+        if attributes and is_a(value, ModuleType) and value.__name__.startswith(LIBRARIES):
             return self._global(vars(value), *attributes)
         return value
 
@@ -145,11 +148,16 @@ def last_libraries() -> Libraries:
     return _now
 
 
-def is_known(kind: type) -> bool:
+def is_known(kind: Definition) -> bool:
     return _now.digest(kind) in known_digests().get(full_name(kind), ())
 
 
-def full_name(kind: type) -> str:
+def definition_of(transform: object) -> Definition:
+    """Return what a step is known by: its class, or itself if it is a function."""
+    return transform if type(transform) is FunctionType else type(transform)
+
+
+def full_name(kind: Definition) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
