@@ -5,7 +5,7 @@
 2. A folder's watch is added once, and entered in a journal behind the cells.
 3. A change to a folder or link on the way to a file outdates everything, the watches included. The journal
    has their paths in full, since other programs often make folders beside them.
-4. A deleted file is no change. What cannot be watched has always changed.
+4. A deleted file is no change, and is noted in cells of its own. What cannot be watched has always changed.
 5. When the user's watches run out, ours are given back, since other programs need some too.
 """
 
@@ -36,14 +36,14 @@ from onecopy.memory import libc
 from onecopy.system import locks
 
 _CELLS = 1 << 16
-_BUSY, _ALL, _LATEST, _BLIND, _JOURNAL_END = range(5)  # the first words; the cells follow
-_FIRST_CELL = 8
-_LINKS_OFFSET = 8 * (_FIRST_CELL + _CELLS)  # a byte for each cell: whether it may be a link or its target
+_BUSY, _ALL, _LATEST, _BLIND, _JOURNAL_END, _ALL_GONE, _LATEST_GONE = range(7)  # the first words
+_FIRST_CELL, _FIRST_GONE_CELL = 8, 8 + _CELLS
+_LINKS_OFFSET = 8 * (_FIRST_GONE_CELL + _CELLS)  # a byte for each cell: whether it may be a link or its target
 _JOURNAL_OFFSET = _LINKS_OFFSET + _CELLS
 
 _EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
 _WRITTEN, _APPEARED, _OVERFLOW, _MASK_ADD = 0x2 | 0x8, 0x80 | 0x100, 0x4000, 0x2000_0000
-_IS_FOLDER = 0x4000_0000
+_GONE, _IS_FOLDER = 0x40 | 0x200, 0x4000_0000
 _NO_BYTES = bytes(4)
 _MOST_LINKS = 40
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -130,6 +130,16 @@ class FileChanges:
             self._words[_LATEST] < since or self._words[_FIRST_CELL + _cell(f"{folder.real}/{name}")] < since
         )
 
+    def is_still_there(self, path: str, since: int) -> bool:
+        """Like `is_unchanged`, but a file that has been deleted or moved away counts as changed."""
+        words = self._words
+        if not self.is_unchanged(path, since) or words[_ALL_GONE] >= since:
+            return False
+        if words[_LATEST_GONE] < since:
+            return True
+        spelled, _, name = path.rpartition("/")
+        return words[_FIRST_GONE_CELL + _cell(f"{self._folders[spelled].real}/{name}")] < since
+
     def may_have_changed(self, digests: NDArray[np.uint64], since: int) -> NDArray[np.bool_]:
         """Do the opposite for many watched files, given by the low halves of their real paths' digests."""
         times = np.asarray(self._words[_FIRST_CELL:])[digests % np.uint64(_CELLS)]
@@ -163,7 +173,7 @@ class FileChanges:
         words, watch = self._words, -1
         error = errno.ENOSPC if words[_BLIND] == errno.ENOSPC else max(0, -self._events)
         if not error:
-            mask = _MASK_ADD | _APPEARED | _WRITTEN * has_files
+            mask = _MASK_ADD | _APPEARED | _GONE | _WRITTEN * has_files
             try:
                 watch = _libc.inotify_add_watch(self._events, os.fsencode(path or "/"), mask)
                 error = ctypes.get_errno() if watch < 0 else 0
@@ -225,6 +235,10 @@ class FileChanges:
             name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
             for real, has_files in self._by_watch.get(watch, {}).items() if name else ():
                 cell = _cell(path := f"{real}/{name}")
+                if mask & _GONE:
+                    words[_ALL_GONE if path in self._ways else _FIRST_GONE_CELL + cell] = now
+                    words[_LATEST_GONE] = now
+                    continue
                 if mask & _APPEARED and path in self._ways:
                     is_lost |= mask & _IS_FOLDER or os.path.islink(path)
                 if has_files:

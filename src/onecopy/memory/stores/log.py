@@ -118,6 +118,12 @@ class RecordLog:
         is_whole = os.preadv(self.segment.fd, [record], offset) == size  # type: ignore[list-item]
         return record if is_whole and offset >= self._state[_DEAD_END] else None
 
+    def read_part(self, word: int, start: int, out: memoryview) -> bool:
+        """Fill a buffer from some way into a record. Returns False if that is dropped or lies outside it."""
+        offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+        is_whole = start + len(out) <= size and os.preadv(self.segment.fd, [out], offset + start) == len(out)
+        return is_whole and offset >= self._state[_DEAD_END]
+
     def view(self, word: int) -> Bytes | None:
         """Like `read`, but return the record in place. See `Views`."""
         offset = (word >> _OFFSET_SHIFT) * UNIT

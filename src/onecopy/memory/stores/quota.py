@@ -73,6 +73,11 @@ class Quota:
                 note_payer(self._state, group_id(folder))
         return True
 
+    def most_bytes(self, held_bytes: int) -> float:
+        """Return how large the body could grow, if nothing else took more RAM."""
+        spare = self._segment.spare_bytes(self._reserve_share)
+        return min(held_bytes + spare, self._own_end - self._segment.identity.body_offset)
+
     def give_up(self, end: int) -> None:
         """Stop short of an offset, until room returns."""
         if end - self.freed() > self._own_end:

@@ -23,6 +23,7 @@ from onecopy.identity.arguments import Parameters, plain, state_of
 from onecopy.identity.checks import Checks
 from onecopy.identity.dependencies import UNBOUND
 from onecopy.identity.draws.watching import Watched
+from onecopy.identity.file_stamps import FileStamps
 from onecopy.identity.files import (
     Look,
     NamedFile,
@@ -38,7 +39,6 @@ from onecopy.memory import codec
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.results.memoized.context import Context
 from onecopy.results.memoized.contexts import Contexts
-from onecopy.results.memoized.file_stamps import FileStamps
 from onecopy.results.memoized.logs import LOGS_KEY
 from onecopy.results.memoized.options import MemoizeOptions
 from onecopy.system.io_counters import bytes_moved

@@ -10,11 +10,11 @@ from typing import Any
 from onecopy.attributes import is_a
 from onecopy.identity import passes
 from onecopy.identity.dependencies import UNBOUND, Dependencies
+from onecopy.identity.file_stamps import FileStamps
 from onecopy.identity.files import Look
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.results.memoized.context import Context
 from onecopy.results.memoized.editions import Editions, History
-from onecopy.results.memoized.file_stamps import FileStamps
 from onecopy.results.memoized.logs import Logs
 from onecopy.system.processes import is_worker
 

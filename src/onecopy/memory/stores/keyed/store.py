@@ -4,7 +4,7 @@
    of what was read, such as a file's size and time. A new stamp replaces the entry.
 2. Readers take no lock. Writers append a record and then set its cell, under the write lock.
 3. A replaced record stays where it is until it is dropped or nobody has the store open, so its word can be
-   kept. Only a store in which nobody keeps words may `purge` records.
+   kept. Only a store in which nobody keeps words may `purge` or `discard` records.
 """
 
 from __future__ import annotations
@@ -127,6 +127,20 @@ class KeyedStore:
             self.log.report_damage("has a damaged record")
         return None
 
+    def read_part(self, key: bytes, stamp: int, start: int, out: memoryview) -> int | None:
+        """Fill a buffer from some way into a key's payload, and return the whole payload's length."""
+        removals = self.state[_REMOVALS]
+        _, stored, word = self.index.find(*KEY.unpack(key))
+        if word <= REMOVED or stamp != stored or (word & UNPROVEN and self.get(key, stamp) is None):
+            return None
+        head = memoryview(bytearray(HEAD_BYTES))
+        if not (self.log.read_part(word, 0, head) and self.log.read_part(word, HEAD_BYTES + start, out)):
+            return None
+        if self.state[_REMOVALS] != removals:
+            return self.read_part(key, stamp, start, out)
+        low, length, _, _, high = HEAD.unpack(head)
+        return length if KEY.pack(low, high) == key else None
+
     def put(self, key: bytes, parts: Sequence[Buffer], stamp: int = 0, note: bytes = b"") -> bool:
         """Store flat buffers as a key's payload, with a note for `notes`. Returns False if it is full."""
         log.check_size(parts, lambda: f"a result for {self.segment.identity.name!r}")
@@ -166,6 +180,11 @@ class KeyedStore:
     def purge(self, note: bytes) -> int:
         """Remove the entries with a note, give back their room, and return their number."""
         keys = [key for key, _, held in self.notes() if held == note]
+        self.discard(keys)
+        return len(keys)
+
+    def discard(self, keys: Sequence[bytes]) -> None:
+        """Remove entries, and give back their room."""
         words = np.array([self.log.lock.call(self._remove, key, None) for key in keys], np.uint64)
         offsets, sizes = log.extents(np.sort(words[words != EMPTY]))
 
@@ -179,7 +198,6 @@ class KeyedStore:
             firsts = np.flatnonzero(offsets != np.append(-1, offsets + sizes)[:-1])  # of runs of neighbours
             for offset, size in zip(offsets[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()):
                 self.segment.punch(offset, size)
-        return len(keys)
 
     def notes(
         self, among: Callable[[Words], NDArray[np.bool_]] | None = None

@@ -37,7 +37,9 @@ _tables: WeakValueDictionary[tuple[str, str | None], KeyedStore] = WeakValueDict
 
 
 class FileStamps:
-    def __init__(self, function: Identity, directory: str | None) -> None:
+    def __init__(self, function: Identity, directory: str | None, *, sees_deletions: bool = False) -> None:
+        """Without `sees_deletions`, a file that is gone counts as it last was."""
+        self._sees_deletions = sees_deletions
         # A path means one thing only under one set of mounts, and a time only within one boot.
         key = fingerprint([_ANSWER.format, function.key, os.readlink("/proc/self/ns/mnt"), boot_id()])
         if (table := _tables.get((key, directory))) is None:
@@ -59,7 +61,7 @@ class FileStamps:
 
     def known(self, path: str, since_ns: int = 1) -> NamedFile | None:
         """Return what an absolute path named at the last `poll`, if that takes no look at the storage."""
-        is_unchanged = self._changes.is_unchanged
+        is_unchanged = self._changes.is_still_there if self._sees_deletions else self._changes.is_unchanged
         if (at := self._absent.get(path, 0)) >= since_ns and is_unchanged(path, at):
             return NOTHING
         # The table loses no record, so it is read in place, in half the time that `get` takes.
