@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from onecopy.errors import UnsupportedError
 
+PENDING = "_onecopy_pending"  # the attribute of a PIL image that has not been decoded yet
 SCALARS = frozenset({type(None), bool, int, float, str})
 Path = tuple[Any, ...]  # the keys and positions that lead to a part of a sample
 

@@ -42,6 +42,7 @@ class Patches:
     def __init__(self) -> None:
         self._setups: list[tuple[str, Setup]] = []
         self._undo: list[Callable[[], object]] = []
+        self._finishers: list[Callable[[], object]] = []
         self._holders = 0
 
     def on_import(self, module: str) -> Callable[[Setup], Setup]:
@@ -70,8 +71,9 @@ class Patches:
             self._holders -= 1
             if not self._holders:
                 _waiting[:] = [entry for entry in _waiting if entry[1] is not self]
-                while self._undo:
-                    self._undo.pop()()
+                for calls in self._finishers, self._undo:
+                    while calls:
+                        calls.pop()()
                 _watch_imports()
 
     def hook(self, owner: type | ModuleType, name: str, make: Callable[[Any], Function]) -> None:
@@ -88,6 +90,15 @@ class Patches:
                 self._redirect(held, make)
             else:
                 self._rebind(owner, name, held, make)
+
+    def add(self, kind: type, name: str, method: Function) -> None:
+        """Give a class a method that it does not have."""
+        if name not in vars(kind):
+            setattr(kind, name, method)
+            self._undo.append(partial(delattr, kind, name))
+
+    def before_release(self, function: Callable[[], object]) -> None:
+        self._finishers.append(function)
 
     def _replace(self, kind: type, name: str, held: Any, make: Callable[[Any], Function]) -> None:
         is_static = type(held) is staticmethod

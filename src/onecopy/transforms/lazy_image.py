@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from onecopy.memory.libc import Bytes
-from onecopy.samples import SCALARS, items_of, replace_at
+from onecopy.samples import PENDING, SCALARS, items_of, replace_at
 from onecopy.system.recycling import empty_sample
 from onecopy.system.torch_internals import pytree_containers, tree_map_only
 from onecopy.transforms.geometry import Geometry
@@ -88,6 +88,16 @@ class LazyImage(Geometry):
     def render(self) -> None:
         self.set_pixels(self.pixels())
 
+    def resize_in_cache(self, height: int, width: int, mode: str) -> bool:
+        """Leave a leading resize to an image that is not decoded yet, whose cache may hold the result."""
+        image: Any = self._borrowed
+        is_moved = self.mode or self.fill or self.hflip or self.vflip
+        if is_moved or not self._pending() or image.size != (self.width, self.height):
+            return False
+        self._borrowed = image.resize((width, height), Image.Resampling[mode.removesuffix("-exact").upper()])
+        self._reset(height, width)
+        return True
+
     def apply_library(self, function: Callable[[Any], AnyImage]) -> None:
         """Have the library move the bytes, where no kernel of ours gives its exact result."""
         pixels = self.pixels()
@@ -98,6 +108,7 @@ class LazyImage(Geometry):
 
     def release_source(self) -> None:
         """Let go of the user's image, which may change, and of a large one that waits for a small crop."""
+        self._take_stored()
         source = self.source
         limit = _MOST_WAITING_RATIO * self.height * self.width * self.type.channels
         if self._borrowed is not None or (type(source) is np.ndarray and _whole_size(source) > limit):
@@ -151,7 +162,18 @@ class LazyImage(Geometry):
             self.write(pixels, channels_last=True)
         return pixels
 
+    def _take_stored(self) -> None:
+        """Start from the cache's bytes, if the user's image has not been decoded."""
+        if pending := self._pending():
+            source = pending.source(self._borrowed)
+            if source is not None:
+                self.source, self._borrowed = source, None
+
+    def _pending(self) -> Any:
+        return vars(self._borrowed).get(PENDING) if isinstance(self._borrowed, Image.Image) else None
+
     def _take_borrowed(self) -> None:
+        self._take_stored()
         if self._borrowed is not None:
             self.source = pixels_of(self._borrowed, (self.top, self.left, self.box_height, self.box_width))
             self.top = self.left = 0

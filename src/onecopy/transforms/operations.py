@@ -118,9 +118,13 @@ class Resize(Operation):
     width: Numbers
     mode: str
     mask_mode: str = "nearest"  # what torchvision is told, which chooses between two kinds of nearest
+    is_fixed: bool = False  # whether the same image gets the same size at every read
 
     def apply(self, image: LazyImage) -> None:
         is_empty = anywhere(self.height * self.width * image.height * image.width == 0)
+        is_storable = self.is_fixed and type(image) is LazyImage and not is_empty
+        if is_storable and image.resize_in_cache(self.height, self.width, self.mode):
+            return
         if self.mode in FILTERS and not is_empty:
             image.resize(self.height, self.width, self.mode)
         else:

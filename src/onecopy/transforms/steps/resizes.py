@@ -28,6 +28,8 @@ ATTEMPTS = 10  # at a rectangle that fits, in torchvision and timm alike
 
 
 class _Resizing(Step):
+    _is_fixed = False
+
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
         interpolation = transform.interpolation
@@ -60,11 +62,12 @@ class _Resizing(Step):
 
     def _resize(self, height: Numbers, width: Numbers, random: Generators) -> Operations:
         mode = self._draw_mode(random)
-        return (operations.Resize(height, width, mode, mode if mode == "nearest-exact" else "nearest"),)
+        mask_mode = mode if mode == "nearest-exact" else "nearest"
+        return (operations.Resize(height, width, mode, mask_mode, self._is_fixed and not self._picks_mode),)
 
 
 class Resize(_Resizing):
-    draws_batches = True
+    draws_batches = _is_fixed = True
 
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)

@@ -1,0 +1,79 @@
+"""The hooks in Pillow's classes, which hand a lazy image's calls to its `Pending`. It imports no library."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
+from typing import Any
+from weakref import WeakValueDictionary
+
+from onecopy.samples import PENDING
+from onecopy.system.patches import Function, Patches
+
+# The formats whose images may be lazy, with the module and the class of each.
+CLASSES = {
+    "JPEG": ("PIL.JpegImagePlugin", "JpegImageFile"),
+    "PNG": ("PIL.PngImagePlugin", "PngImageFile"),
+    "WEBP": ("PIL.WebPImagePlugin", "WebPImageFile"),
+    "BMP": ("PIL.BmpImagePlugin", "BmpImageFile"),
+    "PPM": ("PIL.PpmImagePlugin", "PpmImageFile"),
+    "TIFF": ("PIL.TiffImagePlugin", "TiffImageFile"),
+}
+
+lazy_images: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id
+
+
+def register(patches: Patches) -> None:
+    def hook_class(name: str, module: ModuleType) -> None:
+        kind = getattr(module, name, object)
+        for method in ("convert", "copy", "resize"):
+            patches.hook(kind, method, partial(_noted, method))
+        patches.hook(kind, "load", _load)
+        if name == "Image":
+            patches.add(kind, "__getattr__", _getattr(object.__getattribute__))
+            patches.before_release(_complete_all)
+        else:
+            patches.hook(kind, "__getattr__", _getattr)
+
+    for module, name in (("PIL.Image", "Image"), ("PIL.ImageFile", "ImageFile"), *CLASSES.values()):
+        patches.on_import(module)(partial(hook_class, name))
+
+
+def _noted(name: str, original: Function) -> Function:
+    def method(image: Any, *args: object, **kwargs: object) -> Any:
+        if (pending := image.__dict__.get(PENDING)) is not None:
+            result = pending.note(image, name, args, kwargs)
+            if result is not None:
+                return result
+        return original(image, *args, **kwargs)
+
+    return method
+
+
+def _load(original: Function) -> Function:
+    def load(image: Any, *args: object, **kwargs: object) -> Any:
+        if (pending := image.__dict__.get(PENDING)) is not None:
+            return pending.load(image, partial(original, image, *args, **kwargs), sys._getframe(1))
+        return original(image, *args, **kwargs)
+
+    return load
+
+
+def _getattr(otherwise: Function) -> Function:
+    def __getattr__(image: Any, name: str) -> Any:
+        if (pending := image.__dict__.get(PENDING)) is not None:
+            pending.supply(image, name)
+            if name in image.__dict__:
+                return image.__dict__[name]
+        return otherwise(image, name)
+
+    return __getattr__
+
+
+def _complete_all() -> None:
+    for image in list(lazy_images.values()):
+        if (pending := image.__dict__.get(PENDING)) is not None:
+            with suppress(OSError):  # Its file is gone.
+                pending.complete(image)

@@ -1,0 +1,92 @@
+"""A file's bytes in the cache, for a reader that takes a file object. A slice of it costs a slice."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+from onecopy.readers.file_cache import MAX_FILE_BYTES, Entry, FileCache
+from onecopy.readers.reading import Reading
+
+Opener = Callable[
+    [str], BinaryIO
+]  # It gives the bytes that are stored for a path, such as its unpacked ones.
+
+_NOTHING = memoryview(bytearray())
+_REFUSED = b"\0"  # the payload of a file that is too large, so that no other process unpacks it to find out
+
+
+def open_plain(path: str) -> BinaryIO:
+    return open(path, "rb")
+
+
+def find_file(reading: Reading, entry: Entry, name: object, opener: Opener = open_plain) -> BinaryIO | None:
+    length = reading.files.store.read_part(entry.key, entry.stamp, 0, _NOTHING)
+    if length is None or length <= len(_REFUSED):
+        return None
+    return io.BufferedReader(_StoredFile(reading.files, entry, length, name, opener))
+
+
+def store_file(reading: Reading, entry: Entry, opener: Opener = open_plain) -> bool:
+    if entry.nbytes > MAX_FILE_BYTES or reading.files.store.read_part(entry.key, entry.stamp, 0, _NOTHING):
+        return False
+    with opener(entry.files[0][0]) as file:
+        data = bytearray()
+        while len(data) <= MAX_FILE_BYTES and (part := file.read(1 << 24)):
+            data += part
+    is_too_large = len(data) > MAX_FILE_BYTES
+    return reading.files.put(entry, [_REFUSED if is_too_large else memoryview(data)]) and not is_too_large
+
+
+class _StoredFile(io.RawIOBase):
+    """If its record is dropped meanwhile, it goes on with the file itself."""
+
+    mode = "rb"
+
+    def __init__(self, files: FileCache, entry: Entry, length: int, name: object, opener: Opener) -> None:
+        self.name = name
+        self._files, self._entry, self._length, self._opener = files, entry, length, opener
+        self._position = 0
+        self._real: BinaryIO | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._length)[whence]) < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer).cast("B")[: max(0, self._length - self._position)]
+        key, stamp = self._entry[:2]
+        is_open = self._real is None and not self._files.is_closed
+        if out and not (is_open and self._files.store.read_part(key, stamp, self._position, out)):
+            real = self._reopened()
+            real.seek(self._position)
+            out[:] = real.read(len(out))
+        self._position += len(out)
+        return len(out)
+
+    def close(self) -> None:
+        if self._real is not None:
+            self._real.close()
+        super().close()
+
+    def _reopened(self) -> BinaryIO:
+        if self._real is None:
+            path = self._entry.files[0][0]
+            if not self._entry.is_current():
+                raise OSError(errno.ESTALE, "The file was changed while it was open", path)
+            self._real = self._opener(path)
+        return self._real

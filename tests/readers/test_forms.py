@@ -1,0 +1,176 @@
+"""Each image's file keeps one form, which spares the second epoch the storage and never changes a result."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+from support.pictures import scene, to_pil
+from support.served import opened_in, outcomes, served
+from torchvision import transforms as T
+from torchvision.datasets.folder import default_loader
+
+import onecopy
+from onecopy.memory.segments.placement import Placement
+from onecopy.readers.file_cache import FileCache
+from onecopy.samples import PENDING
+
+COUNT = 24
+
+
+def make_photos(folder, suffix="jpg"):
+    folder.mkdir()
+    draw = np.random.default_rng(0)
+    for number in range(COUNT):
+        to_pil(scene(draw, 150 + 3 * number, 300 - 5 * number)).save(folder / f"{number}.{suffix}", quality=95)
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return make_photos(tmp_path / "photos")
+
+
+def epoch(read, paths, seed):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    return [np.asarray(read(path)) for path in paths]
+
+
+def check_epochs(files, reads, paths, expected_reads=None, samples=None):
+    """Run an epoch of each read, and return the last one's counts and the files that each has opened."""
+    opened = []
+    for seed, (read, plain) in enumerate(zip(reads, expected_reads or reads)):
+        expected = epoch(plain, paths, seed)
+        with opened_in(paths[0].parent) as names, served(files, samples) as reading:
+            results = epoch(read, paths, seed)
+        assert all(map(np.array_equal, results, expected))
+        opened.append(len(set(names)))
+    return reading, opened
+
+
+def composed(*steps):
+    plain = T.Compose([*steps, T.PILToTensor()])
+    fused = onecopy.fuse(plain)
+    return (lambda path: fused(default_loader(path))), (lambda path: plain(default_loader(path)))
+
+
+def thumbnail(path):
+    return Image.open(path).convert("RGB").resize((32, 32), Image.LANCZOS)
+
+
+def in_a_block(path):
+    with open(path, "rb") as file, Image.open(file) as image:
+        return ImageOps.exif_transpose(image).convert("RGB").resize((32, 32))
+
+
+def from_bytes(path):
+    image = Image.open(io.BytesIO(path.read_bytes()))
+    image.load()
+    image.getexif()
+    return image.convert("RGB").resize((32, 32))
+
+
+def file_bytes(paths):
+    return sum(path.stat().st_size for path in paths)
+
+
+def test_a_crop_keeps_the_jpeg(files, paths):
+    fused, plain = composed(T.RandomResizedCrop(64), T.RandomHorizontalFlip())
+    reading, opened = check_epochs(files, [fused] * 2, paths, [plain] * 2)
+    assert opened == [COUNT, 0]
+    assert outcomes(reading, "hit", "cropped") == [COUNT, COUNT]
+    assert file_bytes(paths) < files.nbytes < 1.2 * file_bytes(paths)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+@pytest.mark.parametrize("way", ["own code", "bilinear", "lanczos", "nearest"])
+def test_a_leading_resize_is_kept_in_place_of_the_file(files, tmp_path, suffix, way):
+    paths, reads = make_photos(tmp_path / "photos", suffix), (thumbnail, thumbnail)
+    if way != "own code":
+        reads = composed(T.Resize(24, T.InterpolationMode(way)), T.RandomCrop(20))
+    reading, opened = check_epochs(files, [reads[0]] * 2, paths, [reads[1]] * 2)
+    assert opened == [COUNT, 0]
+    assert outcomes(reading, "hit", "resized") == [COUNT, COUNT]
+    assert files.count() == COUNT
+    assert files.nbytes < COUNT * 6000
+
+
+@pytest.mark.parametrize("read", [in_a_block, from_bytes])
+def test_the_usual_ways_to_open_an_image_keep_it_lazy(files, paths, read):
+    reading, _ = check_epochs(files, [read] * 2, paths)
+    assert outcomes(reading, "hit", "resized") == [COUNT, COUNT]
+
+
+def test_of_bytes_only_the_index_is_kept_for_a_crop(files, paths):
+    plain = T.Compose([T.RandomResizedCrop(64), T.PILToTensor()])
+    reads = [
+        [lambda path, step=step: step(Image.open(io.BytesIO(path.read_bytes())))] * 2
+        for step in (onecopy.fuse(plain), plain)
+    ]
+    reading, _ = check_epochs(files, reads[0], paths, reads[1])
+    assert outcomes(reading, "hit", "cropped") == [COUNT, COUNT]
+    assert files.nbytes < 0.2 * file_bytes(paths)
+
+
+def test_sizes_that_are_drawn_leave_the_second_epoch_no_file_to_read(files, paths):
+    def read(path):
+        return Image.open(path).resize((random.randrange(20, 90), random.randrange(20, 90)))
+
+    assert check_epochs(files, [read] * 3, paths)[1] == [COUNT, 0, 0]
+
+
+def test_sizes_by_buckets_are_kept_once_they_have_come_twice(files, paths):
+    def read(path):
+        return Image.open(path).resize([(20, 30), (40, 25), (33, 33)][int(path.stem) % 3])
+
+    reading, opened = check_epochs(files, [read] * 2, paths)
+    assert (opened, outcomes(reading, "resized")) == ([COUNT, 0], [COUNT])
+
+
+def test_a_second_kind_of_use_leaves_one_form_that_serves_both(files, paths):
+    fused, plain = composed(T.RandomResizedCrop(64))
+    _, opened = check_epochs(files, [thumbnail, fused] * 2, paths, [thumbnail, plain] * 2)
+    assert opened[1] and opened[2:] == [0, 0]
+    assert files.count() == COUNT
+    assert files.nbytes < 1.2 * file_bytes(paths)
+
+
+def test_a_file_of_which_only_the_size_is_asked_is_kept_too(files, paths):
+    def size(path):
+        return Image.open(path).size
+
+    reading, opened = check_epochs(files, [size, size, thumbnail, thumbnail], paths)
+    assert (opened, outcomes(reading, "resized")) == ([COUNT, 0, 0, 0], [COUNT])
+
+
+@pytest.mark.parametrize(("samples", "is_decoded"), [(COUNT, True), (10**12, False)])
+def test_all_pixels_are_kept_only_if_the_dataset_fits_so(files, paths, samples, is_decoded):
+    assert check_epochs(files, [Image.open] * 2, paths, samples=samples)[1] == [COUNT, 0]
+    assert (files.nbytes > 2 * file_bytes(paths)) == is_decoded
+
+
+def test_a_small_image_that_the_user_keeps_holds_no_large_one(files, paths):
+    with served(files):
+        kept = [thumbnail(path) for path in paths]
+    pending = [vars(image)[PENDING]._file for image in kept if PENDING in vars(image)]
+    assert pending
+    assert all((file._whole, file._data) == (None, None) and len(file._record.body) < 4000 for file in pending)
+
+
+def test_what_an_augmentation_has_compressed_is_not_stored(files):
+    with served(files):
+        for quality in range(10, 30):
+            Image.new("RGB", (40, 40), "red").save(file := io.BytesIO(), "JPEG", quality=quality)
+            np.array(Image.open(file))
+    assert files.count() == 0
+
+
+def test_a_full_cache_leaves_the_rest_to_pillow(files, paths, name):
+    small = FileCache(f"{name}-small", Placement.of(max_bytes=file_bytes(paths) // 2))
+    with pytest.warns(onecopy.OnecopyWarning, match="is full") as warned:
+        reading, _ = check_epochs(small, [Image.open] * 2, paths, samples=COUNT)
+    assert len(warned) == 1
+    assert all(outcomes(reading, "hit", "unstored"))
