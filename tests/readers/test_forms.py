@@ -24,7 +24,9 @@ def make_photos(folder, suffix="jpg"):
     folder.mkdir()
     draw = np.random.default_rng(0)
     for number in range(COUNT):
-        to_pil(scene(draw, 150 + 3 * number, 300 - 5 * number)).save(folder / f"{number}.{suffix}", quality=95)
+        to_pil(scene(draw, 150 + 3 * number, 300 - 5 * number)).save(
+            folder / f"{number}.{suffix}", quality=95
+        )
     return sorted(folder.iterdir())
 
 
@@ -157,7 +159,9 @@ def test_a_small_image_that_the_user_keeps_holds_no_large_one(files, paths):
         kept = [thumbnail(path) for path in paths]
     pending = [vars(image)[PENDING]._file for image in kept if PENDING in vars(image)]
     assert pending
-    assert all((file._whole, file._data) == (None, None) and len(file._record.body) < 4000 for file in pending)
+    assert all(
+        (file._whole, file._data) == (None, None) and len(file._record.body) < 4000 for file in pending
+    )
 
 
 def test_what_an_augmentation_has_compressed_is_not_stored(files):

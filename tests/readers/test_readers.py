@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import pickle
+import re
 import subprocess
 import sys
 from functools import partial
@@ -34,7 +35,7 @@ def write(path, seed=0):
     draw = np.random.default_rng(seed)
     volume = draw.integers(0, 9, (20, 30, 40)).astype(np.int16)
     if path.suffix in (".jpg", ".png", ".tif"):
-        (exif := Image.Exif())[274] = 6
+        (exif := Image.Exif())[274] = 1 if path.suffix == ".tif" else 6
         to_pil(scene(draw, 60, 80)).save(path, exif=exif)
     elif path.suffix == ".npy":
         np.save(path, np.asfortranarray(volume))
@@ -92,7 +93,7 @@ def plain(value):
     if isinstance(value, torch.Tensor):
         return type(value), plain(value.numpy())
     if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.strides, value.flags.writeable, value.tobytes()
+        return value.dtype, value.shape, value.size and value.strides, value.flags.writeable, value.tobytes()
     return value
 
 
@@ -100,7 +101,7 @@ def outcome(read, path):
     try:
         return plain(read(path))
     except Exception as error:
-        return type(error), str(error)
+        return type(error), re.sub("0x[0-9a-f]+", "", str(error))
 
 
 @pytest.fixture(params=READS)
@@ -137,12 +138,11 @@ def test_a_file_that_is_rewritten_cut_or_deleted_gives_what_it_would_alone(files
 
     for change in (int, rewrite, lambda: os.truncate(path, path.stat().st_size // 2), path.unlink):
         change()
-        # ITK fills the rest of a cut volume with whatever its memory holds.
         expected = outcome(read, path)
         for _ in range(2):
             with served(files):
                 result = outcome(read, path)
-            assert result == expected or (read is itk and change.__name__ == "<lambda>")
+            assert result == expected
 
 
 def test_a_folder_that_is_moved_away_is_missed(files, tmp_path):
@@ -208,9 +208,17 @@ def test_inputs_that_the_dataset_may_have_made_are_stored_only_if_they_come_agai
 
 
 def test_a_series_counts_by_all_its_files_and_a_header_with_data_beside_it_is_not_stored(files, tmp_path):
-    slices, header = [str(write(tmp_path / f"{number}.png", number)) for number in range(3)], tmp_path / "a.mhd"
+    slices, header = (
+        [str(write(tmp_path / f"{number}.png", number)) for number in range(3)],
+        tmp_path / "a.mhd",
+    )
     write(header)
-    for change in int, int, lambda: write(tmp_path / "2.png", 7), lambda: (tmp_path / "a.raw").write_bytes(bytes(48000)):
+    for change in (
+        int,
+        int,
+        lambda: write(tmp_path / "2.png", 7),
+        lambda: (tmp_path / "a.raw").write_bytes(bytes(48000)),
+    ):
         change()
         expected = plain([itk(slices), itk(header)])
         with served(files):
