@@ -47,6 +47,13 @@ class CachedLeaf(StagedDataset):
         """Return False if the user has put a loader of their own in the cache's place."""
         return True
 
+    def _counted_cache(self) -> SampleCache:
+        """Return what `warm` fills and `stats` counts."""
+        return self._machine_cache
+
+    def _expect_other_indices(self) -> None:
+        """Get ready for workers that read by indices which are no integers."""
+
     def _locate(self, indices: Indices) -> tuple[Indices, list[Any] | None]:
         """Return the slot of each of some samples, or `NO_SLOT`, and their labels if the cache has none.
 
@@ -88,6 +95,14 @@ class CachedLeaf(StagedDataset):
     def close(self) -> None:
         """Let go of the cache. Its memory is returned once nothing else on the machine uses it."""
         self._machine_cache.store.close()
+
+
+def is_integer(index: Any) -> bool:
+    try:
+        operator.index(index)
+    except TypeError:
+        return False
+    return True
 
 
 def check_index(index: Any, length: int) -> int:

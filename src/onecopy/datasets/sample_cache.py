@@ -12,6 +12,7 @@ from onecopy.errors import RandomSourceError
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.stores.records import RecordStore
+from onecopy.readers.file_cache import FileCache
 from onecopy.storage.base import Storage
 from onecopy.transforms.everywhere import not_fusing
 
@@ -27,6 +28,7 @@ class SampleCache(ABC):
     """
 
     thread_safe: bool
+    holds_samples = True  # Otherwise its records only say which samples have their files cached.
 
     def __init__(self, store: RecordStore) -> None:
         self.store = store
@@ -39,6 +41,16 @@ class SampleCache(ABC):
     def storage(self) -> Storage | None:
         """Where the files lie, if each sample is one. A fill then reads them in the order that suits it."""
         return None
+
+    @property
+    def file_cache(self) -> FileCache | None:
+        """Where the files lie of the samples that are loaded as written."""
+        return None
+
+    @property
+    def full(self) -> bool:
+        """Whether a fill would gain nothing."""
+        return self.store.full
 
     def path(self, slot: int) -> str:
         """Return a sample's file in `storage`."""

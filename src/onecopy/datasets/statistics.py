@@ -1,11 +1,14 @@
 """How full a dataset's caches are."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from onecopy.datasets.tree import Selection, selections
+from onecopy.memory.segments.header import State
 from onecopy.memory.sizes import format_size
+from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.stored_names import public
+
+_LATER_FIELDS = ("given_back_bytes", "files")
 
 
 @dataclass(frozen=True)
@@ -15,20 +18,25 @@ class Stats:
     failed: int  # whose last load failed
     nbytes: int  # of the whole caches behind them, without the index
     given_back_bytes: int = 0  # by those caches, as RAM ran short
+    files: int = 0  # that are cached in place of samples, for sources that run as written
 
     def __getstate__(self) -> dict[str, int]:
-        """Keys hash this, so they stay the same where nothing was given back."""
-        return {name: value for name, value in vars(self).items() if value or name != "given_back_bytes"}
+        """Keys hash this, so they stay the same where the later fields are 0."""
+        return {name: value for name, value in vars(self).items() if value or name not in _LATER_FIELDS}
 
     def __str__(self) -> str:
         failed = f", {self.failed:,} failed" if self.failed else ""
         given = f", {format_size(self.given_back_bytes)} given back" if self.given_back_bytes else ""
-        return f"{self.cached:,} of {self.total:,} samples cached ({format_size(self.nbytes)}{given}){failed}"
+        size = f"{self.files:,} files, " * bool(self.files) + format_size(self.nbytes)
+        return f"{self.cached:,} of {self.total:,} samples cached ({size}{given}){failed}"
 
 
 @public
 def stats(dataset: object) -> Stats:
     """Count a dataset's cached and failed samples. Every process on the machine gets the same answer.
+
+    Where `cache` has fallen back to files, a sample counts as cached if its latest load left all its files
+    cached, and `files` counts those.
 
     Args:
         dataset: A cached dataset, a `Subset` or `ConcatDataset` of them, or a memoized function. For a
@@ -44,9 +52,20 @@ def stats(dataset: object) -> Stats:
     return stats_of(selections(dataset))
 
 
-def stats_of(parts: Iterable[Selection]) -> Stats:
-    stores = [(part, part.cache.store) for part in parts]
-    rows = [
-        (part.total, *store.count(part.slots), store.nbytes, store.given_back_bytes) for part, store in stores
-    ]
-    return Stats(*(sum(row[column] for row in rows) for column in range(5)))
+def stats_of(parts: list[Selection]) -> Stats:
+    rows = [(part.total, *part.cache.store.count(part.slots)) for part in parts]
+    total, cached, failed = (sum(row[column] for row in rows) for column in range(3))
+    files = _file_stores(parts)
+    given_back = [part.cache.store.given_back_bytes for part in parts if part.cache.holds_samples]
+    given_back += [store.state[State.GIVEN_BACK] for store in files]
+    return Stats(total, cached, failed, nbytes_of(parts), sum(given_back), sum(map(KeyedStore.count, files)))
+
+
+def nbytes_of(parts: list[Selection]) -> int:
+    samples = sum(part.cache.store.nbytes for part in parts if part.cache.holds_samples)
+    return samples + sum(store.nbytes for store in _file_stores(parts))
+
+
+def _file_stores(parts: list[Selection]) -> list[KeyedStore]:
+    stores = (files.store for part in parts if (files := part.cache.file_cache))
+    return list({store.segment.inode(): store for store in stores}.values())

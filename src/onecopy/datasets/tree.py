@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import BatchSampler, ConcatDataset, Subset, SubsetRandomSampler
 
 from onecopy.attributes import package_of
-from onecopy.datasets.leaf import CachedLeaf, Indices, StagedDataset, check_index
+from onecopy.datasets.leaf import CachedLeaf, Indices, StagedDataset, check_index, is_integer
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import ArgumentError, UnsupportedError
 
@@ -206,7 +206,7 @@ def selections(dataset: object, indices: Indices | None = None) -> list[Selectio
     """Return what a dataset, or some of its samples, can reach of each distinct cache."""
     found: dict[tuple[int, int], list[Selection]] = {}
     for branch in cached_branches(dataset, indices):
-        cache, slots = branch.dataset._machine_cache, branch.dataset._slots(branch.indices)
+        cache, slots = branch.dataset._counted_cache(), branch.dataset._slots(branch.indices)
         found.setdefault(cache.store.segment.inode(), []).append(Selection(cache, slots, branch.substitutes))
     if not found and not leaves(dataset):
         raise UnsupportedError(
@@ -224,7 +224,8 @@ def machine_indices(sampler: object) -> Indices | None:
         return sampler.machine_indices()  # type: ignore[no-any-return]
     if type(sampler) is SubsetRandomSampler:
         return np.asarray(sampler.indices, np.int64)
-    return np.fromiter(sampler, np.int64) if isinstance(sampler, list | tuple | range | np.ndarray) else None
+    is_listed = isinstance(sampler, list | tuple | range | np.ndarray) and all(map(is_integer, sampler[:1]))
+    return np.fromiter(sampler, np.int64) if is_listed else None  # type: ignore[call-overload]
 
 
 def _merge(same: list[Selection]) -> Selection:

@@ -68,7 +68,7 @@ class _Filler:
         self._signals = signals
         self._ended = False
         self._failed: set[FillTask] = set()
-        self.full = {number for number, cache in enumerate(self._caches) if cache.store.full}
+        self.full = {number for number, cache in enumerate(self._caches) if cache.full}
 
     def run(self) -> None:
         try:
@@ -97,7 +97,7 @@ class _Filler:
     def _count_missing(self, *, skip_substituted: bool) -> int:
         missing = 0
         for number, part in enumerate(() if self._is_over() else self._parts):
-            if number not in self.full and not part.cache.store.full:
+            if number not in self.full and not part.cache.full:
                 cached, failed = count_quickly(part)
                 missing += part.total - cached - (failed if skip_substituted and part.substitutes else 0)
         return missing
@@ -198,6 +198,6 @@ def _fill(caches: list[SampleCache], task: FillTask) -> Outcome:
 
 def _outcome(cache: SampleCache, store: Callable[[], list[Buffer]]) -> Outcome:
     try:
-        return Outcome(0 if cache.store.full else sum(map(len, store())), None, cache.store.full)
+        return Outcome(0 if cache.full else sum(map(len, store())), None, cache.full)
     except OnecopyError as error:
         return Outcome(error=error)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from datetime import timedelta
 
-from onecopy.datasets.statistics import Stats
+from onecopy.datasets.statistics import Stats, nbytes_of
 from onecopy.datasets.tree import Selection
 from onecopy.fill.plan import count_quickly
 from onecopy.identity.draws.watching import GeneratorWatch
@@ -52,8 +52,9 @@ def showing_count(
 
 
 def _so_far(parts: list[Selection]) -> Stats:
-    rows = [(part.total, *count_quickly(part), part.cache.store.nbytes) for part in parts]
-    return Stats(*map(sum, zip(*rows)))
+    rows = [(part.total, *count_quickly(part)) for part in parts]
+    total, cached, failed = map(sum, zip(*rows))
+    return Stats(total, cached, failed, nbytes_of(parts))
 
 
 @contextmanager

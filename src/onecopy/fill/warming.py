@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import Subset
+
 from onecopy.datasets.statistics import Stats, stats_of
 from onecopy.datasets.tree import Selection, leaves, machine_indices, selections
 from onecopy.errors import ArgumentError, UnsupportedError, warn
@@ -42,7 +44,8 @@ def warm(
 ) -> Stats | BackgroundFill:
     """Load every sample that is not cached yet, as fast as the storage allows.
 
-    Ranks that call it together split the work.
+    Ranks that call it together split the work. Where `cache` has fallen back to files, each sample is loaded
+    for the sake of its files.
 
     Args:
         dataset: A cached dataset, or a `Subset` or `ConcatDataset` of them. Of any other dataset each
@@ -77,6 +80,10 @@ def warm(
     if not leaves(dataset):
         chosen = _readable_indices(dataset, indices)
         work = partial(read_each, dataset, chosen, workers, progress)
+    elif indices is None and isinstance(sampler, list | tuple):
+        for leaf in leaves(dataset):
+            leaf._expect_other_indices()
+        work = partial(_read_by_other_indices, Subset(dataset, sampler), workers, progress)  # type: ignore[arg-type]
     else:
         parts = selections(dataset, indices)
         if background:  # Handles of its own, so that closing the dataset cannot pull the cache from under it.
@@ -95,6 +102,13 @@ def _fill(parts: list[Selection], workers: int | None, progress: bool | None, si
             part.cache.store.close()
 
 
+def _read_by_other_indices(
+    chosen: Subset[Any], workers: int | None, progress: bool | None, signals: Signals
+) -> Stats:
+    read = read_each(chosen, range(len(chosen)), workers, progress, signals)
+    return replace(stats_of(selections(chosen.dataset)), total=read.total, cached=read.cached, failed=0)
+
+
 def _warm_together(
     dataset: object, sampler: object, group: ProcessGroup, workers: int | None, progress: bool | None
 ) -> Stats:
@@ -108,8 +122,10 @@ def _warm_together(
 
         parts = selections(dataset, _indices(dataset, sampler))
         chosen = fingerprint([(part.total, part.slots) for part in parts])
-        ids, choices = zip(*rendezvous.gather((machine_id(dataset), chosen)))
-        machines = number_machines(ids)
+        has_files = not all(part.cache.holds_samples for part in parts)
+        ids, choices, with_files = zip(*rendezvous.gather((machine_id(dataset), chosen, has_files)))
+        # Each machine names files in its own way, and so must read them itself.
+        machines = [0] if any(with_files) else number_machines(ids)
         if max(machines):
             agree(rendezvous, dataset, machines)
         with showing_progress(parts, progress):

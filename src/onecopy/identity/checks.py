@@ -193,7 +193,7 @@ def _warn_of_difference(what: str, *, is_last: bool) -> None:
     if is_last:
         warn(
             f"{what} differs from what was stored, for the second time, so that code now runs as written at "
-            "every read. To keep the speed, cache only what reads the files, with onecopy.memoize."
+            "every read. cache() goes on with the files of known readers. Elsewhere, memoize only what reads."
         )
     else:
         warn(

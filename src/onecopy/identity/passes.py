@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from numbers import Integral
 from typing import Any
 
 from onecopy.attributes import instance_dict, package_of
@@ -36,11 +37,11 @@ def is_new_worker() -> bool:
 
 
 @contextmanager
-def starting(dataset: object) -> Iterator[None]:
+def starting(dataset: object, loader: object = None) -> Iterator[None]:
     """Begin a pass. Its workers are to be started inside this context."""
     global current, turn, _is_starting
     current, turn = object(), object()
-    _tell(dataset)
+    _tell(dataset, may_get_any_index=_may_send_any_index(loader))
     _is_starting = True
     try:
         yield
@@ -79,7 +80,7 @@ def _hook_data_loader(module: Any) -> None:
 
 def _announcing_start(original: Function) -> Function:
     def __iter__(loader: Any) -> Any:
-        with starting(loader.dataset):
+        with starting(loader.dataset, loader):
             return original(loader)
 
     return __iter__
@@ -113,15 +114,29 @@ def datasets_within(root: object) -> Iterator[Any]:
                 pending += [item for item in items if _is_dataset(type(item))]
 
 
-def _tell(root: object) -> None:
+def _tell(root: object, *, may_get_any_index: bool = False) -> None:
     """Call `_begin_pass_` on our datasets within another. One that lies hidden notices at its next read."""
     datasets = []
     for dataset in datasets_within(root):
         datasets.append(dataset)
         if begin := getattr(type(dataset), "_begin_pass_", None):
             begin(dataset)
+        if may_get_any_index and (expect := getattr(type(dataset), "_expect_other_indices", None)):
+            expect(dataset)
     for listener in listeners:
         listener(datasets)
+
+
+def _may_send_any_index(loader: Any) -> bool:
+    """Tell whether a loader has workers, and a sampler that is not known to give integers."""
+    if not getattr(loader, "num_workers", 0):
+        return False
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while package_of(type(sampler)) == "torch" and hasattr(sampler, "sampler"):
+        sampler = sampler.sampler
+    if type(sampler) in (list, tuple, range):
+        return not all(isinstance(index, Integral) for index in sampler[:1])
+    return package_of(type(sampler)) not in ("torch", "numpy", "onecopy")
 
 
 def _is_dataset(kind: type) -> bool:

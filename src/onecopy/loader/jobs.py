@@ -69,7 +69,7 @@ class Jobs:
     ) -> Iterator[Any]:
         """Start what the tasks need, which `stack` ends, and yield their batches in order."""
         as_begun = nullcontext() if setup.transforms is None else setup.transforms.as_begun()
-        with as_begun, passes.starting(loader.dataset):
+        with as_begun, passes.starting(loader.dataset, loader):
             return self._start(loader, tasks, setup, stack)
 
     def _start(

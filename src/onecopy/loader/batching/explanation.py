@@ -12,6 +12,7 @@ from onecopy.loader.batching.device import Destination
 from onecopy.loader.batching.routes import Route, Routes
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.views import Views
+from onecopy.results.cached.leaf import CachedSource
 from onecopy.text import printable
 from onecopy.transforms.imaging import extension
 
@@ -29,7 +30,7 @@ def explanation(routes: Routes, obstacle: str, workers: int, destination: Destin
         lines = [f"Every step is fused: samples are written straight into their batch, {place}."]
     alike = defaultdict(list)
     for route in routes.all:
-        alike[_title(route), _steps(route)].append(route.cache)
+        alike[_title(route), _remark(route) + _steps(route)].append(route.cache)
     lines += [_block(title, steps, caches) for (title, steps), caches in alike.items()]
     if not destination.is_host:
         lines.append(f"Batches are copied to {destination.device}, one ahead of the loop.")
@@ -40,10 +41,17 @@ def explanation(routes: Routes, obstacle: str, workers: int, destination: Destin
 
 def _title(route: Route) -> str:
     title, cache = type(route.leaf).__name__, route.cache
+    if isinstance(route.leaf, CachedSource) and route.leaf._machine_cache.is_spent:
+        return f"cache({route.leaf._title()!r})"
     if cache is None:
         return title
     maker = title if isinstance(cache, ImageCache) else "cache"
     return f"{maker}({cache.name!r}), stored as {cache.store.segment.identity.form or 'its samples'}"
+
+
+def _remark(route: Route) -> str:
+    remark = route.leaf._machine_cache.remark() if isinstance(route.leaf, CachedSource) else ""
+    return remark and f"\n  {printable(remark)}"
 
 
 def _steps(route: Route) -> str:

@@ -57,6 +57,7 @@ class State(IntEnum):
     PAUSED = 20  # someone has warned that a source changes too often
     GIVEN_BACK = 21  # bytes of RAM that have been given back because it ran short
     LINKS = 22  # some file of a listing is a link, or has a second name
+    FALLS_BACK = 23  # someone has loaded samples as written, through a cache of their files
 
 
 MOST_DROPS = 2

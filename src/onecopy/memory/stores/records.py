@@ -169,6 +169,11 @@ class RecordStore:
         if (word := self._slots[index]) <= self._log.floor or discard:
             self._log.lock.call(self._replace, index, word, FAILED)
 
+    def remove(self, index: int) -> None:
+        """Empty a slot. Its record's room is not used again."""
+        if (word := self._slots[index]) != EMPTY:
+            self._log.lock.call(self._replace, index, word, EMPTY)
+
     def measure(self, indices: Integers) -> tuple[Integers, Integers]:
         """Return the indices in the order of their records, and the size of each: 0 if it is lost."""
         for index in indices[_are_unproven(self._words_of(indices))].tolist():

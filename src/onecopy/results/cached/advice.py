@@ -4,78 +4,44 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import takewhile
-from types import FunctionType
 from typing import Any
 
 from torch.utils.data import Dataset
 
-from onecopy.attributes import attributes, package_of, walk
+from onecopy.attributes import package_of, walk
 from onecopy.errors import RandomSourceError, warn
-from onecopy.identity.bytecode import variable_uses
-from onecopy.identity.dependencies import Dependencies
-from onecopy.identity.draws.generators import names_in
-from onecopy.identity.evidence import unhashed
-from onecopy.results.cached.split.stand_ins import transforms_of
-from onecopy.results.cached.split.step_lists import Step, holds_generator, looks_random, steps_of
+from onecopy.results.cached.split.step_lists import Step, steps_of
 from onecopy.samples import Source
 
-_DEEPEST = 3  # of datasets inside datasets
-_READS = re.compile(r"(^|_)(im|dcm)?(load|loader|read|open|decode|fetch|pull)(_|$)|^_?get_(image|img)$")
-_DRAWS = re.compile(r"^_?(rand|rng|choice|uniform|transform|augment)")
 _MOVES_PIXELS = re.compile(r"Crop|Flip|Resize|Size|Scale|Zoom|Pad|Rotat|Affine|Perspective|Elastic|Augment")
 
-
-def memoize_line(source: Source, holder: str = "dataset") -> str:
-    """Return a line that would cache what a source reads: through a method of its own, or a library."""
-    kind = type(source)
-    used = _names_in(source, "__getitem__")
-    for name in sorted(filter(_READS.search, used)):
-        names = _names_in(source, name)
-        if callable(attributes(source).get(name) or getattr(kind, name, None)) and not any(
-            map(_DRAWS.search, names)
-        ):
-            return f"{holder}.{name} = onecopy.memoize({holder}.{name})"
-    for name, inner in attributes(source).items():
-        if isinstance(inner, Dataset) and name in used and holder.count(".") < _DEEPEST:
-            return memoize_line(inner, f"{holder}.{name}")  # type: ignore[arg-type]
-    for function in _code_of(source, "__getitem__"):
-        for use in variable_uses(function.__code__):
-            path = [use.name, *map(str, takewhile(lambda step: type(step) is str, use.path))]
-            if use.scope == "global" and use.name in function.__globals__ and _READS.search(path[-1]):
-                return f"read = onecopy.memoize({'.'.join(path)})"
-    return "read = onecopy.memoize(your_function_that_reads)"
-
-
-def _code_of(source: Source, method: str) -> list[FunctionType]:
-    return Dependencies(method, source, skipping=attributes(source), inspect_value=unhashed).functions
-
-
-def _names_in(source: Source, method: str) -> set[str]:
-    return {name for function in _code_of(source, method) for name in names_in(function.__code__)}
+_KNOWN_READERS = "those of Pillow, OpenCV, torchvision, NumPy, soundfile, SimpleITK and nibabel"
 
 
 def refusal(source: Source, fault: str) -> RandomSourceError:
     return RandomSourceError(
-        f"{type(source).__name__} cannot be cached as a whole, or every epoch would repeat the first: its "
-        f"__getitem__ {fault}.",
-        remedy="Cache what it reads instead, in place of cache(), and have __getitem__ read through that:\n\n"
-        f"    {memoize_line(source)}\n\n{_other_way(source)} To freeze the first loads knowingly, pass "
-        "allow_random=True.",
+        f"nothing of {type(source).__name__} can be cached. Its __getitem__ {fault}, so stored samples would "
+        f"repeat the first epoch, and it calls none of the readers that onecopy knows: {_KNOWN_READERS}.",
+        remedy="In place of cache(), wrap the function that reads its data in onecopy.memoize. Or take the "
+        "random steps out of it, and pass them as transform= or sample_transform=. To freeze the first loads "
+        "knowingly, pass allow_random=True.",
     )
 
 
-def _other_way(source: Source) -> str:
-    used = _names_in(source, "__getitem__")
-    random = [
-        name
-        for name, value in attributes(source).items()
-        if name in used and callable(value)
-        if any(looks_random(step) or holds_generator(step) for step in steps_of(value))
-    ]
-    if len(random) == 1 and not transforms_of(source):
-        return f"Or rename self.{random[0]} to self.transform, which is where cache() splits a dataset."
-    return "Or take the random steps out of it, and pass them as transform= or sample_transform=."
+def refusal_of_images(source: Source, fault: str) -> RandomSourceError:
+    return RandomSourceError(
+        f"size= and store= act on a stored sample, and those of {type(source).__name__} cannot be stored: "
+        f"its __getitem__ {fault}.",
+        remedy="Leave them out, and its files are cached. To hold smaller images, resize each as it is "
+        "opened, or read it through onecopy.memoize(your_function, size=...).",
+    )
+
+
+def about_files(calls_readers: bool | None) -> str:
+    """Say what is left of a cache whose source runs as written."""
+    if calls_readers is False:
+        return "It calls no reader that onecopy knows, so wrap the function that reads in onecopy.memoize."
+    return "Its files are cached instead" + ("." if calls_readers else ", where it calls a known reader.")
 
 
 def warn_of_unmoved(geometry: str, transform: Step | None) -> None:

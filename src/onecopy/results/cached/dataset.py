@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import os
 import types
 from collections.abc import Callable
@@ -9,13 +10,15 @@ from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any
 
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, MapDataPipe, Subset, get_worker_info
 
 from onecopy.datasets import tree
 from onecopy.datasets.failures import check_on_error, read_or_substitute
 from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.image_store import Interpolation, Size
-from onecopy.datasets.leaf import CachedLeaf, Transform, check_index
+from onecopy.datasets.leaf import CachedLeaf, Transform, check_index, is_integer
 from onecopy.datasets.stage import Stage, current_caller
 from onecopy.errors import ArgumentError, ReadOnlyError, SampleError, UnsupportedError, warn
 from onecopy.identity.hashing import fingerprint
@@ -28,16 +31,22 @@ from onecopy.results.cached.source import SourceOptions
 from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES
 from onecopy.results.images import ResultImages
 from onecopy.samples import Source, check_callable
+from onecopy.sharing.containers.look_alikes import class_for_others
 from onecopy.stored_names import public
 
 MAX_NAME_CHARACTERS = 200
+# Code reads these without `__getitem__`, or takes them apart as it does a batch.
+_NOT_IMITATED = (list, tuple, dict, range, np.ndarray, torch.Tensor, MapDataPipe)
+# These put what a method of Hugging Face's `Dataset` returns in its place, which would leave the cache out.
+_REBUILDING_PACKAGES = ("datasets", "transformers", "trl", "sentence_transformers")
 _SAME: Any = object()
 _DEFAULTS = SourceOptions("dataset", fingerprint(None), Placement.of()).arguments()
 
 
 @public
 class CachedDataset(tree.Wrapper):
-    """What `cache` returns. The source's public attributes are read and assigned through it.
+    """What `cache` returns. The source's public attributes are read and assigned through it,
+    and it passes the source's `isinstance`.
 
     Assigning `transform` or `transforms` acts as `cache` would on the source with that transform, and leaves
     the source itself alone. A transform that was given to `cache` or `with_transform` is replaced instead.
@@ -68,6 +77,18 @@ class CachedDataset(tree.Wrapper):
         self._mirror = Mirror(source, inner)
         self._set_own_transform(transform)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Pass for the source, as code expects that looks for its annotations or labels."""
+        source = vars(self).get("_source", self)
+        if source is self or isinstance(source, _NOT_IMITATED):
+            return type(self)
+        return class_for_others(self, type(source), *_REBUILDING_PACKAGES)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """The usual way would ask `__class__`."""
+        return copyreg._reconstructor, (type(self), object, None), self.__getstate__()  # type: ignore[attr-defined]
+
     def __len__(self) -> int:
         return len(self._followed())
 
@@ -75,9 +96,9 @@ class CachedDataset(tree.Wrapper):
         inner = self._inner
         if type(inner) is not CachedSource or type(index) is not int or self._on_error != "raise":
             inner = self._followed()
-            if type(index) is not int or not 0 <= index < len(inner):
+            if (type(index) is not int or not 0 <= index < len(inner)) and is_integer(index):
                 index = check_index(index, len(inner))
-        if self._on_error == "substitute":
+        if self._on_error == "substitute" and type(index) is int:
             sample = read_or_substitute(inner.__getitem__, index, len(inner))
         else:
             sample = inner[index]
@@ -98,6 +119,8 @@ class CachedDataset(tree.Wrapper):
         reader, inner = self._batch_reader(), self._inner
 
         def read(indices: list[int]) -> Any:
+            if reader is inner and isinstance(reader, CachedSource) and not all(map(is_integer, indices)):
+                return reader.read_batch(indices)
             *_, last = (
                 each for each in tree.descend(inner, indices, plain_only=True) if each.dataset is reader
             )
@@ -307,8 +330,11 @@ def cache(
 
     A dataset that calls `self.transform` or `self.transforms` once, and returns the result unchanged, is
     split there: the leading steps that neither draw nor make floats of bytes are cached, and the rest run
-    at every read. A dataset that is random in another way is refused; `memoize` serves it. The cache belongs
-    to this job, follows changes to the dataset, and loads a few hits again to check them.
+    at every read. The cache belongs to this job, follows changes to the dataset, and loads a few hits again
+    to check them.
+
+    A dataset that is random in another way, as a mosaic is, runs as written, and the files that it reads
+    through Pillow, OpenCV and other known readers are cached instead. It is refused only if it calls none.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`. A `Subset` or `ConcatDataset` is looked through.
@@ -320,7 +346,7 @@ def cache(
         store: "pixels", or "jpeg" to hold that image in a tenth of the room, with some loss.
         version: Shares the cache with other jobs that give the same. Change it after editing the files.
         on_error: "raise", or "substitute" to warn and give the next sample in place of one that fails.
-        allow_random: Stores the first draw of a random dataset, in place of refusing it, and checks no hit.
+        allow_random: Stores the first draw of a random dataset, in place of its files, and checks no hit.
         thread_safe: Says that several threads may be inside `dataset[index]` at once.
         max_bytes: Limits the cache, as in "20GB". Samples beyond it are loaded at every read.
         keep: Keeps the cache after the job ends.

@@ -8,14 +8,15 @@ from functools import partial
 from typing import Any
 
 from onecopy.attributes import attributes
-from onecopy.datasets.leaf import CachedLeaf, Transform, check_index
+from onecopy.datasets.leaf import CachedLeaf, Transform, check_index, is_integer
+from onecopy.datasets.sample_cache import SampleCache
 from onecopy.datasets.stage import Caller, Stage, current_caller
-from onecopy.errors import RandomSourceError, warn
+from onecopy.errors import RandomSourceError, UnsupportedError, warn
 from onecopy.identity import passes
 from onecopy.identity.checks import Checks
 from onecopy.identity.probes import probe_indices
 from onecopy.memory.segments.header import State, is_first
-from onecopy.results.cached.advice import memoize_line
+from onecopy.results.cached.advice import about_files
 from onecopy.results.cached.calls import SourceCall
 from onecopy.results.cached.inputs import TRANSFORMS, Inspector
 from onecopy.results.cached.opening import Opener, open_all
@@ -76,6 +77,8 @@ class CachedSource(CachedLeaf):
         is_usual = type(index) is int and 0 <= index < self._length and self._reads_left > 0
         if is_usual and self._turn is passes.turn and cache.is_surely_current(index):
             self._reads_left -= 1
+        elif not is_integer(index):
+            return self._for_other_index(index).by_other_index(index)
         else:
             index, cache = self._follow(index), self._machine_cache
             if not self._reads_its_cache():
@@ -85,6 +88,8 @@ class CachedSource(CachedLeaf):
 
     def read_batch(self, indices: list[int]) -> Any:
         """Return what the source's own `__getitems__` would."""
+        if other := [index for index in indices if not is_integer(index)]:
+            return self._for_other_index(other[0]).read_batch(indices, None)
         if self._machine_cache.findings.batches == "view":
             self._sync()
             return self._machine_cache.read_batch(indices, self.__getitem__)
@@ -105,6 +110,17 @@ class CachedSource(CachedLeaf):
     def replace_after(self, after: Transform | None) -> None:
         self.after = (after,)
         self._adopt(self._machine_cache)
+
+    def _for_other_index(self, index: object) -> SourceCache:
+        """Return the cache for a read that has no slot, which only the source as written can give."""
+        self._sync()
+        if self._needs_records():
+            raise UnsupportedError(
+                f"a {type(index).__name__} as an index is passed on to the source, which knows nothing of "
+                "size=, store= or with_transform().",
+                remedy="Use an integer index, or leave those out.",
+            )
+        return self._machine_cache
 
     def _follow(self, index: int) -> int:
         """Look for changes before a read, and return its slot."""
@@ -128,6 +144,18 @@ class CachedSource(CachedLeaf):
 
     def _begin_pass_(self) -> None:
         begin_pass([self])
+
+    def _counted_cache(self) -> SampleCache:
+        return self._machine_cache.counted()
+
+    def _expect_other_indices(self) -> None:
+        cache = self._machine_cache
+        if not cache.options.placement.keep and cache.store.segment.fd >= 0:  # A kept one outlasts workers.
+            cache.open_fallback()
+
+    def close(self) -> None:
+        self._machine_cache.fallback = None
+        super().close()
 
     def _note_look(self) -> None:
         self._turn, self._pass = passes.turn, passes.current
@@ -164,13 +192,14 @@ class CachedSource(CachedLeaf):
             cache.store.drop(state[State.DROPS] + 1)
         self._idle_caches = 0 if state[State.HIT] else self._idle_caches + 1
         if is_new_worker or self._idle_caches >= _MOST_IDLE_CACHES:
+            state[State.FALLS_BACK] |= is_new_worker
+            cause = f"{inputs.latest} {'differs in a worker' if is_new_worker else 'keeps changing'}"
+            cache.cause = cache.cause or cause
             if not (cache.is_spent or self._call.has_warned) and is_first(state, State.PAUSED):
                 self._call.has_warned = True
                 warn(
-                    f"{inputs.latest} {'differs in a worker' if is_new_worker else 'keeps changing'}, so the "
-                    f"source of {cache.name!r} runs as written as long as that is so. To keep the speed, "
-                    "move what changes to transform=, or cache the reads instead: "
-                    + memoize_line(cache.source)
+                    f"{cause}, so the source of {cache.name!r} runs as written as long as that is so. "
+                    f"{about_files(None)} To cache its samples, move what changes to transform=."
                 )
             self._is_paused = True
             if not inputs.has_new_transforms:
@@ -196,6 +225,8 @@ class CachedSource(CachedLeaf):
                     leaf._turn = leaf._pass = object()
 
     def _adopt(self, cache: SourceCache) -> None:
+        if not cache.is_outdated:  # First, or the files would go with the old cache.
+            cache.join_fallback()
         self._machine_cache, self._length, self.split = cache, len(cache.store), cache.split
         if self.after and (split := self.random_split):
             self.split = None if self.after[0] is None else split.followed_by(self.after[0])
@@ -245,6 +276,12 @@ class CachedSource(CachedLeaf):
 
     def _bare(self) -> CachedSource:
         follow([self])
+        if self._machine_cache.findings.keeps_transform:
+            raise RandomSourceError(
+                f"with_transform() cannot take the random transform out of {self._title()!r}, since the "
+                f"source's __getitem__ {self._machine_cache.findings.randomness}.",
+                remedy="Assign the other transform to copy.copy(dataset), which shares the cached files.",
+            )
         twin, held = self._duplicate(), attributes(self._machine_cache.source)
         twin.pin(self.origin, self.assigned | {name: held[name] for name in TRANSFORM_NAMES if name in held})
         twin.replace_after(None)
@@ -275,6 +312,8 @@ def begin_pass(leaves: Sequence[CachedSource], *, is_announced: bool = True) -> 
     follow(list(thorough), is_thorough=True)
     for leaf in due:
         leaf._note_look()
+        if (cache := leaf._machine_cache).store.segment.fd >= 0:
+            cache.join_fallback()
         if not is_announced:
             leaf._machine_cache.repeat_check()
 

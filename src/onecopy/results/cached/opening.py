@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,8 +21,9 @@ from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
 from onecopy.memory.stores.records import RecordStore
-from onecopy.results.cached.advice import memoize_line, refusal
+from onecopy.results.cached.advice import about_files, refusal, refusal_of_images
 from onecopy.results.cached.calls import SourceCall
+from onecopy.results.cached.fallback import calls_readers
 from onecopy.results.cached.inputs import SourceInputs, steps_before_cache
 from onecopy.results.cached.own_state import OwnState, probe
 from onecopy.results.cached.probing import Findings, Prober
@@ -34,6 +35,7 @@ from onecopy.system.forking import Lost, map_in_child
 from onecopy.system.patches import storing
 
 _PLAIN_SOURCES = (list, tuple, range, dict, np.ndarray, torch.Tensor, TensorDataset)  # Loads open nothing.
+_OWN_BATCHES = "is passed over by its __getitems__, which gives other samples"
 
 
 @dataclass
@@ -47,14 +49,35 @@ class Trial:
 
 def open_all(openers: Sequence[Opener]) -> list[SourceCache]:
     """One short-lived child probes all the sources, so that what they open never reaches a worker."""
-    remote = [each for each in openers if type(each.source) not in _PLAIN_SOURCES]
-    answers = dict(zip(map(id, remote), map_in_child(Opener.try_out, remote)))
+    answers = _in_child(Opener.try_out, openers)
+    trials = [each.trial_from(answers.get(id(each))) for each in openers]
+    _look_for_readers([each for each, trial in zip(openers, trials) if each.fault(trial)])
+    hopeless = [each.refuses and each.calls_readers is False for each in openers]
+    if openers and all(hopeless) and all(draws := list(map(Opener.randomness, openers, trials))):
+        raise refusal(openers[0].source, str(draws[0]))
     seen: Counter[tuple[object, ...]] = Counter()
-    return [each.open(each.trial_from(answers.get(id(each))), seen) for each in openers]
+    return [each.open(trial, seen) for each, trial in zip(openers, trials)]
+
+
+def _in_child(function: Callable[[Opener], object], openers: Sequence[Opener]) -> dict[int, object]:
+    remote = [each for each in openers if type(each.source) not in _PLAIN_SOURCES]
+    return dict(zip(map(id, remote), map_in_child(function, remote)))
+
+
+def _look_for_readers(openers: Sequence[Opener]) -> None:
+    """In a child of its own, since the probes may have filled a cache that the source keeps itself."""
+    openers = [each for each in openers if each.calls_readers is None]
+    answers = _in_child(lambda each: calls_readers(each.source), openers)
+    for each in openers:
+        if type(answer := answers.get(id(each))) is bool:
+            each.calls_readers = answer
+        elif not isinstance(answer, Lost):  # It may need this process's GPU, connections or threads.
+            each.calls_readers = calls_readers(each.source)
 
 
 class Opener:
-    refuses = True  # a source that cannot be cached. Otherwise that runs as written.
+    refuses = True  # a source of which nothing can be cached as asked. Otherwise that runs as written.
+    calls_readers: bool | None = None  # It is looked into only if samples cannot be stored.
 
     def __init__(
         self, source: Source, options: SourceOptions, call: SourceCall, checks: Checks, inspect: Inspect
@@ -77,6 +100,7 @@ class Opener:
         opener = cls(cache.source, cache.options, call, cache.checks, inspect)
         opener._placement = replace(cache.options.placement, keep=False)
         opener._before, opener._stores, opener.refuses = cache, stores, False
+        opener.calls_readers = cache.calls_readers
         return opener
 
     @storing()
@@ -99,17 +123,33 @@ class Opener:
             return answer
         return self.try_out()  # It may need this process's GPU, connections or threads.
 
+    def randomness(self, trial: Trial) -> str | None:
+        """Say what `__getitem__` does, if stored samples would freeze a draw."""
+        return None if self.options.allow_random else trial.findings.randomness or trial.own.to_steps
+
+    def fault(self, trial: Trial) -> str | None:
+        """Say what `__getitem__` does, if its samples cannot be stored."""
+        if randomness := self.randomness(trial):
+            return randomness
+        if trial.findings.batches == "own":
+            return _OWN_BATCHES
+        if trial.own.to_loads and not self.options.allow_random:  # It may be a mere count of progress.
+            return f"{trial.own.to_loads} (if no sample depends on that, pass allow_random=True)"
+        return None
+
     def open(self, trial: Trial, seen: Counter[tuple[object, ...]]) -> SourceCache:
         options, findings = self.options, trial.findings
-        fault = None if options.allow_random else findings.randomness or trial.own.to_steps
-        if fault and self.refuses:
-            raise refusal(self.source, fault)
+        fault, randomness = self.fault(trial), self.randomness(trial)
+        if randomness and self.refuses and options.images is not None:
+            raise refusal_of_images(self.source, randomness)
         if findings.unfit:
             raise findings.unfit
-        if not (fault or options.allow_random) and trial.own.to_loads:  # It may be a mere count of progress.
-            fault = f"{trial.own.to_loads} (if no sample depends on that, pass allow_random=True)"
-        if findings.batches == "own":
-            fault = self._own_batches()
+        if findings.batches == "own" and options.images is not None:
+            raise UnsupportedError(
+                f"size= and store= cannot act on {type(self.source).__name__}, whose __getitem__ "
+                f"{_OWN_BATCHES}.",
+                remedy="Have __getitems__ read each sample as self[index].",
+            )
         recipe, inputs = self._recipe(trial), self.inputs(trial)
         probes = tuple(findings.outlines if findings.randomness else findings.digests)
         tables = fingerprint(self.table_digests)
@@ -135,7 +175,7 @@ class Opener:
         )
         if fault or not self._stores:
             store = spent_store(identity)
-            self._warn_once(fault)
+            self._announce(fault, is_usual=bool(randomness) and not self._before)
         else:
             if self._before and self._before.inputs.has_new_files:
                 self.call.files = inputs.paths.exact_stamp
@@ -147,31 +187,28 @@ class Opener:
             warn(
                 f"{type(self.source).__name__} reads files at every hit of {options.name!r}, in a step of "
                 f"its {findings.split.name} that has to run after the cache. Move that step to the front, "
-                f"or cache the read itself: {memoize_line(self.source)}"
+                "or wrap the function that reads in onecopy.memoize."
             )
         key_parts = KeyParts(fingerprint(recipe), tables, number)
-        return SourceCache(store, options, findings, inputs, key_parts, self._checks)
+        cache = SourceCache(store, options, findings, inputs, key_parts, self._checks)
+        cache.calls_readers = self.calls_readers
+        if fault or not self._stores:
+            cache.cause = f"its __getitem__ {fault}" if fault else self._before and self._before.cause
+        return cache
 
     def inputs(self, trial: Trial) -> SourceInputs:
         parts = self.source, self.rows, trial.findings, trial.own, self.table_digests, self._inspect
         return SourceInputs(*parts, allow_random=self.options.allow_random)
 
-    def _own_batches(self) -> str:
-        fault = "is passed over by its __getitems__, which gives other samples"
-        if self.options.images is not None:
-            raise UnsupportedError(
-                f"size= and store= cannot act on {type(self.source).__name__}, whose __getitem__ {fault}.",
-                remedy="Have __getitems__ read each sample as self[index].",
-            )
-        return fault
-
-    def _warn_once(self, fault: str | None) -> None:
+    def _announce(self, fault: str | None, *, is_usual: bool) -> None:
+        """Warn once, but not where files are all that could ever be cached of a source, and they are."""
         if fault and not self.call.has_warned:
             self.call.has_warned = True
-            warn(
-                f"the source of {self.options.name!r} runs as written at every read, since its __getitem__ "
-                f"{fault}. To keep the speed, cache its reads instead: {memoize_line(self.source)}"
-            )
+            if not (is_usual and self.calls_readers):
+                warn(
+                    f"the source of {self.options.name!r} runs as written at every read, since its "
+                    f"__getitem__ {fault}. {about_files(self.calls_readers)}"
+                )
 
     def _find_or_create(self, identity: Identity, trial: Trial, evidence: Evidence) -> tuple[Segment, Trial]:
         """Return the segment, and the trial that says how its records are split."""

@@ -68,6 +68,7 @@ class Findings:
     outlines: list[str | None]  # of their types and shapes, where two loads agree
     split: SplitPoint | None = None
     randomness: str | None = None  # what `__getitem__` does, if what would be stored is random
+    keeps_transform: bool = False  # whether it has a random transform that cannot be split off
     unfit: UnsupportedError | None = None  # why `size=` or `store=` cannot act on the records
     may_store: bool = True  # False where nothing shows that a load gives what its cache stands for
     form: str = ""
@@ -207,6 +208,7 @@ class Prober:
         except CannotSplit as fault:
             if observer.is_random:
                 self._findings.randomness = f"has a random self.{observer.name}, and {fault}"
+                self._findings.keeps_transform = not self._allow_random
             return self._load_whole(skipping=0 if self._images else len(records) + 1)
         self._findings.split, self._findings.reads_after_cache = point, bool(reads) and all(reads)
         return records

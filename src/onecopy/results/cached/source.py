@@ -5,16 +5,17 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from PIL import Image
 
 from onecopy.datasets.sample_cache import SampleCache
-from onecopy.errors import SampleError, warn
+from onecopy.errors import SampleError, StorageError, warn
 from onecopy.identity.checks import Checks
 from onecopy.identity.guard import FirstWarning
 from onecopy.identity.hashing import fingerprint
@@ -23,8 +24,12 @@ from onecopy.memory import codec
 from onecopy.memory.libc import Buffer
 from onecopy.memory.segments.header import MOST_DROPS, Identity, State
 from onecopy.memory.segments.placement import Placement
+from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.records import RecordStore
-from onecopy.results.cached.advice import memoize_line
+from onecopy.readers import libraries
+from onecopy.readers.file_cache import FileCache
+from onecopy.results.cached.advice import about_files
+from onecopy.results.cached.fallback import Fallback, FileFill
 from onecopy.results.cached.inputs import TRANSFORMS, SourceInputs
 from onecopy.results.cached.probing import Findings
 from onecopy.results.cached.split.placeholders import CannotSplit
@@ -34,6 +39,9 @@ from onecopy.results.cached.summaries import AsWritten
 from onecopy.results.images import ResultImages
 from onecopy.samples import Source
 from onecopy.system.open_files import unshare_positions_in_worker
+from onecopy.tally import Tally
+
+T = TypeVar("T")
 
 _DROPS = int(State.DROPS)
 _reader: ContextVar[Callable[[int], Any]] = ContextVar("reader")  # of the batch that is being read
@@ -92,8 +100,13 @@ class SourceCache(SampleCache):
     """Loads with the transforms that the source had when it was probed, since the key stands for those.
 
     A miss is stored only if it drew nothing, hid no failed read, could be split, and met no change. If the
-    source's `__getitems__` loads in a way of its own, that must give the same sample.
+    source's `__getitems__` loads in a way of its own, that must give the same sample. What cannot be
+    stored is loaded through the `fallback`.
     """
+
+    cause: str | None = None  # why it stores nothing, unless checks have shown that
+    calls_readers: bool | None = None  # whether the probes did, if that was looked into
+    fallback: Fallback | None = None
 
     def __init__(
         self,
@@ -138,6 +151,39 @@ class SourceCache(SampleCache):
         """Whether a change has been seen. See `SourceInputs.look`."""
         return self.inputs.changes != self._changes
 
+    @property
+    def file_cache(self) -> FileCache | None:
+        return self.fallback.files if self.fallback and self._falls_back() else None
+
+    def fall_back(self) -> Fallback | None:
+        """Open the cache of files, and tell the parent of this process to hold it too."""
+        self.store.state[State.FALLS_BACK] = 1
+        return self.open_fallback()
+
+    def open_fallback(self) -> Fallback | None:
+        if self.fallback is None or not self.fallback.is_current(len(self.store)):
+            key = self.store.segment.identity.key, self.inputs.evidence.digest
+            try:
+                self.fallback = Fallback.open(self.name, self.options.placement, key, len(self.store))
+            except (StorageError, OSError) as error:
+                self.fallback = None
+                Tally().problem(f"the files of {self.name!r} are not cached: {error}")
+        return self.fallback
+
+    def join_fallback(self) -> None:
+        """Hold the cache of files if any process needs it, so that it outlasts their workers."""
+        if self._falls_back() and (fallback := self.open_fallback()):
+            fallback.hook_readers()
+            libraries.prepare()
+
+    def _falls_back(self) -> bool:
+        return self.is_spent or bool(self.store.state[State.FALLS_BACK])
+
+    def counted(self) -> SampleCache:
+        """Return what `warm` fills and `stats` counts."""
+        self.join_fallback()
+        return FileFill(self, self.fallback) if self.is_spent and self.fallback else self
+
     def is_surely_current(self, slot: int) -> bool:
         """Tell, as soon as can be, that it stores and that nothing has changed."""
         inputs = self.inputs
@@ -149,6 +195,22 @@ class SourceCache(SampleCache):
 
     def describe(self, slot: int) -> str:
         return f"sample {slot} of {self.name!r}"
+
+    def remark(self) -> str:
+        """Say why samples are loaded as written, if any are, and what is cached of them."""
+        self.join_fallback()
+        if self.is_spent:
+            why = f"It runs as written, since {self.cause or 'hits have twice differed from fresh loads'}."
+        elif self._falls_back():
+            why = "Some of its samples cannot be stored, and are loaded as written."
+        else:
+            return ""
+        if self.file_cache is None:
+            return why
+        if self.is_spent and self.calls_readers is False:
+            return f"{why} No file is cached either, since it calls no reader that onecopy knows."
+        held = f"{self.file_cache.store.count():,} files, {format_size(self.file_cache.store.nbytes)}"
+        return f"{why} What known readers read for it is cached instead: so far {held}."
 
     def for_copy(self, source: Source) -> SourceCache:
         """Return this cache for a shallow copy of its source. The two share one handle of the store."""
@@ -205,14 +267,21 @@ class SourceCache(SampleCache):
         return records
 
     def as_written(self, slot: int) -> Any:
-        with self._lock():
-            return self.attempt(slot, self.source.__getitem__, slot)
+        with self.lock():
+            return self.attempt(slot, self._served, [slot], self.source.__getitem__, slot)
+
+    def by_other_index(self, index: Any) -> Any:
+        """Read by an index that is no integer, such as a region. Any error is the source's own."""
+        with self.lock():
+            return self._served([], self.source.__getitem__, index)
 
     def read_batch(self, indices: list[int], read: Callable[[int], Any] | None) -> Any:
         """Run the source's own `__getitems__`, in which `self[index]` calls `read`, if that is given."""
         if read is None:
-            with self._lock():
-                return self.source.__getitems__(indices)  # type: ignore[attr-defined]
+            load, slots = self.source.__getitems__, [each for each in indices if type(each) is int]  # type: ignore[attr-defined]
+            with self.lock():
+                may_be_stored = not self.is_spent and len(slots) == len(indices)
+                return load(indices) if may_be_stored else self._served(slots, load, indices)
         local, token = self._own_state(), _reader.set(read)
         try:
             if local.batching is None:
@@ -227,13 +296,20 @@ class SourceCache(SampleCache):
         with local.lock:
             return Replay(result, error).run(self._views(local)[1], slot)
 
+    def _served(self, slots: Sequence[int], load: Callable[..., T], *arguments: object) -> T:
+        fallback = self.fallback if self.file_cache else self.fall_back()
+        with fallback.serving(slots) if fallback else nullcontext():
+            return load(*arguments)
+
     def _from_storage(self, slot: int) -> _Miss:
-        with self._lock():
+        with self.lock():
             may_store = self.findings.may_store and not self.is_spent and self._is_current(slot)
+            is_marked = self.fallback is not None and self.fallback.marks.has(slot)
             try:
-                record, repeats = self._load(
-                    slot, is_watched=may_store and self.inputs.guard.is_worth_watching()
-                )
+                if self.is_spent or is_marked or (may_store and not self.inputs.guard.is_worth_watching()):
+                    record, repeats = self._served([slot], partial(self._load, slot, is_watched=False))
+                else:
+                    record, repeats = self._load(slot, is_watched=may_store)
             finally:  # A load that fails may change the source's own state too.
                 if may_store:
                     self.inputs.absorb(slot)
@@ -248,18 +324,18 @@ class SourceCache(SampleCache):
             with self.checks.loading(self.store.state):
                 watched = self.inputs.guard.run(self._record, views, slot)
         except NotCalled as fault:
-            self._warn_unstored(slot, str(fault))
+            self._give_up(slot, str(fault), for_good=fault.sample is not None)  # Its file may yet be mended.
             return AsWritten(fault.sample, is_transformed=False), False
         except CannotSplit as fault:
-            self._warn_unstored(slot, str(fault))
+            self._give_up(slot, str(fault))
             return AsWritten(views[0][slot], is_transformed=True), False
         if watched.drew:
-            self._warn_unstored(slot, f"draws from {watched.drew}", ", or pass allow_random=True")
+            self._give_up(slot, f"draws from {watched.drew}", " To freeze the draw, pass allow_random=True.")
         elif watched.failure and self._warning.is_due(self.store.state):
             warn(f"{self.describe(slot)} is not cached, since one of its reads failed ({watched.failure}).")
         elif watched.repeats and not self._is_alike_in_batches(views, slot, watched.result):
-            other_remedy = ", or have __getitems__ read each sample as self[index]"
-            self._warn_unstored(slot, "differs from __getitems__", other_remedy)
+            remedy = " Have __getitems__ read each sample as self[index]."
+            self._give_up(slot, "differs from __getitems__", remedy)
             return watched.result, False
         return watched.result, watched.repeats
 
@@ -297,14 +373,14 @@ class SourceCache(SampleCache):
             except CannotSplit as fault:  # It could be when it was stored, so this is a difference.
                 return str(fault)
 
-        with self._lock():
+        with self.lock():
             if not self._is_current(slot):  # Only a pass of `Loader` reads on, as a worker would.
                 return True
             is_same = self.checks.confirm(self.describe(slot), read, load, store.state, store.drop)
             self.inputs.absorb(slot)
         return is_same
 
-    def _lock(self) -> AbstractContextManager[object]:
+    def lock(self) -> AbstractContextManager[object]:
         local = self._own_state()
         return nullcontext() if self.thread_safe else local.lock
 
@@ -326,12 +402,17 @@ class SourceCache(SampleCache):
             local.views, local.replaced = (view_of(rows, pinned), splitting), set(replaced)
         return local.views
 
-    def _warn_unstored(self, slot: int, fault: str, other_remedy: str = "") -> None:
-        if not self.is_spent and self._warning.is_due(self.store.state):
+    def _give_up(self, slot: int, fault: str, remedy: str = "", *, for_good: bool = True) -> None:
+        """Leave a sample to the fallback from its next read on."""
+        if self.is_spent:
+            return
+        if for_good and (fallback := self.fall_back()):
+            fallback.mark(slot)
+        if self._warning.is_due(self.store.state):
+            files = f" {about_files(None)}" if for_good else ""
             warn(
                 f"{self.describe(slot)} is not cached, and is loaded as written at every read: for it, "
-                f"__getitem__ {fault}. If many samples are like it, cache their reads instead, with "
-                f"{memoize_line(self.source)}{other_remedy}."
+                f"__getitem__ {fault}.{files}{remedy}"
             )
 
 

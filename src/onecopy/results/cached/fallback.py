@@ -1,0 +1,171 @@
+"""Caching the files of a source whose samples cannot be stored. It runs as written, with its readers served.
+
+1. Files lie in the machine's `FileCache` of the cache's name, which lasts while any process holds it. So a
+   parent opens it before its workers start. If nothing told it to, it does so for the next pass.
+2. A sample has a mark if its latest load left all its files cached. Marks serve `stats` and `warm`, and
+   spare a sample that cannot be stored another try. No sample's value depends on one.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from onecopy.datasets.sample_cache import SampleCache
+from onecopy.identity.draws.generators import PrivateGenerators
+from onecopy.identity.draws.watching import GeneratorWatch
+from onecopy.identity.hashing import fingerprint
+from onecopy.identity.probes import probe_indices
+from onecopy.memory.codec import is_image
+from onecopy.memory.libc import Buffer
+from onecopy.memory.segments.header import SLOTS_KIND, Identity, State, inode_digest
+from onecopy.memory.segments.placement import Placement
+from onecopy.memory.stores.records import RecordStore
+from onecopy.readers import libraries
+from onecopy.readers.file_cache import FileCache
+from onecopy.readers.reading import Reading
+from onecopy.results.cached.split.stand_ins import shallow_copy
+from onecopy.samples import Source, leaves_of
+from onecopy.system.patches import is_storing
+
+if TYPE_CHECKING:
+    from onecopy.results.cached.source import SourceCache
+
+# One handle serves all the sources of a call, which may be thousands.
+_file_caches: weakref.WeakValueDictionary[tuple[str, Placement], FileCache] = weakref.WeakValueDictionary()
+
+
+class Fallback:
+    """One source's use of a cache of files."""
+
+    def __init__(self, files: FileCache, marks: RecordStore, given_back: int) -> None:
+        """Use `open`."""
+        self.files, self.marks, self._given_back = files, marks, given_back
+        self._reading = Reading(files, len(marks))
+        self._has_hooked = False
+
+    @classmethod
+    def open(cls, name: str, placement: Placement, key: object, length: int) -> Fallback:
+        """`key` tells this source from the others that read the same files."""
+        if (files := _file_caches.get((name, placement))) is None:
+            files = _file_caches[name, placement] = FileCache(name, placement)
+        inode, given_back = inode_digest(files.store.segment.inode()), files.store.state[State.GIVEN_BACK]
+        identity = Identity(SLOTS_KIND, name, fingerprint([key, length, given_back]), length, evidence=inode)
+        return cls(files, RecordStore.open(identity, Placement(directory=placement.directory)), given_back)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Fallback, (self.files, self.marks, self._given_back)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Fallback:
+        return self
+
+    def hook_readers(self) -> None:
+        """They stay hooked for as long as this exists."""
+        if not self._has_hooked:
+            libraries.PATCHES.hold()
+            self._has_hooked, weakref.finalize(self, libraries.PATCHES.release).atexit = True, False
+
+    def is_current(self, length: int) -> bool:
+        """Tell whether the marks still hold. Nothing says whose files were given back."""
+        return (len(self.marks), self._given_back) == (length, self.files.store.state[State.GIVEN_BACK])
+
+    def mark(self, slot: int) -> None:
+        if not self.marks.has(slot):
+            self.marks.put(slot, [])
+
+    @contextmanager
+    def serving(self, slots: Sequence[int]) -> Iterator[None]:
+        """Serve the readers for a load of some samples, and note the outcome in their marks."""
+        if is_storing.get():  # The source lies within another, whose sample holds these files' data.
+            yield
+            return
+        self.hook_readers()
+        reading, slots = self._reading, [slot for slot in slots if slot < len(self.marks)]
+        reading.is_first_epoch = not (slots and self.marks.has(slots[0]))
+        before = _reads(reading)
+        try:
+            with reading.serving():
+                yield
+        except Exception:
+            if len(slots) == 1:
+                self.marks.mark_failed(slots[0], discard=True)
+            raise
+        reads = _reads(reading) - before
+        for slot in slots:
+            if reads and not reads["unstored"]:
+                self.mark(slot)
+            else:
+                self.marks.remove(slot)
+
+
+class FileFill(SampleCache):
+    """A source that runs as written, as `warm` and `stats` see it. Its records are the marks."""
+
+    holds_samples = False
+
+    def __init__(self, cache: SourceCache, fallback: Fallback) -> None:
+        super().__init__(fallback.marks)
+        self._cache, self._fallback = cache, fallback
+        self.thread_safe = cache.thread_safe
+
+    @property
+    def file_cache(self) -> FileCache:
+        return self._fallback.files
+
+    @property
+    def full(self) -> bool:
+        return self._cache.calls_readers is False or self.file_cache.store.full
+
+    def describe(self, slot: int) -> str:
+        return self._cache.describe(slot)
+
+    def put_fetched(self, slot: int, fetched: None) -> list[Buffer]:
+        return []
+
+    def _from_storage(self, slot: int) -> None:
+        with self._cache.lock(), ExitStack() as stack, self._fallback.serving([slot]):
+            if not self.thread_safe:  # Otherwise another thread's draws would be undone too.
+                stack.enter_context(self._generators.restored())
+            load_whole(self._cache.source.__getitem__, slot)
+
+    @cached_property
+    def _generators(self) -> PrivateGenerators:
+        return PrivateGenerators(self._cache.source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_generators"}
+
+
+def calls_readers(source: Source) -> bool | None:
+    """Tell whether a source's probes call a known reader. None means that none of them loads."""
+    source, answer = shallow_copy(source), None
+    with ExitStack() as stack, GeneratorWatch(), PrivateGenerators(source).restored():
+        reading = Reading(stack.enter_context(closing(FileCache(os.urandom(16).hex(), Placement.of()))))
+        libraries.PATCHES.hold()
+        stack.callback(libraries.PATCHES.release)
+        for index in probe_indices(len(source)):
+            with suppress(Exception), reading.serving():
+                load_whole(source.__getitem__, index)
+                answer = False
+            if _reads(reading):
+                return True
+    return answer
+
+
+def load_whole(load: Callable[[Any], object], index: object) -> None:
+    """Load a sample for the sake of its files. An image that nobody has looked at has yet to be read."""
+    for image in filter(is_image, leaves_of(load(index))):
+        image.load()
+
+
+def _reads(reading: Reading) -> Counter[str]:
+    reads: Counter[str] = Counter()
+    for (kind, _), count in list(reading.tally.counts.items()):
+        if kind in ("hit", "stored", "unstored"):
+            reads[kind] += count
+    return reads
