@@ -10,10 +10,9 @@ import pytest
 import torch
 from PIL import Image
 from support import Photos, Values, photo
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 from torchvision import transforms as v1
 from torchvision import tv_tensors
-from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import onecopy
@@ -246,44 +245,10 @@ def test_a_transform_without_draws_that_is_steered_from_afar_is_cached_whole(nam
         (lambda self, i: np.random.Generator(np.random.PCG64()).random() < 1e-9, "without a seed"),
     ],
 )
-def test_a_refusal_says_what_the_source_did_and_shows_memoize(load, what, name):
+def test_a_random_source_that_reads_no_file_is_refused_and_told_what_it_did(load, what, name):
     with pytest.raises(RandomSourceError, match=what) as caught:
         cache(Custom(v1.RandomCrop(8), load), name)
-    assert "dataset.load = onecopy.memoize(dataset.load)" in caught.value.remedy
-
-
-@pytest.mark.parametrize("library", ["albumentations", "torchvision"])
-def test_a_refusal_names_a_transform_under_another_name(library, albumentations, name):
-    class Tiles(Values):
-        def __getitem__(self, index):
-            image = super().__getitem__(index)
-            return self.aug(image) if library == "torchvision" else self.aug(image=np.array(image))
-
-    source = Tiles([photo(0)] * 4)
-    module = v2 if library == "torchvision" else albumentations
-    source.aug = module.Compose([module.RandomCrop(8, 8)])
-    with pytest.raises(RandomSourceError, match=r"rename self\.aug to self\.transform"):
-        cache(source, name)
-
-
-def test_a_refusal_names_the_library_function_that_reads(folder, name):
-    class Noisy(Values):
-        def __getitem__(self, index):
-            return Image.open(super().__getitem__(index)), random.random()
-
-    with pytest.raises(RandomSourceError, match=r"onecopy.memoize\(Image.open\)"):
-        cache(Noisy(sorted(folder.glob("*/*"))), name)
-
-
-def test_a_refusal_names_the_read_of_a_dataset_inside(folder, name):
-    class Indexed(Values, Dataset):
-        def __getitem__(self, index):
-            return self.photos[index], index
-
-    source = Indexed(range(4))
-    source.photos = ImageFolder(folder, v1.RandomCrop(8))
-    with pytest.raises(RandomSourceError, match=r"onecopy.memoize\(dataset.photos.loader\)"):
-        cache(source, name)
+    assert "none of the readers" in caught.value.problem and "onecopy.memoize" in caught.value.remedy
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])

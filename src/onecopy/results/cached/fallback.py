@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,6 @@ from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import probe_indices
-from onecopy.memory.codec import is_image
 from onecopy.memory.libc import Buffer
 from onecopy.memory.segments.header import SLOTS_KIND, Identity, State, inode_digest
 from onecopy.memory.segments.placement import Placement
@@ -30,7 +29,7 @@ from onecopy.readers import libraries
 from onecopy.readers.file_cache import FileCache
 from onecopy.readers.reading import Reading
 from onecopy.results.cached.split.stand_ins import shallow_copy
-from onecopy.samples import Source, leaves_of
+from onecopy.samples import Source
 from onecopy.system.patches import is_storing
 
 if TYPE_CHECKING:
@@ -131,7 +130,7 @@ class FileFill(SampleCache):
         with self._cache.lock(), ExitStack() as stack, self._fallback.serving([slot]):
             if not self.thread_safe:  # Otherwise another thread's draws would be undone too.
                 stack.enter_context(self._generators.restored())
-            load_whole(self._cache.source.__getitem__, slot)
+            self._cache.source[slot]
 
     @cached_property
     def _generators(self) -> PrivateGenerators:
@@ -150,17 +149,11 @@ def calls_readers(source: Source) -> bool | None:
         stack.callback(libraries.PATCHES.release)
         for index in probe_indices(len(source)):
             with suppress(Exception), reading.serving():
-                load_whole(source.__getitem__, index)
+                source[index]
                 answer = False
             if _reads(reading):
                 return True
     return answer
-
-
-def load_whole(load: Callable[[Any], object], index: object) -> None:
-    """Load a sample for the sake of its files. An image that nobody has looked at has yet to be read."""
-    for image in filter(is_image, leaves_of(load(index))):
-        image.load()
 
 
 def _reads(reading: Reading) -> Counter[str]:

@@ -192,8 +192,10 @@ class Opener:
         key_parts = KeyParts(fingerprint(recipe), tables, number)
         cache = SourceCache(store, options, findings, inputs, key_parts, self._checks)
         cache.calls_readers = self.calls_readers
-        if fault or not self._stores:
-            cache.cause = f"its __getitem__ {fault}" if fault else self._before and self._before.cause
+        if fault:
+            cache.cause = f"its __getitem__ {fault}"
+        elif self._before and not self._stores:
+            cache.cause = self._before.cause
         return cache
 
     def inputs(self, trial: Trial) -> SourceInputs:

@@ -23,7 +23,7 @@ from onecopy.results.cached.calls import SourceCall
 from onecopy.results.cached.inputs import Inspector
 from onecopy.results.cached.leaf import CachedSource, follow, leaves_from
 from onecopy.results.cached.opening import Opener, Trial
-from onecopy.results.cached.source import SourceOptions
+from onecopy.results.cached.source import SPENT_FORM, SourceOptions
 from onecopy.results.cached.split.splitting import SplitPoint
 from onecopy.results.cached.tables import table_digests, tables
 
@@ -91,6 +91,7 @@ class SavedOpener(Opener):
         scope = Scope.of(options.version, options.placement)
         self._is_ours = scope.resume(self.saved_identity)
         super().__init__(source, options, SourceCall(source, scope), checks, inspect)
+        self.call.has_warned = self.saved_identity.form == SPENT_FORM
 
     def _is_unchanged(self, evidence: Evidence) -> bool:
         """A pickle makes plain lists of shared ones, so today's key may not be the saved one even so."""

@@ -43,6 +43,7 @@ from onecopy.tally import Tally
 
 T = TypeVar("T")
 
+SPENT_FORM = "nothing: it runs as written"
 _DROPS = int(State.DROPS)
 _reader: ContextVar[Callable[[int], Any]] = ContextVar("reader")  # of the batch that is being read
 
@@ -88,9 +89,7 @@ class _Miss(NamedTuple):
 
 def spent_store(identity: Identity) -> RecordStore:
     """Return a store of this process's own, which takes nothing."""
-    identity = replace(
-        identity, evidence=os.urandom(16).hex(), lineage="", form="nothing: it runs as written"
-    )
+    identity = replace(identity, evidence=os.urandom(16).hex(), lineage="", form=SPENT_FORM)
     store = RecordStore.open(identity, Placement.of())
     store.drop(MOST_DROPS)
     return store
