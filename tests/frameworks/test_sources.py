@@ -20,6 +20,7 @@ from torchvision import tv_tensors
 
 import onecopy
 from onecopy.identity.hashing import fingerprint
+from onecopy.results.cached.paths import ReadWatch
 
 COUNT = 12
 
@@ -35,15 +36,21 @@ def _project(tmp_path, monkeypatch):
     monkeypatch.setenv("ONECOPY_DIR", str(tmp_path / "caches"))
 
 
-def follow(recipe, *, is_random=True):
-    """Run a recipe and one epoch, and take its files away: the second epoch must do without them."""
+def follow(recipe, *, is_random=True, holds_files=False):
+    """Run a recipe and one epoch, and take its files away: the second epoch must do without them.
+
+    A cache of files would notice that they are gone, so there they are only watched.
+    """
     code, names = RECIPES[recipe], {"__name__": "recipe"}
     assert [line.endswith("# added") for line in code.splitlines() if "onecopy." in line] == [True]
     exec(code, names)
     first = list(DataLoader(names["train"], None, num_workers=1, collate_fn=fingerprint))
-    shutil.rmtree("data")
+    if not holds_files:
+        shutil.rmtree("data")
     loader = onecopy.Loader(names["train"], 1, num_workers=1, collate_fn=lambda one: fingerprint(one[0]))
-    second = list(loader)
+    with ReadWatch(str(path) for path in Path("data").rglob("*.*")) as watch:
+        second = list(loader)
+    assert not watch.may_have_been_read
     assert len(first) == len(second) == COUNT and (first != second) == is_random
     return names
 
@@ -170,25 +177,24 @@ def test_hdf5_volumes_come_back_exactly():
 
 def test_a_mosaic_holds_each_image_once():
     support.make_folder(Path("data/train"))
-    train = follow("A mosaic")["train"]
+    train = follow("A mosaic", holds_files=True)["train"]
     assert np.array_equal(train[2][:32, :32], train.load_image(2))
-    assert onecopy.stats(train.load_image).cached == COUNT
+    assert onecopy.stats(train).files == COUNT
 
 
 def test_triplets_hold_each_image_once():
     support.make_folder(Path("data/train"))
-    train = follow("Triplets")["train"]
-    assert train.loader(train.samples[0][0]).height == 64 and onecopy.stats(train.loader).cached == COUNT
+    train = follow("Triplets", holds_files=True)["train"]
+    assert len(train[0]) == 3 and onecopy.stats(train).files == COUNT
 
 
-def test_audio_is_cached_whole_and_cropped_on_each_read(monkeypatch):
+def test_audio_is_cached_whole_and_cropped_on_each_read():
     import soundfile
 
-    monkeypatch.setattr(soundfile, "read", soundfile.read)  # It is put back afterwards.
     Path("data/audio").mkdir()
     for number in range(COUNT):
         soundfile.write(f"data/audio/{number:02}.flac", np.arange(20_000 + number, dtype=np.int16), 16_000)
-    clip = follow("An audio crop")["train"][3]
+    clip = follow("An audio crop", holds_files=True)["train"][3]
     assert len(clip) == 16_000 and np.all(np.diff(clip * 32768) == 1)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from onecopy.attributes import attributes, is_a
 from onecopy.identity.draws.generators import is_users_module
-from onecopy.system.patches import unhooked
+from onecopy.system.patches import defines, unhooked
 
 # Their code counts by name, so that an upgrade keeps caches. Their globals are registries that fill as a
 # program runs, and their objects count as a whole.
@@ -100,7 +100,7 @@ def class_of(holder: object) -> type:
 
 def definitions_of(kind: type, name: str) -> list[Any]:
     """Return what a class and its bases define under a name, the one that counts first."""
-    return [unhooked(vars(base)[name]) for base in kind.__mro__ if name in vars(base)]
+    return [unhooked(vars(base)[name]) for base in kind.__mro__ if defines(base, name)]
 
 
 def users_members(kind: type) -> Iterator[tuple[type, str]]:

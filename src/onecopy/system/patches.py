@@ -177,13 +177,15 @@ def storing() -> Iterator[None]:
             token.var.reset(token)
 
 
+def defines(kind: type, name: str) -> bool:
+    """Tell whether a class would have a member of its own without our hooks."""
+    member = vars(kind).get(name)
+    return name in vars(kind) and (type(member) is not FunctionType or member not in _overrides)
+
+
 def unhooked_members(kind: type) -> dict[str, Any]:
     """Return what `vars` would give for a class without our hooks."""
-    return {
-        name: unhooked(member)
-        for name, member in list(vars(kind).items())
-        if type(member) is not FunctionType or member not in _overrides
-    }
+    return {name: unhooked(member) for name, member in list(vars(kind).items()) if defines(kind, name)}
 
 
 def _made(make: Callable[[Any], Function], original: Function) -> Function:

@@ -398,8 +398,7 @@ def test_indices_behave_as_a_lists(name):
     for index in (3, -4):
         with pytest.raises(IndexError, match=f"index {index} is out of range"):
             dataset[index]
-    with pytest.raises(OnecopyError, match="Subset"):
-        dataset[:2]
+    assert dataset[1:] == [11, 12]
 
 
 class Stream(IterableDataset):

@@ -195,17 +195,15 @@ def test_warm_stores_the_files_and_draws_nothing(workers, folder, name):
     assert files_read(source, lambda: list(dataset)) == 0
 
 
-def _warm_in_a_rank(folder, name):
-    dataset = cache(Mosaics(folder), name)
-    return (
-        warm(dataset, group=dist.group.WORLD, progress=False),
-        dist.barrier(),
-        held_caches(name).count("files"),
-    )
-
-
 def test_ranks_fill_one_copy_and_count_alike(folder, name):
-    (first, _, copies), (second, _, _) = succeed(_warm_in_a_rank, 2, folder, name)
+    def work(_):
+        dataset = cache(Mosaics(folder), name)
+        counts = warm(dataset, group=dist.group.WORLD, progress=False)
+        copies = held_caches(name).count("files")
+        dist.barrier()
+        return counts, copies
+
+    (first, copies), (second, _) = succeed(2, work)
     assert first == second and (first.cached, first.files, copies) == (12, 12, 1)
 
 

@@ -80,8 +80,10 @@ class CachedDataset(tree.Wrapper):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Pass for the source, as code expects that looks for its annotations or labels."""
-        source = vars(self).get("_source", self)
-        if source is self or isinstance(source, _NOT_IMITATED):
+        source: object = self
+        while isinstance(source, CachedDataset):
+            source = vars(source).get("_source")
+        if source is None or isinstance(source, _NOT_IMITATED):
             return type(self)
         return class_for_others(self, type(source), *_REBUILDING_PACKAGES)
 
