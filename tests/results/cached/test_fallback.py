@@ -6,6 +6,7 @@ import io
 import pickle
 import random
 import time
+import warnings
 
 import cv2
 import numpy as np
@@ -209,7 +210,7 @@ def test_ranks_fill_one_copy_and_count_alike(folder, name):
 
 def test_a_full_cache_is_counted_as_that_and_the_samples_stay_right(folder, name):
     source = Mosaics(folder)
-    dataset = cache(source, name, max_bytes="100kB")
+    dataset = cache(source, name, max_bytes="15kB")
     with pytest.warns(OnecopyWarning, match="full"):
         assert warm(dataset, workers=0, progress=False).cached < 12
     assert seeded(lambda: epoch(dataset)) == seeded(lambda: epoch(source)) and stats(dataset).files < 12
@@ -336,10 +337,10 @@ def test_a_source_that_changes_in_every_epoch_falls_back(workers, folder, name):
     assert len(caught) == 1 and files_read(dataset, next_epoch) == 0 and stats(dataset).cached == 12
 
 
-@pytest.mark.filterwarnings("ignore::onecopy.OnecopyWarning")
 @pytest.mark.parametrize(("kind", "order"), [(Clocked, [2, 0, 1]), (RarelyRandom, [0, 1, 2])])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_what_turns_out_not_to_repeat_falls_back(kind, order, workers, folder, name):
+    warnings.simplefilter("ignore", OnecopyWarning)
     source = kind(folder)
     dataset = cache(source, name)
     seen = [epoch(dataset, sampler=order, num_workers=workers)[0][1].tolist() for _ in range(6)]
@@ -348,8 +349,8 @@ def test_what_turns_out_not_to_repeat_falls_back(kind, order, workers, folder, n
     assert "as written" in onecopy.Loader(dataset).explain() and stats(dataset).files
 
 
-@pytest.mark.filterwarnings("ignore::onecopy.OnecopyWarning")
 def test_size_still_holds_once_a_source_has_fallen_back(folder, name):
+    warnings.simplefilter("ignore", OnecopyWarning)
     dataset = cache(Epochs(folder), name, size=8)
     for dataset.epoch in range(5):
         assert epoch(dataset)[0][0].shape == (4, 8, 8, 3)
