@@ -108,7 +108,10 @@ def _descend(
     if kind is Wrapper:
         yield from _descend((*way, dataset._inner), indices, positions, plain_only)
     elif kind is Subset:
-        yield from _descend((*way, dataset.dataset), _in_subset(dataset, indices), positions, plain_only)
+        # Indices that are no integers lead to no slot. Whoever only counts takes them for all.
+        has_slots = plain_only or indices is NO_INDICES or _has_integers(dataset)
+        inside = _in_subset(dataset, indices) if has_slots else None
+        yield from _descend((*way, dataset.dataset), inside, positions, plain_only)
     elif kind is ConcatDataset and (indices is None or indices is NO_INDICES):
         for part in dataset.datasets:
             yield from _descend((*way, part), indices, positions, plain_only)
@@ -130,6 +133,10 @@ def _checked(indices: Any, dataset: Any) -> Indices | None:
         if array.view(np.uint64).max() < length:  # A negative number looks huge.
             return array
     return np.array([check_index(index, length) for index in indices], np.int64)
+
+
+def _has_integers(subset: Subset[Any]) -> bool:
+    return not len(subset.indices) or is_integer(subset.indices[0])
 
 
 def _in_subset(subset: Subset[Any], indices: Indices | None) -> Indices | None:

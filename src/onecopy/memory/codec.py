@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from onecopy.errors import UnsupportedError
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.stored_names import pickled_by_stored_name
+from onecopy.system.patches import storing
 
 if TYPE_CHECKING:
     import torch
@@ -208,7 +209,8 @@ def _file_of_frames(image: Any) -> bytes | None:
 def _frames(file: Buffer, frame: int) -> Image.Image:
     from PIL import Image
 
-    image = Image.open(io.BytesIO(file))  # type: ignore[arg-type]
+    with storing():  # These bytes are cached already.
+        image = Image.open(io.BytesIO(file))  # type: ignore[arg-type]
     image.seek(frame)
     return image
 

@@ -316,6 +316,23 @@ def test_an_index_that_is_no_integer_goes_to_the_source(loader, folder, name):
         dataset[12, slice(1)]
 
 
+@pytest.mark.parametrize("loader", [DataLoader, onecopy.Loader])
+def test_a_subset_may_list_such_indices(loader, folder, name):
+    source, regions = Regions(folder), [(index, slice(3, 9)) for index in range(12)]
+    batches = epoch(Subset(cache(source, name), regions), loader, num_workers=0)
+    assert fingerprint(batches) == fingerprint(epoch(source, sampler=regions))
+
+
+def test_an_image_dataset_inside_the_source_is_not_held_twice(folder, name):
+    class Pairs(Mosaics):
+        def __getitem__(self, index):
+            return self.inner[random.randrange(12)], self.read(0)
+
+    source = Pairs(folder)
+    source.inner = onecopy.ImageFolder(folder, size=16)
+    assert warm(cache(source, name), workers=0, progress=False).files == 1
+
+
 def test_warm_takes_a_list_of_such_indices(folder, name):
     counts = warm(cache(Regions(folder), name), sampler=[(1, slice(2)), (4, slice(2))], progress=False)
     assert (counts.total, counts.cached, counts.files) == (2, 2, 2)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
@@ -86,7 +85,7 @@ class Fallback:
         self.hook_readers()
         reading, slots = self._reading, [slot for slot in slots if slot < len(self.marks)]
         reading.is_first_epoch = not (slots and self.marks.has(slots[0]))
-        before = _reads(reading)
+        cached, unstored = _reads(reading)
         try:
             with reading.serving():
                 yield
@@ -94,9 +93,9 @@ class Fallback:
             if len(slots) == 1:
                 self.marks.mark_failed(slots[0], discard=True)
             raise
-        reads = _reads(reading) - before
+        now = _reads(reading)
         for slot in slots:
-            if reads and not reads["unstored"]:
+            if now[0] > cached and now[1] == unstored:
                 self.mark(slot)
             else:
                 self.marks.remove(slot)
@@ -151,14 +150,15 @@ def calls_readers(source: Source) -> bool | None:
             with suppress(Exception), reading.serving():
                 source[index]
                 answer = False
-            if _reads(reading):
+            if any(_reads(reading)):
                 return True
     return answer
 
 
-def _reads(reading: Reading) -> Counter[str]:
-    reads: Counter[str] = Counter()
+def _reads(reading: Reading) -> tuple[int, int]:
+    """Count the reads that have left their file cached, and those that have not."""
+    cached = unstored = 0
     for (kind, _), count in list(reading.tally.counts.items()):
-        if kind in ("hit", "stored", "unstored"):
-            reads[kind] += count
-    return reads
+        cached += count * (kind in ("hit", "stored"))
+        unstored += count * (kind == "unstored")
+    return cached, unstored

@@ -201,7 +201,7 @@ class SourceCache(SampleCache):
         if self.is_spent:
             why = f"It runs as written, since {self.cause or 'hits have twice differed from fresh loads'}."
         elif self._falls_back():
-            why = "Some of its samples cannot be stored, and are loaded as written."
+            why = "A sample that cannot be stored, or whose index is no integer, is loaded as written."
         else:
             return ""
         if self.file_cache is None:

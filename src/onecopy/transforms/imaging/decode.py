@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from onecopy.memory.libc import Bytes
+from onecopy.system.patches import storing
 from onecopy.transforms.imaging import extension
 from onecopy.transforms.imaging.deferred import simplejpeg
 from onecopy.transforms.imaging.jpeg import file_of, size_of
@@ -67,7 +68,9 @@ def read_info(data: Bytes) -> Info:
 @contextmanager
 def _opened(data: Bytes) -> Iterator[Image.Image]:
     try:
-        yield Image.open(io.BytesIO(file_of(data)))  # type: ignore[arg-type]
+        with storing():  # These bytes have a cache of their own.
+            image = Image.open(io.BytesIO(file_of(data)))  # type: ignore[arg-type]
+        yield image
     except UnidentifiedImageError:
         raise DecodeError(
             "the file is " + ("in no format that Pillow knows" if len(data) else "empty")
