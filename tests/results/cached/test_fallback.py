@@ -229,11 +229,13 @@ def test_a_sample_that_fails_is_counted_and_can_be_substituted(folder, name):
 
 
 def test_explain_says_why_and_what_is_cached(folder, name):
-    dataset = cache(Mosaics(folder), name)
+    dataset = cache(Augmented(folder), name)
     warm(dataset, workers=0, progress=False)
     text = onecopy.Loader(dataset, 4).explain()
     assert f"cache({name!r})" in text and "CachedSource" not in text
-    assert "since its __getitem__ draws from Python's random" in text and "12 files" in text
+    assert all(
+        part in text for part in ("__getitem__ draws from torch's generator", "12 files", "RandomCrop")
+    )
 
 
 def test_copies_and_pickles_read_the_same_files(folder, name):

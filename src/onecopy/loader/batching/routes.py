@@ -22,6 +22,7 @@ from onecopy.loader.batching.fusing import Pipelines, transforms_in
 from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
 from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.views import Dropped, Views
+from onecopy.results.cached.leaf import CachedSource
 from onecopy.transforms.imaging.forms import RGB, ImageType
 from onecopy.transforms.node import name_of
 from onecopy.transforms.pipeline import Pipeline
@@ -80,11 +81,14 @@ class Route:
 
     def calls(self) -> Iterator[tuple[Pipeline, tuple[Any, ...], dict[str, Any]]]:
         """Yield each transform with the example's arguments. A later one gets the type that the last gave."""
-        if self.is_users:
-            for transform in {id(value): value for value in transforms_in([self.leaf])}.values():
-                yield self._pipelines.of(transform), (RGB,), {}
+        as_written, transforms = [self.leaf] * self.is_users, self.transforms
+        if self.cache is None and not self.is_users and isinstance(self.leaf, CachedSource):
+            as_written = [self.leaf._machine_cache.source]  # It calls its transform whole.
+            transforms = [each for each in transforms if each[0] is not self.stages[0]]
+        for transform in {id(value): value for value in transforms_in(as_written)}.values():
+            yield self._pipelines.of(transform), (RGB,), {}
         sample = self.example
-        for stage, transform in self.transforms:
+        for stage, transform in transforms:
             pipeline = self._pipelines.of(transform)
             positional, named = ((sample,), {}) if type(sample) is ImageType else stage.arguments(sample)
             yield pipeline, positional or (named,), named
