@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from onecopy.readers.pillow import methods
@@ -104,7 +104,7 @@ def _hook(name: str, make: Callable[[Function], Function], module: ModuleType) -
     # A wrapper of someone else's may return anything, so the hook goes into the library's own function.
     owner: Any = module
     is_own = partial(_is_own, module.__name__.partition(".")[0], name)
-    if type(held := vars(module).get(name)) is FunctionType and not is_own(held):
+    if (held := vars(module).get(name)) and type(held) is not BuiltinFunctionType and not is_own(held):
         owner = SimpleNamespace(**{name: next(filter(is_own, gc.get_objects()), None)})
     PATCHES.hook(owner, name, make)
 

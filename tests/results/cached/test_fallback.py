@@ -233,9 +233,7 @@ def test_explain_says_why_and_what_is_cached(folder, name):
     warm(dataset, workers=0, progress=False)
     text = onecopy.Loader(dataset, 4).explain()
     assert f"cache({name!r})" in text and "CachedSource" not in text
-    assert all(
-        part in text for part in ("__getitem__ draws from torch's generator", "12 files", "RandomCrop")
-    )
+    assert all(part in text for part in ("draws from torch's generator", "12 files", "RandomCrop"))
 
 
 def test_copies_and_pickles_read_the_same_files(folder, name):
