@@ -154,7 +154,9 @@ def outcome(function, *arguments):
         return type(error), None
     if isinstance(result, Image.Image):
         return (type(result), result.size, result.mode, dict(result.info)), result
-    return (result.shape, result.dtype, result.tobytes()) if type(result) is np.ndarray else result, None
+    if type(result) is np.ndarray:  # NumPy takes an image that raises AttributeError for a plain object.
+        return (result.shape, result.dtype, result.dtype.hasobject or result.tobytes()), None
+    return result, None
 
 
 def play(path, seed):
