@@ -12,6 +12,8 @@ PYTHON_HEADERS = -isystem $(shell $(BIN)/python -c "import sysconfig; print(sysc
 # The tests of all that depends on which kernels there are.
 PIXEL_TESTS := tests/transforms tests/loader/batching tests/datasets/images tests/migrations/*_images.py
 JOBS ?= 2
+# It asks for opencv-python, which would overwrite our headless OpenCV. Its other needs are in the dev extra.
+ULTRALYTICS := ultralytics==8.4.190
 
 .PHONY: demo kernels test lint lint-c stress bench peers fuzz
 .PHONY: test-c test-sanitized test-damaged test-arm test-no-compiler test-installs
@@ -108,6 +110,7 @@ stress: .venv/.installed-dev
 bench: .venv/.installed-dev
 	@test -d "$(DATA)" || { echo "Name a folder of photos: make bench DATA=FOLDER"; exit 2; }
 	-$(BIN)/onecopy compare "$(DATA)"
+	-$(BIN)/python benchmarks/unchanged.py "$(DATA)"
 	-$(BIN)/python benchmarks/store.py
 	-$(BIN)/python benchmarks/shrinking.py
 	-$(BIN)/python benchmarks/checked.py "$(DATA)"
@@ -146,4 +149,5 @@ $(BIN)/pip:
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps $(ULTRALYTICS)
 	touch $@ .venv/.installed
