@@ -16,6 +16,7 @@ import onecopy
 from onecopy.memory.segments.placement import Placement
 from onecopy.readers.file_cache import FileCache
 from onecopy.samples import PENDING
+from onecopy.transforms.everywhere import QuietFusing
 
 COUNT = 24
 
@@ -178,3 +179,14 @@ def test_a_full_cache_leaves_the_rest_to_pillow(files, paths, name):
         reading, _ = check_epochs(small, [Image.open] * 2, paths, samples=COUNT)
     assert len(warned) == 1
     assert all(outcomes(reading, "hit", "unstored"))
+
+
+def test_a_compose_of_a_crop_alone_is_fused_where_it_spares_decoding(files, paths):
+    crop = T.Compose([T.RandomCrop(32), T.RandomHorizontalFlip()])
+
+    def read(path):
+        with QuietFusing().in_place():
+            return crop(default_loader(path))
+
+    reading, _ = check_epochs(files, [read] * 2, paths, [lambda path: crop(default_loader(path))] * 2)
+    assert reading.tally.counts["cropped", "Image.open"] == COUNT

@@ -8,9 +8,11 @@ from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from onecopy.samples import PENDING
 from onecopy.system.torch_internals import are_modules_watched
 from onecopy.tally import Tally
 from onecopy.transforms.containers import CONTAINERS, Compose, container_class
@@ -59,11 +61,14 @@ class LiveCalls:
         """Tell whether fusing some steps gains more than it costs to convert the image there and back."""
         if not isinstance(steps, _LISTS):
             return True
-        kinds: list[type] = list(map(type, steps))
-        if any(map(_is_slow, kinds)):
+        verdicts = list(map(_is_slow, map(type, steps)))
+        if True in verdicts:
             return True
-        for step, kind in zip(steps, kinds) if self._tally else ():
-            if _is_slow(kind) is None:
+        # Of an image that is not decoded yet, a crop decodes only its own blocks.
+        if verdicts[:1] == [False] and isinstance(first, Image.Image) and PENDING in vars(first):
+            return True
+        for step, verdict in zip(steps, verdicts) if self._tally else ():
+            if verdict is None:
                 self._count(step, NOT_KNOWN)
         return False
 
