@@ -190,3 +190,9 @@ def test_a_compose_of_a_crop_alone_is_fused_where_it_spares_decoding(files, path
 
     reading, _ = check_epochs(files, [read] * 2, paths, [lambda path: crop(default_loader(path))] * 2)
     assert reading.tally.counts["cropped", "Image.open"] == COUNT
+
+
+def test_a_resize_after_the_step_to_a_tensor_is_not_pillows(files, paths):
+    plain = T.Compose([T.PILToTensor(), T.Resize(41, T.InterpolationMode.NEAREST)])
+    reads = [lambda path, steps=steps: steps(default_loader(path)) for steps in (onecopy.fuse(plain), plain)]
+    check_epochs(files, reads[:1] * 2, paths, reads[1:] * 2)

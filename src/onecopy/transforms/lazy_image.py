@@ -94,6 +94,8 @@ class LazyImage(Geometry):
         is_moved = self.mode or self.fill or self.hflip or self.vflip
         if is_moved or not self._pending() or image.size != (self.width, self.height):
             return False
+        if self.type.is_tensor:  # torch picks other nearest pixels than Pillow does.
+            return False
         self._borrowed = image.resize((width, height), Image.Resampling[mode.removesuffix("-exact").upper()])
         self._reset(height, width)
         return True
