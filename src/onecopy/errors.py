@@ -91,12 +91,21 @@ class OnecopyWarning(UserWarning):
     """The category of every warning that onecopy gives."""
 
 
+may_warnings_raise = True  # Not under `run`, whose program must go on even under `-W error`.
+
+
 def warn(message: str) -> None:
     """Warn at the nearest line outside this package."""
     package, frame, level = (f"{Path(__file__).parent}/", contextlib.__file__), sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, OnecopyWarning, stacklevel=level)
+    try:
+        warnings.warn(message, OnecopyWarning, stacklevel=level)
+    except OnecopyWarning:
+        if may_warnings_raise:
+            raise
+        with contextlib.suppress(OSError, ValueError):
+            print(f"OnecopyWarning: {message}", file=sys.stderr)
 
 
 def require_linux() -> None:

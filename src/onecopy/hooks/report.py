@@ -23,8 +23,8 @@ def report(loops: Sequence[Loop], files: FileCache) -> str:
     lines = [line for loop in loops[:_MOST_LOOPS] for line in _about(loop)]
     if rest := loops[_MOST_LOOPS:]:
         lines.append(f"Other loops ({len(rest)}) waited {_time(sum(loop.waited_seconds for loop in rest))}.")
-    if count := files.store.count():
-        lines.append(f"The cache holds {count:,} files in {format_size(files.store.nbytes)}.")
+    if count := files.count():
+        lines.append(f"The cache holds {count:,} files in {format_size(files.nbytes)}.")
     lines.append(_advice(loops, files))
     return "".join(f"onecopy: {printable(line)}\n" for line in lines)
 
@@ -70,7 +70,7 @@ def _advice(loops: Sequence[Loop], files: FileCache) -> str:
 
 
 def _for_full_cache(loop: Loop, files: FileCache) -> str | None:
-    if not (files.store.full and (missed := _counted(loop, "unstored").total())):
+    if not (files.full and (missed := _counted(loop, "unstored").total())):
         return None
     return f"give the full cache more room, by --max-bytes or --directory: it left out {missed:,} reads."
 
@@ -81,9 +81,11 @@ def _for_large_images(loop: Loop) -> str | None:
     if originals <= _counted(loop, "resized").total() or pixels < originals * _OVERSIZE * side**2:
         return None
     size = math.ceil(side * 8 / 7)  # as 256 is to 224
+    is_lazy = "Image.open" in _counted(loop, "pixels")
+    resize = f", or begin the transform with Resize({size})" if is_lazy else ""
     return (
-        f"cache smaller images, if the model can do with them: {pixels / originals / 1e6:.2g} megapixels are "
-        f"read for each. Begin the transform with Resize({size}), or pass size={size} to onecopy.cache."
+        f"cache smaller images, if the model can do with them: each has {pixels / originals / 1e6:.2g} "
+        f"megapixels. Pass size={size} to onecopy.cache or onecopy.ImageFolder{resize}."
     )
 
 

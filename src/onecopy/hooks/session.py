@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from onecopy.errors import warn
+from onecopy import errors
 from onecopy.hooks.options import Options
 from onecopy.text import printable
 
@@ -70,7 +70,7 @@ class Session:
 
 def begin(options: Options) -> None:
     global current
-    current = current or Session(options)
+    current, errors.may_warnings_raise = current or Session(options), False
     if options != current.options:
         current.options, current.has_failed = options, False
 
@@ -80,17 +80,15 @@ def end() -> None:
     ended, current = current, None
     if ended is not None:
         ended.close()
+    errors.may_warnings_raise = True
 
 
 def say(message: str) -> None:
-    """Warn once, and print the warning where a filter would make an error of it."""
+    """Warn once. A worker's news may still arrive after the session, and must not raise then either."""
     if message not in _said:
         _said.add(message)
-        try:
-            warn(message)
-        except Exception:
-            with suppress(Exception):
-                print(f"OnecopyWarning: {message}", file=sys.stderr)
+        with suppress(Exception):
+            errors.warn(message)
 
 
 def fault_message(what: str, error: Exception) -> str:

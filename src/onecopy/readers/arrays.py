@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gzip
 import io
+import math
 import os
 import sys
 import zipfile
@@ -49,8 +50,7 @@ def imread(reading: Reading, read: Function, filename: object, flags: int = 1, *
 
     load = partial(read, filename, flags)
     is_common = os.fspath(filename).lower().endswith((".jpg", ".jpeg", ".png"))
-    reading.count("decoded", "cv2.imread")
-    return serve(reading, Call("cv2.imread", entry, flags, load, decode if is_common else None))
+    return _serve_image(reading, Call("cv2.imread", entry, flags, load, decode if is_common else None))
 
 
 def imdecode(reading: Reading, decode: Function, buf: object, flags: int) -> Any:
@@ -59,8 +59,7 @@ def imdecode(reading: Reading, decode: Function, buf: object, flags: int) -> Any
     is_line = buf.flags.c_contiguous and buf.ndim in (1, 2) and buf.size in buf.shape
     if not is_line or (entry := reading.of_bytes(_library("cv2"), buf.reshape(-1))) is None:
         return NotImplemented
-    reading.count("decoded", "cv2.imdecode")
-    return serve(reading, Call("cv2.imdecode", entry, flags, partial(decode, buf, flags)))
+    return _serve_image(reading, Call("cv2.imdecode", entry, flags, partial(decode, buf, flags)))
 
 
 def decode_image(reading: Reading, decode: Function, *args: Any, **options: Any) -> Any:
@@ -81,8 +80,13 @@ def decode_image(reading: Reading, decode: Function, *args: Any, **options: Any)
     if entry is None or torch.jit.is_tracing():
         return NotImplemented
     name, load = f"torchvision.io.{decode.__name__}", partial(decode, source, *rest, **options)
-    reading.count("decoded", name)
-    return serve(reading, Call(name, entry, (rest, options), load, from_bytes if is_path else None))
+    return _serve_image(reading, Call(name, entry, (rest, options), load, from_bytes if is_path else None))
+
+
+def _serve_image(reading: Reading, call: Call) -> Any:
+    image = serve(reading, call)
+    reading.count_original("decoded", call.reader, math.prod(sorted(getattr(image, "shape", ()))[-2:]))
+    return image
 
 
 def load_numpy(

@@ -24,7 +24,8 @@ class Reading:
     """One dataset's use of a cache of files, in one process.
 
     Its tally counts, for each reader's name, each read as a "hit", as "stored" or as "unstored". It counts
-    the images of each reader as "decoded" whole, "cropped" out of a JPEG, or served "resized".
+    the images of each reader as "decoded" whole, "cropped" out of a JPEG, or served "resized",
+    and the "pixels" of those that were not resized.
     """
 
     def __init__(self, files: FileCache, samples: int | None = None, tally: Tally | None = None) -> None:
@@ -75,6 +76,10 @@ class Reading:
 
     def count(self, outcome: str, reader: str) -> None:
         self.tally.counts[outcome, reader] += 1
+
+    def count_original(self, outcome: str, reader: str, pixels: int) -> None:
+        self.count(outcome, reader)
+        self.tally.counts["pixels", reader] += pixels
 
     def fault(self, reader: str, error: Exception) -> None:
         self.tally.problem(

@@ -8,6 +8,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import IO, Any
@@ -115,12 +116,16 @@ class OpenedFile:
         elif record.steps != steps:
             self._keep_for_all_uses(is_for_crop=True)
         is_held = self._record is not None and self._record.steps == steps
-        self._reading.count("resized" if is_held else "decoded", READER)
+        if is_held:
+            self._reading.count("resized", READER)
+        else:
+            self._reading.count_original("decoded", READER, math.prod(self.header.size))
         return is_held
 
     def _note_use(self, steps: Steps, *, is_for_crop: bool) -> None:
         if not has_resize(steps):
-            self._reading.count("cropped" if is_for_crop else "decoded", READER)
+            use = "cropped" if is_for_crop else "decoded"
+            self._reading.count_original(use, READER, math.prod(self.header.size))
             self._keep_for_all_uses(is_for_crop=is_for_crop)
 
     def _keep_for_all_uses(self, *, is_for_crop: bool) -> None:
