@@ -175,6 +175,17 @@ def test_set_epoch_skipping_and_pickling_give_the_same_batches(ranks):
     on_ranks(ranks, run)
 
 
+def test_dropping_an_old_pass_does_not_hide_the_end_of_a_new_one():
+    def run(accelerator, train):
+        loader = accelerator.prepare(onecopy.Loader(train, 7))
+        old, new = iter(loader), iter(loader)
+        next(old), next(new)
+        del old
+        assert [accelerator.gradient_state.end_of_dataloader for _ in new] == [False, True]
+
+    on_ranks(1, run)
+
+
 def test_equally_seeded_ranks_draw_differently():
     def run(accelerator, train):
         same = data.Subset(train, [0] * 8)

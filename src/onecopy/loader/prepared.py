@@ -42,7 +42,7 @@ class PreparedLoader(Loader):
     _ranks: int
     _data_seed: int | None  # With one, the ranks agree without asking.
     _skipped = 0
-    _has_run = False
+    _passes = 0  # that have begun
 
     @property
     def total_dataset_length(self) -> int:
@@ -116,6 +116,7 @@ class PreparedLoader(Loader):
     ) -> Generator[object, None, None]:
         gradients, progress = import_module("accelerate.state").GradientState, _Progress()
         self.end_of_dataloader, self.remainder = False, self._remainder()
+        number = self._passes = self._passes + 1
         gradients()._add_dataloader(self)
         try:
             with closing(super()._run_pass(order, self._tasks(order, tasks, progress), setup)) as batches:
@@ -127,10 +128,11 @@ class PreparedLoader(Loader):
                     yield batch
                     del batch
         finally:
-            gradients()._remove_dataloader(self)
+            if number == self._passes:  # An older pass may be dropped while a newer one runs.
+                gradients()._remove_dataloader(self)
             # Accelerate holds each loader for good, and `Trainer` prepares a new one for each evaluation.
-            if not self._has_run and not self.persistent_workers:
-                self._jobs, self._has_run = Jobs(self._jobs.destination), True
+            if self._passes == 1 and not self.persistent_workers:
+                self._jobs = Jobs(self._jobs.destination)
 
     def _tasks(self, order: Order, tasks: Iterator[BatchTask], progress: _Progress) -> Iterator[BatchTask]:
         """Look one task ahead to know the last. Skipped ones count, so the rest draws as it would have."""
