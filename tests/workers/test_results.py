@@ -103,6 +103,11 @@ def test_result_arrays_and_collated_tensors_are_not_copied(allocate):
     assert batch["nested"][0].eq(7).all()
 
 
+def test_mixed_dtypes_are_promoted_as_in_the_loops_process():
+    samples = [torch.ones(LARGE, dtype=torch.int64), torch.full((LARGE,), 0.5)]
+    torch.testing.assert_close(through_a_worker(lambda: default_collate(samples)), default_collate(samples))
+
+
 def numbered(number):
     return torch.full((LARGE + number % 7 * 1000,), number), torch.tensor([number])
 

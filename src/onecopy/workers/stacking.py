@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,10 @@ from onecopy.system.torch_internals import (
 from onecopy.workers.results import LEAST_SHARED_BYTES
 
 
-def take_over_stacking() -> None:
-    """Have `default_collate` use `batch_memory`, unless the user has chosen how it stacks."""
+def stack_with(function: Callable[..., Any]) -> None:
+    """Have `default_collate` stack tensors with a function, unless the user has chosen one."""
     if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
-        default_collate_fn_map[torch.Tensor] = stack_in_worker
+        default_collate_fn_map[torch.Tensor] = function
 
 
 def result_storage(nbytes: int) -> torch.UntypedStorage:

@@ -39,7 +39,7 @@ from onecopy.system.stalls import stand_aside
 from onecopy.tally import Tally
 from onecopy.workers.lending import Lender, Loan, NoBuffer
 from onecopy.workers.results import LEAST_SHARED_BYTES, bytes_of
-from onecopy.workers.stacking import take_over_stacking
+from onecopy.workers.stacking import stack_in_worker, stack_with
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Transport:
         try:
             self._lender = Lender(prefetch_factor + _HELD_BY_LOOP)
             self._heap = WorkerHeap()
-            take_over_stacking()
+            stack_with(stack_in_worker)
             _thread.start_new_thread(_rest_when_idle, (weakref.ref(self),))
         except Exception as error:
             self._give_up(error)

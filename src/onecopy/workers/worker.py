@@ -36,7 +36,7 @@ from onecopy.system.stalls import stand_aside
 from onecopy.system.torch_internals import set_worker_info
 from onecopy.workers.channel import Channel
 from onecopy.workers.results import LEAST_SHARED_BYTES, Packed, Returned, Sender
-from onecopy.workers.stacking import take_over_stacking
+from onecopy.workers.stacking import stack_in_worker, stack_with
 
 POLL_SECONDS = 0.5  # How soon either side notices a death that closed no descriptor.
 
@@ -200,7 +200,7 @@ def _prepare_process(setup: Setup, worker_id: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(np.random.SeedSequence(seed).generate_state(4))
     set_worker_info(worker_id, setup.num_workers, seed, setup.dataset)
-    take_over_stacking()
+    stack_with(_stack)
 
 
 def _initialized(setup: Setup, worker_id: int) -> Callable[[Any], object]:
@@ -216,6 +216,16 @@ def _initialized(setup: Setup, worker_id: int) -> Callable[[Any], object]:
 
         return fail
     return setup.work
+
+
+def _stack(batch: Sequence[torch.Tensor], **options: Any) -> Any:
+    """Stack mixed dtypes, and tensors that need a gradient, as the loop's process would."""
+    if any(
+        isinstance(each, torch.Tensor) and (each.dtype != batch[0].dtype or each.requires_grad)
+        for each in batch
+    ):
+        return torch.stack(list(batch)).contiguous()
+    return stack_in_worker(batch, **options)
 
 
 def _portable(error: Exception) -> Exception:
