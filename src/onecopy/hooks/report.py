@@ -23,8 +23,8 @@ def report(loops: Sequence[Loop], files: FileCache) -> str:
     lines = [line for loop in loops[:_MOST_LOOPS] for line in _about(loop)]
     if rest := loops[_MOST_LOOPS:]:
         lines.append(f"Other loops ({len(rest)}) waited {_time(sum(loop.waited_seconds for loop in rest))}.")
-    if count := files.count():
-        lines.append(f"The cache holds {count:,} files in {format_size(files.nbytes)}.")
+    if any(_counted(loop, "hit", "stored") for loop in loops):
+        lines.append(f"The cache holds {files.count():,} files in {format_size(files.nbytes)}.")
     lines.append(_advice(loops, files))
     return "".join(f"onecopy: {printable(line)}\n" for line in lines)
 
