@@ -396,7 +396,8 @@ def test_a_batch_of_more_tensors_than_descriptors_to_spare_arrives(installed):
     assert [array[-1] for array in arrays] == list(range(100))
 
 
-def test_a_killed_worker_is_reported(installed):
+@pytest.mark.parametrize("attempt", range(3))
+def test_a_killed_worker_is_reported(installed, attempt):
     batches = iter(loader_of(length=50))
     first = next(batches)[0]
     with pytest.raises(RuntimeError, match="DataLoader worker"):

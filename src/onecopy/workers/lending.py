@@ -13,6 +13,7 @@ from __future__ import annotations
 import fcntl
 import os
 import resource
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
@@ -23,6 +24,8 @@ import numpy as np
 from onecopy.memory.libc import closing_fd, is_dumpable, map_file, memfd_create
 from onecopy.memory.pages import fill_with_huge_pages
 from onecopy.system.recycling import Bytes, Lease, Recycler
+
+_DYING_SECONDS = 2.0
 
 
 class Loan(NamedTuple):
@@ -37,7 +40,13 @@ class Loan(NamedTuple):
     @contextmanager
     def opened(self) -> Iterator[int]:
         """Give a descriptor. The bytes stay as they are while a copy or a mapping of it is left."""
-        with closing_fd(os.open(f"/proc/{self.pid}/fd/{self.fd}", os.O_RDWR)) as fd:
+        try:
+            fd = os.open(f"/proc/{self.pid}/fd/{self.fd}", os.O_RDWR)
+        except (FileNotFoundError, PermissionError, ProcessLookupError):
+            # A killed worker's files go before its parent is told. That news makes the better error.
+            time.sleep(_DYING_SECONDS)
+            raise
+        with closing_fd(fd):
             if os.fstat(fd).st_ino != self.inode:
                 raise ProcessLookupError(f"worker {self.pid} has ended before its batch was read")
             fcntl.flock(fd, fcntl.LOCK_SH)
