@@ -216,6 +216,14 @@ def test_a_full_cache_is_counted_as_that_and_the_samples_stay_right(folder, name
     assert seeded(lambda: epoch(dataset)) == seeded(lambda: epoch(source)) and stats(dataset).files < 12
 
 
+def test_warm_reads_again_what_was_given_back(folder, name):
+    dataset = cache(Mosaics(folder), name)
+    warm(dataset, workers=0, progress=False)
+    dataset._inner._machine_cache.file_cache.store.log.give_back(iter([60_000, 0]).__next__)
+    assert stats(dataset).cached <= stats(dataset).files < 12 and stats(dataset).given_back_bytes
+    assert warm(dataset, workers=0, progress=False).files == 12
+
+
 def test_a_sample_that_fails_is_counted_and_can_be_substituted(folder, name):
     source = Augmented(folder)
     dataset, lenient = cache(source, name), cache(source, name, on_error="substitute")
