@@ -7,8 +7,9 @@ import pytest
 import torch
 from support import make_folder
 from support.hooked import Files, States
-from torch.utils.data import DataLoader, Subset, TensorDataset
-from torchvision.transforms import Compose, Lambda, RandomResizedCrop, Resize, ToTensor
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import Compose, Lambda, RandomResizedCrop, Resize, ToTensor, v2
 
 import onecopy
 from onecopy.hooks import data_loaders, feed
@@ -75,6 +76,13 @@ def test_an_unknown_step_is_named_as_the_user_wrote_it(report, folder):
     text = report(DataLoader(Files(folder, steps), 4, num_workers=1))
     assert re.search(r"To gain most, replace the step sharpen \(test_report.py:\d+\)", text)
     assert text.count("To gain most") == 1 and len(text.splitlines()) <= 6
+
+
+def test_a_step_on_whole_batches_is_not_to_be_replaced(report, folder):
+    mix = v2.RandomChoice([v2.MixUp(num_classes=3)])
+    photos = ImageFolder(folder, Compose([RandomResizedCrop(56), ToTensor()]))
+    text = report(DataLoader(photos, 12, collate_fn=lambda samples: mix(*default_collate(samples))))
+    assert "Run as written: MixUp" in text and "replace the step" not in text
 
 
 def test_a_large_list_asks_for_share_until_it_is_shared(report):

@@ -14,6 +14,7 @@ from onecopy.text import printable
 _MOST_LOOPS = 4
 _MOST_NAMES = 6
 _LEAST_SHARE = 0.05  # of a loop's time. If it waits less, no faster loading would be noticed.
+_RARE = 8  # A step that sees one sample in so many gains little, or takes whole batches as MixUp does.
 _USUAL_SIDE = 224
 _OVERSIZE = 3  # how many times the pixels that the model sees make an original large
 
@@ -92,7 +93,10 @@ def _for_large_images(loop: Loop) -> str | None:
 def _for_written_step(loop: Loop) -> str | None:
     if not (steps := _counted(loop, "as written")):
         return None
-    name, _, reason = steps.most_common(1)[0][0].partition(": ")  # Of equals, the first to have run.
+    step, calls = steps.most_common(1)[0]  # Of equals, the first to have run.
+    if calls * _RARE <= max(_counted(loop, "fused").values(), default=0):
+        return None
+    name, _, reason = step.partition(": ")
     return f"replace the step {name} with one that is fused, or move it to the end: {reason}."
 
 
