@@ -6,6 +6,7 @@ Both stay alive and take turns at whole epochs. A ratio is the median of the rou
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -140,6 +141,8 @@ def reads(args, scratch):
 
 
 def start_up(args, scratch):
+    # As pip does at an install. A checkout under PYTHONDONTWRITEBYTECODE would compile at each start.
+    compileall.compile_dir(Path(find_spec("onecopy").origin).parent, quiet=1)
     folder = copy_photos(args.photos, scratch, 32)
     for what, code in {"an empty script": "", "a script that takes one batch": ONE_BATCH}.items():
         Path(scratch, "script.py").write_text(code)
