@@ -1,6 +1,6 @@
 """A script under `onecopy run` beside the same script alone, in the stock DataLoader with two workers.
 
-    python benchmarks/unchanged.py PHOTOS [ROW ...] [--rounds 3] [--images 3200]
+    python benchmarks/unchanged.py PHOTOS [ROW ...] [--rounds 3] [--images 2560]
 
 Both stay alive and take turns at whole epochs. A ratio is the median of the rounds' ratios.
 """
@@ -215,7 +215,7 @@ if __name__ == "__main__":
     parser.add_argument("photos")
     parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--images", type=int, default=3200)
+    parser.add_argument("--images", type=int, default=2560)
     args = parser.parse_intermixed_args()
     if strangers := [row for row in args.rows if row not in ROWS]:
         parser.error(f"there is no row {strangers[0]}. Choose from {', '.join(ROWS)}.")
