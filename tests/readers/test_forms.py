@@ -15,6 +15,7 @@ from torchvision.datasets.folder import default_loader
 import onecopy
 from onecopy.memory.segments.placement import Placement
 from onecopy.readers.file_cache import FileCache
+from onecopy.readers.reading import Reading
 from onecopy.samples import PENDING
 from onecopy.transforms.everywhere import QuietFusing
 
@@ -156,13 +157,68 @@ def test_all_pixels_are_kept_only_if_the_dataset_fits_so(files, paths, samples, 
 
 
 def test_a_small_image_that_the_user_keeps_holds_no_large_one(files, paths):
-    with served(files):
+    with served(files) as reading:
         kept = [thumbnail(path) for path in paths]
-    pending = [vars(image)[PENDING]._file for image in kept if PENDING in vars(image)]
-    assert pending
-    assert all(
-        (file._whole, file._data) == (None, None) and len(file._record.body) < 4000 for file in pending
-    )
+    assert PENDING in vars(kept[-1])
+    assert reading.images == []
+
+
+def test_an_image_that_the_user_keeps_needs_its_file_no_more_and_is_decoded_once(files, paths):
+    expected = [np.asarray(Image.open(path).convert("RGB")) for path in paths]
+    check_epochs(files, [thumbnail] * 2, paths)
+    with served(files) as reading:
+        kept = [Image.open(path).convert("RGB") for path in paths]
+        assert [image.resize((32, 32), Image.LANCZOS) for image in kept]
+    with reading.serving():
+        pass
+    for path in paths:
+        path.write_bytes(b"something else")
+    with reading.serving():
+        for size in 9, 10, 11:
+            assert [image.resize((size, size)) for image in kept]
+    assert outcomes(reading, "decoded", "resized anew") == [COUNT, 0]
+    assert all(map(np.array_equal, kept, expected))
+
+
+def test_a_file_that_changes_under_its_image_never_gives_other_pixels(files, paths):
+    expected = np.asarray(Image.open(paths[-1]))
+    with served(files):
+        assert [thumbnail(path) for path in paths[:-2]]
+        missed = Image.open(paths[-1]).convert("RGB")
+        missed.resize((32, 32), Image.LANCZOS)
+        thumbnail(paths[-2])
+        hit = Image.open(paths[-2]).convert("RGB")
+        for path in paths[-2:]:
+            path.write_bytes(paths[0].read_bytes())
+        assert np.array_equal(missed, expected)
+        with pytest.raises(OSError, match="changed while its image was in use"):
+            np.array(hit)
+
+
+def test_a_generators_last_image_leaves_its_form_alone(files, paths):
+    def thumbnails():
+        for path in paths:
+            image = Image.open(path).convert("RGB")
+            yield image.resize((32, 32))
+
+    for _ in range(2):
+        reading, images = Reading(files), thumbnails()
+        with opened_in(paths[0].parent) as names:
+            for _ in paths:
+                with reading.serving():
+                    next(images)
+    assert (names, outcomes(reading, "resized")) == ([], [COUNT])
+
+
+def test_several_files_for_each_sample_count_in_what_fits(files, paths, name):
+    pixel_bytes = sum(np.asarray(Image.open(path)).nbytes for path in paths)
+    small = FileCache(f"{name}-small", Placement.of(max_bytes=int(0.8 * pixel_bytes)))
+    for _ in range(2):
+        with opened_in(paths[0].parent) as names, served(small, samples=3) as reading:
+            for clip in range(3):
+                assert [np.array(Image.open(path)) for path in paths[clip::3]]
+                reading.samples_read += 1
+    assert names == []
 
 
 def test_what_an_augmentation_has_compressed_is_not_stored(files):

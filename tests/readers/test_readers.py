@@ -258,6 +258,48 @@ def test_a_file_that_unpacks_to_too_much_is_unpacked_for_that_only_once(files, t
     assert (len(unpacked), files.nbytes) == (1, 64)
 
 
+def test_an_array_that_is_written_through_a_mapping_is_new_in_the_next_pass(files, tmp_path):
+    path = write(tmp_path / "a.npy")
+    with served(files) as reading:
+        np.load(path)
+        mapped = np.load(path, "r+")
+        for value in 1, 2:
+            mapped[:] = value
+            reading.begin_pass()
+            assert (np.load(path) == value).all()
+        del mapped
+        reading.begin_pass()
+        assert (np.load(path) == 2).all()
+
+
+def test_an_array_from_a_hit_can_be_resized(files, tmp_path):
+    path = write(tmp_path / "a.wav")
+    with served(files) as reading:
+        for _ in range(2):
+            sound = soundfile.read(path)[0]
+            sound.resize((9500, 2), refcheck=False)
+    assert outcomes(reading, "hit") == [1]
+
+
+def test_an_archive_with_a_damaged_member_gives_the_others(files, tmp_path):
+    path = write(tmp_path / "a.npz")
+    data, expected = bytearray(path.read_bytes()), np.load(path)["b"]
+    data[2000:2100] = bytes(100)
+    path.write_bytes(data)
+    with served(files) as reading:
+        assert all(np.array_equal(np.load(path)["b"], expected) for _ in range(2))
+    assert outcomes(reading, "hit") == [1]
+
+
+def test_a_built_in_reader_in_a_class_is_no_method(files, tmp_path):
+    class Photos:
+        loader = cv2.imread
+
+    with served(files) as reading:
+        assert Photos().loader(str(write(tmp_path / "a.png"))).ndim == 3
+    assert outcomes(reading, "unstored", "stored") != [0, 0]
+
+
 def test_nothing_is_served_outside_a_reading(files, case):
     read, path = case
     read(path)

@@ -123,6 +123,8 @@ class Service:
         """The feed has counted the first pass. Persistent workers see more."""
         self._progress.passes += self._has_begun
         self._has_begun = True
+        if self._reading is not None:
+            self._reading.begin_pass()
         self.count(0)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -150,6 +152,7 @@ class Service:
         if self._reading is not None:
             is_first = progress.passes < 2 if length is None else progress.samples < length
             self._reading.is_first_epoch = is_first
+            self._reading.samples_read += samples
 
     def with_news(self, batch: object) -> object:
         """Return what unpickles as a worker's batch, and tells the loop what has been counted."""

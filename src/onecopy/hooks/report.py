@@ -26,7 +26,7 @@ def report(loops: Sequence[Loop], files: FileCache) -> str:
         lines.append(f"Other loops ({len(rest)}) waited {_time(sum(loop.waited_seconds for loop in rest))}.")
     if any(_counted(loop, "hit", "stored") for loop in loops):
         lines.append(f"The cache holds {files.count():,} files in {format_size(files.nbytes)}.")
-    lines.append(_advice(loops, files))
+    lines.append(_advice(loops))
     return "".join(f"onecopy: {printable(line)}\n" for line in lines)
 
 
@@ -51,11 +51,11 @@ def _about(loop: Loop) -> list[str]:
     return lines
 
 
-def _advice(loops: Sequence[Loop], files: FileCache) -> str:
+def _advice(loops: Sequence[Loop]) -> str:
     """Name one change: for the loop that has waited longest, or else for RAM."""
     loop = loops[0]
     is_slow = _share(loop) >= _LEAST_SHARE
-    change = _for_full_cache(loop, files) or _for_large_images(loop) or _for_written_step(loop)
+    change = _for_full_cache(loop) or _for_large_images(loop) or _for_written_step(loop) or _for_resizes(loop)
     if change and is_slow:
         return f"To gain most, {change}"
     if large := max((each.large_list for each in loops if each.large_list), default=None):
@@ -70,8 +70,8 @@ def _advice(loops: Sequence[Loop], files: FileCache) -> str:
     return f"To gain most, raise num_workers from {loop.workers} for {loop.dataset}, if cores are idle."
 
 
-def _for_full_cache(loop: Loop, files: FileCache) -> str | None:
-    if not (files.full and (missed := _counted(loop, "unstored").total())):
+def _for_full_cache(loop: Loop) -> str | None:
+    if not (missed := _counted(loop, "full").total()):
         return None
     return f"give the full cache more room, by --max-bytes or --directory: it left out {missed:,} reads."
 
@@ -79,7 +79,10 @@ def _for_full_cache(loop: Loop, files: FileCache) -> str | None:
 def _for_large_images(loop: Loop) -> str | None:
     originals, pixels = _counted(loop, "decoded", "cropped").total(), _counted(loop, "pixels").total()
     side = max(map(int, _counted(loop, "side")), default=_USUAL_SIDE)
-    if originals <= _counted(loop, "resized").total() or pixels < originals * _OVERSIZE * side**2:
+    if (
+        originals <= _counted(loop, "resized", "resized anew").total()
+        or pixels < originals * _OVERSIZE * side**2
+    ):
         return None
     size = math.ceil(side * 8 / 7)  # as 256 is to 224
     is_lazy = "Image.open" in _counted(loop, "pixels")
@@ -98,6 +101,15 @@ def _for_written_step(loop: Loop) -> str | None:
         return None
     name, _, reason = step.partition(": ")
     return f"replace the step {name} with one that is fused, or move it to the end: {reason}."
+
+
+def _for_resizes(loop: Loop) -> str | None:
+    if _counted(loop, "resized anew").total() <= _counted(loop, "resized", "stored").total():
+        return None
+    return (
+        "let the cache hold resized images. It cannot where their sizes are drawn, where they do not fit, or "
+        "where the files are used in another way too. After a change of size, `onecopy rm run` a kept cache."
+    )
 
 
 def _counted(loop: Loop, *kinds: str) -> Counter[str]:

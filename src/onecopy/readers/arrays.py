@@ -13,6 +13,7 @@ import os
 import sys
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -95,6 +96,10 @@ def load_numpy(
     """A mapped array is left alone, since the kernel holds that once already."""
     if mmap_mode is not None or (entry := reading.files.of_paths(_library("numpy"), [file])) is None:
         return NotImplemented
+    if reading.is_being_written(entry):
+        for form in entry, entry.variant(b"file"):
+            reading.files.discard(form)
+        return NotImplemented
 
     def from_source(source: object) -> Any:
         return load(source, None, *args, **options)
@@ -111,7 +116,7 @@ def load_numpy(
 def _unpacked_zip(path: str) -> BinaryIO:
     """Open an `.npz` as if it had been saved without compression, and any other file as it is."""
     if path.endswith(".npz"):
-        with zipfile.ZipFile(path) as packed:
+        with suppress(Exception), zipfile.ZipFile(path) as packed:  # A damaged member may never be read.
             members = packed.infolist()
             if sum(member.file_size for member in members) <= MAX_FILE_BYTES // 2:
                 with zipfile.ZipFile(unpacked := io.BytesIO(), "w") as out:

@@ -19,9 +19,11 @@ from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.keyed import KeyedStore
-from onecopy.memory.stores.log import MAX_RECORD_BYTES
+from onecopy.memory.stores.keyed.index import WORD
+from onecopy.memory.stores.log import MAX_RECORD_BYTES, UNIT, extents
 
 MAX_FILE_BYTES = MAX_RECORD_BYTES - (1 << 20)
+PATH_TYPES = (str, bytes, os.PathLike)
 
 
 class Entry(NamedTuple):
@@ -61,7 +63,8 @@ class FileCache:
         return self._stamps is None
 
     def count(self) -> int:
-        return self.store.count()
+        """Count the entries, but for those that only note an input."""
+        return sum(int((extents(cells[:, WORD])[1] > UNIT).sum()) for cells in self.store.index.entries())
 
     @property
     def nbytes(self) -> int:
@@ -82,9 +85,7 @@ class FileCache:
         stamps.poll()
         key, stamp, nbytes, files = library, 0, 0, []
         for each in paths:
-            if not isinstance(each, str | bytes | os.PathLike) or not could_be_path(
-                path := os.fsdecode(each)
-            ):
+            if not isinstance(each, PATH_TYPES) or not could_be_path(path := os.fsdecode(each)):
                 return None
             path = path if path[0] == "/" else working_directory() + path
             if not (found := stamps.get(path)).size or path.startswith(("/proc/", "/sys/", "/dev/fd/")):

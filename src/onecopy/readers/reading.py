@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,28 +15,35 @@ from onecopy.tally import Tally
 
 if TYPE_CHECKING:
     from onecopy.readers.file_cache import Entry, FileCache
+    from onecopy.readers.pillow.opened_file import OpenedFile
 
 current: ContextVar[Reading | None] = switch("reading")
 
-_USABLE_SHARE = 0.8  # of the room, since a sample may have a second file, and validation more
+_USABLE_SHARE = 0.8  # of the room, since validation needs some too
 
 
 class Reading:
     """One dataset's use of a cache of files, in one process.
 
     Its tally counts, for each reader's name, each read as a "hit", as "stored" or as "unstored". It counts
-    the images of each reader as "decoded" whole, "cropped" out of a JPEG, or served "resized",
-    and the "pixels" of those that were not resized.
+    the images of each reader as "decoded" whole, "cropped" out of a JPEG, served "resized" or "resized anew",
+    and the "pixels" of the first two. A read that finds no room also counts as "full".
     """
 
     def __init__(self, files: FileCache, samples: int | None = None, tally: Tally | None = None) -> None:
         """`samples` is the dataset's length, if it has one."""
         self.files, self.samples, self.tally = files, samples, tally or Tally()
         self.is_first_epoch = True  # Its owner clears this once as many samples have been read as there are.
+        self.samples_read = 0  # Its owner counts them.
         self.has_encoded = False  # An encoder has run since bytes were last decoded.
         self.unfinished: dict[int, Callable[[], None]] = {}  # what is to be stored when `serving` ends
         self.resizes: dict[object, Any] = {}  # what has been seen of the resizes by each filter
-        self._began_ns = time.time_ns()
+        self.images: list[weakref.ref[OpenedFile]] = []  # those that were opened lately
+        self._began_ns, self._misses = time.time_ns(), 0
+        self._being_written: set[bytes] | None = None
+
+    def begin_pass(self) -> None:
+        self._being_written = None
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -47,10 +55,22 @@ class Reading:
             current.reset(token)
             while self.unfinished:
                 self.unfinished.popitem()[1]()
+            if self.images:
+                self.images = [each for each in self.images if (image := each()) and image.outlive()]
 
     def fits(self, nbytes: int) -> bool:
-        """Tell whether the cache has room for so many bytes of each sample."""
-        return self.samples is None or self.samples * nbytes <= self._room
+        """Tell whether the cache has room for so many bytes of each of the dataset's files."""
+        files_per_sample = max(1, self._misses / (self.samples_read + 1))
+        return self.samples is None or self.samples * files_per_sample * nbytes <= self._room
+
+    def is_being_written(self, entry: Entry) -> bool:
+        """Tell whether an array's file was open for writing as this pass began. No watch sees a mapping."""
+        if self._being_written is None:
+            from onecopy.identity.files import path_digest
+            from onecopy.system.processes import files_open_for_writing
+
+            self._being_written = set(map(path_digest, files_open_for_writing(".npy")))
+        return entry.files[0][1].place in self._being_written
 
     def admits(self, entry: Entry) -> bool:
         """Tell whether to store what has been missed, which is a waste if it never comes again.
@@ -58,7 +78,9 @@ class Reading:
         An input that the dataset may have made itself is only noted, and stored if it comes a second time:
         a file that is newer than this loader, and bytes that the first epoch did not bring.
         """
+        self._misses += 1
         if self.files.full:
+            self.count("full", "")
             return False
         if entry.files:
             is_lasting = all(found.changed < self._began_ns for _, found in entry.files)

@@ -6,6 +6,8 @@ keeps the bytes where the results would not fit, and once a call with other argu
 
 from __future__ import annotations
 
+import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,11 +18,11 @@ from xxhash import xxh3_128_digest
 
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer
-from onecopy.readers.file_cache import Entry
+from onecopy.readers.file_cache import Entry, FileCache
 from onecopy.readers.reading import Reading
 from onecopy.readers.stored_file import Opener, find_file, open_plain, store_file
 
-_RECIPE_BYTES = 32  # a digest of the arguments, padded so that arrays stay aligned
+_RECIPE_BYTES, _HEAD_BYTES = 16, 224
 
 
 @dataclass(slots=True)
@@ -38,23 +40,24 @@ class Call:
 
 def serve(reading: Reading, call: Call, *, is_whole: Callable[[Any], bool] = lambda _: True) -> Any:
     """Return a call's result. One that `is_whole` holds all of its file, and needs nothing else."""
-    recipe, files = xxh3_128_digest(repr(call.arguments).encode()) * 2, reading.files
+    recipe, files = xxh3_128_digest(repr(call.arguments).encode()), reading.files
     entry = call.entry if call.load_from else call.entry.variant(recipe)
-    payload = files.get(entry)
-    if payload is not None and payload[:_RECIPE_BYTES].tobytes() == recipe:
+    head = bytearray(_HEAD_BYTES)
+    length = files.store.read_part(entry.key, entry.stamp, 0, memoryview(head))
+    if length and head.startswith(recipe) and (result := _read(files, entry, head, length)) is not None:
         reading.count("hit", call.reader)
-        return _unpacked(codec.decode(payload[_RECIPE_BYTES:]))
+        return result
     as_file = entry.variant(b"file")
     if call.load_from and (file := find_file(reading, as_file, call.name, call.opener)):
         reading.count("hit", call.reader)
         return call.load_from(file)
     result, is_stored = call.load(), False
     if result is not None and reading.admits(entry):
-        has_other_result = payload is not None and len(payload) > 0
-        parts = _parts(result) if is_whole(result) and not has_other_result else None
+        has_other_result = length and not head.startswith(recipe)
+        parts = _parts(recipe, result) if is_whole(result) and not has_other_result else None
         is_small = parts and (size := sum(map(len, parts))) and (size <= entry.nbytes or reading.fits(size))
         if parts and (is_small or not call.load_from):
-            is_stored = files.put(entry, [recipe, *parts])
+            is_stored = files.put(entry, parts)
         elif call.load_from:
             files.discard(entry)
             is_stored = store_file(reading, as_file, call.opener)
@@ -62,25 +65,39 @@ def serve(reading: Reading, call: Call, *, is_whole: Callable[[Any], bool] = lam
     return result
 
 
-def _parts(result: Any) -> list[Buffer] | None:
-    """Return a result's payload, with the order of its axes in memory, on which `view` and speed depend."""
-    axes = None
-    if type(result) is np.ndarray or codec.is_plain_tensor(result):
-        strides = result.strides if type(result) is np.ndarray else result.stride()
-        order = sorted(range(result.ndim), key=lambda axis: -strides[axis])
-        if order != sorted(order):
-            result, axes = _permuted(result, order), np.argsort(order).tolist()
+def _parts(recipe: bytes, result: Any) -> list[Buffer] | None:
+    """Return a result's payload: a head that describes it, and then its array or else all of it."""
+    values, *rest = result if type(result) is tuple else (result,)
+    array = values.numpy() if (is_tensor := codec.is_plain_tensor(values)) else values
+    if type(array) is np.ndarray and array.dtype.kind in "biufc" and array.dtype.metadata is None:
+        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])  # of the axes in memory
+        head = recipe + pickle.dumps((array.dtype.str, array.shape, order, is_tensor, rest))
+        if len(head) <= _HEAD_BYTES:
+            return [head.ljust(_HEAD_BYTES), codec.array_bytes(array.transpose(order))]
     with suppress(Exception):  # What does not come back from its bytes is not stored.
-        parts = codec.encode((result, axes))
-        codec.decode(codec.join(parts))
-        return parts
+        codec.decode(codec.join(parts := codec.encode(result)))
+        return [(recipe + pickle.dumps(None)).ljust(_HEAD_BYTES), *parts]
     return None
 
 
-def _unpacked(stored: tuple[Any, list[int] | None]) -> Any:
-    result, axes = stored
-    return result if axes is None else _permuted(result, axes)
-
-
-def _permuted(values: Any, axes: list[int]) -> Any:
-    return values.transpose(axes) if type(values) is np.ndarray else values.permute(axes)
+def _read(files: FileCache, entry: Entry, head: bytearray, length: int) -> Any:
+    """Return None if the entry has gone meanwhile. An array owns its memory, so that it can be resized."""
+    description: Any = pickle.loads(head[_RECIPE_BYTES:]) or (None,) * 5
+    dtype, shape, order, is_tensor, rest = description
+    memory: Any
+    array: Any
+    if dtype is None:
+        array = memory = np.empty(length - _HEAD_BYTES, np.uint8)
+    elif order in (sorted(order), sorted(order, reverse=True)):
+        array = np.empty(shape, dtype, "C" if order == sorted(order) else "F")
+        memory = array.transpose(order)
+    else:
+        memory = np.empty([shape[axis] for axis in order], dtype)
+        array = memory.transpose(np.argsort(order))
+    again, out = bytearray(_HEAD_BYTES), codec.array_bytes(memory).data
+    if files.store.read_part(entry.key, entry.stamp, 0, memoryview(again), out) != length or again != head:
+        return None
+    if dtype is None:
+        return codec.decode(array)
+    values = sys.modules["torch"].from_numpy(array) if is_tensor else array
+    return (values, *rest) if rest else values

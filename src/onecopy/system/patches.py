@@ -141,18 +141,37 @@ class Patches:
         self._undo.append(undo)
 
     def _rebind(self, module: ModuleType, name: str, held: Any, make: Callable[[Any], Function]) -> None:
-        hook = _made(make, held)
+        is_built_in = type(held) is BuiltinFunctionType
+        hook = _made((lambda original: _Unbound(make(original))) if is_built_in else make, held)
         hook.__module__ = module.__name__
-        if type(held) is BuiltinFunctionType:
+        if is_built_in:
             _homes[held] = f"{module.__name__}:{name}"
             copyreg.pickle(BuiltinFunctionType, _by_its_old_name)
         _rename(held, hook)
         self._undo.append(partial(_rename, hook, held))
 
 
+class _Unbound:
+    """Like the built-in function that it stands for, it does not become a method in a class."""
+
+    __name__: str
+
+    def __init__(self, hook: Function) -> None:
+        self._hook = hook
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self._hook(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+_HOOK_TYPES = FunctionType, _Unbound
+
+
 def unhooked(value: Any) -> Any:
     """Return the library's own function for one that is hooked, and anything else as it is."""
-    while type(value) is FunctionType and value in _originals:
+    while type(value) in _HOOK_TYPES and value in _originals:
         value = _originals[value]
     return value
 

@@ -1,6 +1,7 @@
 """The user's other processes, as /proc shows them."""
 
 import os
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -40,6 +41,15 @@ def open_files(pid: int) -> Iterator[tuple[str, str]]:
             except FileNotFoundError:
                 continue
             yield link, target
+
+
+def files_open_for_writing(suffix: str) -> Iterator[str]:
+    """Yield the real paths with a suffix that any of the user's processes may write to."""
+    for pid in own_pids():
+        for link, target in open_files(pid):
+            with suppress(OSError):
+                if target.endswith(suffix) and os.lstat(link).st_mode & stat.S_IWUSR:
+                    yield target
 
 
 def is_stopped(pid: int) -> bool:

@@ -103,6 +103,11 @@ class LiveCalls:
     def _count(self, step: Any, reason: str) -> None:
         if self._tally is None or issubclass(kind := type(step), Precompiled):
             return
+        if (
+            not reason and kind is not FunctionType and kind is not partial
+        ):  # the usual case, at the least cost
+            self._tally.counts["fused", kind.__name__] += 1
+            return
         kind = type(step := unwrapped(step.lambd if kind in _LAMBDAS else step))
         named: Any = step.__code__ if kind is FunctionType else name_of(step) if kind in _NAMED else kind
         self._tally.counts[_event(named, reason)] += 1

@@ -118,10 +118,11 @@ class RecordLog:
         is_whole = os.preadv(self.segment.fd, [record], offset) == size  # type: ignore[list-item]
         return record if is_whole and offset >= self._state[_DEAD_END] else None
 
-    def read_part(self, word: int, start: int, out: memoryview) -> bool:
-        """Fill a buffer from some way into a record. Returns False if that is dropped or lies outside it."""
+    def read_part(self, word: int, start: int, *outs: memoryview) -> bool:
+        """Fill buffers from some way into a record. Returns False if that is dropped or lies outside it."""
         offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
-        is_whole = start + len(out) <= size and os.preadv(self.segment.fd, [out], offset + start) == len(out)
+        length = sum(map(len, outs))
+        is_whole = start + length <= size and os.preadv(self.segment.fd, outs, offset + start) == length
         return is_whole and offset >= self._state[_DEAD_END]
 
     def view(self, word: int) -> Bytes | None:

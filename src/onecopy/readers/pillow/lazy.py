@@ -11,7 +11,7 @@ from __future__ import annotations
 import dis
 import pickle
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import import_module
 from types import CodeType, FrameType
 from typing import Any
@@ -20,15 +20,15 @@ from PIL import Image, ImageFile
 
 from onecopy.attributes import instance_dict
 from onecopy.memory.libc import Bytes
-from onecopy.readers.pillow.methods import CLASSES, lazy_images
-from onecopy.readers.pillow.opened_file import OpenedFile, has_resize, load_in_memory
-from onecopy.readers.pillow.records import CORE, OWN, Step, Steps
+from onecopy.readers.pillow.methods import CLASSES
+from onecopy.readers.pillow.opened_file import OpenedFile, load_in_memory
+from onecopy.readers.pillow.pixels import PLAIN_MODES, Step, Steps, StoredPixels
+from onecopy.readers.pillow.records import CORE, OWN
 from onecopy.samples import PENDING
 from onecopy.system.patches import unhooked
 from onecopy.transforms.imaging.decode import Jpeg
 
-_PLAIN_MODES = ("RGB", "L")
-_CONVERTED_MODES = (*_PLAIN_MODES, "RGBA", "LA", "P", "CMYK", "1")
+_CONVERTED_MODES = (*PLAIN_MODES, "RGBA", "LA", "P", "CMYK", "1")
 _FILTERS = frozenset(Image.Resampling)
 _MOST_PIXELS = 1 << 26  # of a noted resize, so that one that is too large fails in its own call
 _MOST_STEPS = 8
@@ -38,8 +38,10 @@ _NO_PIXELS = Image.new("L", (0, 0)).im
 class Pending:
     """What is still to be done for an image that `convert`, `copy` or `resize` has returned."""
 
-    def __init__(self, file: OpenedFile, steps: Steps, size: tuple[int, int], mode: str) -> None:
-        self._file, self._steps, self._size, self._mode = file, steps, size, mode
+    def __init__(
+        self, origin: OpenedFile | StoredPixels, steps: Steps, size: tuple[int, int], mode: str
+    ) -> None:
+        self._origin, self._steps, self._size, self._mode = origin, steps, size, mode
 
     def note(self, image: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the lazy result of a method, or None if that is Pillow's to work out."""
@@ -50,16 +52,19 @@ class Pending:
         if step is None or len(self._steps) >= _MOST_STEPS or not self._note_load(image):
             return None
         size, mode = step[:2] if step[1:] else self._size, step[0] if len(step) == 1 else self._mode
-        if mode not in _PLAIN_MODES or (mode != self._mode and "transparency" in image.info):
+        if mode not in PLAIN_MODES or (mode != self._mode and "transparency" in image.info):
             return None
-        steps = self._steps if (size, mode) == (self._size, self._mode) else (*self._steps, step)
-        is_first_resize = has_resize(steps) and not has_resize(self._steps)
-        if is_first_resize and not self._file.holds_resized(steps):
-            return image._new(self._file.image(steps).im)
+        origin, steps = self._origin, self._steps
+        steps += () if (size, mode) == (self._size, self._mode) else (step,)
+        if size != self._size:  # The result lets go of the file, which may be far larger.
+            if (resized := origin.resized(steps)) is None:
+                return image._new(origin.image(steps).im)
+            origin, steps = resized, ()
         result = image._new(_NO_PIXELS)
         del vars(result)[CORE]
         result._size, result._mode = size, mode
-        return _made_lazy(result, Pending(self._file, steps, size, mode))
+        vars(result)[PENDING] = Pending(origin, steps, size, mode)
+        return result
 
     def load(self, image: Any, load: Callable[[], Any], caller: FrameType) -> Any:
         if self._note_load(image) and _drops_result(caller.f_code, caller.f_lasti):
@@ -68,12 +73,12 @@ class Pending:
 
     def source(self, image: Any) -> Bytes | Jpeg | None:
         """Return an image's pixels for the kernels, if that spares work. It stays lazy."""
-        return self._file.source(self._steps) if self._note_load(image) else None
+        return self._origin.source(self._steps) if self._note_load(image) else None
 
     def supply(self, image: Any, name: str) -> None:
         """Give an image an attribute that it lacks, if Pillow's would have it."""
         if name == CORE:
-            vars(image).setdefault(CORE, self._file.image(self._steps).im)
+            vars(image).setdefault(CORE, self._origin.image(self._steps).im)
             self._finish(image)
 
     def complete(self, image: Any) -> None:
@@ -83,7 +88,8 @@ class Pending:
     def _note_load(self, image: Any) -> bool:
         """Tell whether an image is loaded, and its pixels are still those that the steps lead to."""
         held = vars(image)
-        return CORE not in held and (held["_size"], held["_mode"]) == (self._size, self._mode)
+        is_unchanged = CORE not in held and held["_size"] == self._size and held["_mode"] == self._mode
+        return is_unchanged and not self._origin.is_kept
 
     def _load(self, image: Any, load: Callable[[], Any]) -> Any:
         return load()
@@ -98,7 +104,7 @@ class PendingFile(Pending):
     def __init__(self, file: OpenedFile, stream: Any, *, is_real: bool = False) -> None:
         """`stream` is the user's own file object, if one was given."""
         super().__init__(file, (), file.header.size, file.header.mode)
-        self._stream, self._is_real, self._is_loaded = stream, is_real, False
+        self._file, self._stream, self._is_real, self._is_loaded = file, stream, is_real, False
         self._takes_cut_files = ImageFile.LOAD_TRUNCATED_IMAGES
 
     def supply(self, image: Any, name: str) -> None:
@@ -128,7 +134,8 @@ class PendingFile(Pending):
         if self._is_real or not super()._note_load(image):
             return False
         if not self._is_loaded:
-            is_edited = any(f" {name} " in self._file.header.names for name in vars(image).keys() - _PASSIVE)
+            added = vars(image).keys() - _PASSIVE
+            is_edited = added and any(f" {name} " in self._file.header.names for name in added)
             is_closed = self._stream is not None and self._stream.closed
             has_other_rules = self._takes_cut_files != ImageFile.LOAD_TRUNCATED_IMAGES
             if is_edited or is_closed or has_other_rules or not self._file.loads():
@@ -159,19 +166,22 @@ def opened_at_once(file: OpenedFile, image: Image.Image) -> Image.Image:
 
 def opened_lazily(file: OpenedFile, filename: str | bytes, stream: Any) -> Image.Image:
     header = file.header
-    module, name = CLASSES[header.format]
-    image = object.__new__(getattr(import_module(module), name))
-    info, is_exclusive = pickle.loads(header.info), stream is None
-    vars(image).update(
-        _size=header.size, _mode=header.mode, info=info, filename=filename, _exclusive_fp=is_exclusive
-    )
-    return _made_lazy(image, PendingFile(file, stream))
-
-
-def _made_lazy(image: Image.Image, pending: Pending) -> Image.Image:
-    vars(image)[PENDING] = pending
-    lazy_images[id(image)] = image
+    image: Image.Image = object.__new__(_class_of(header.format))
+    image.__dict__ = {
+        "_size": header.size,
+        "_mode": header.mode,
+        "info": pickle.loads(header.info),
+        "filename": filename,
+        "_exclusive_fp": stream is None,
+        PENDING: PendingFile(file, stream),
+    }
     return image
+
+
+@cache
+def _class_of(format: str) -> Any:
+    module, name = CLASSES[format]
+    return getattr(import_module(module), name)
 
 
 def _convert(image: Any, mode: object) -> Step | None:
@@ -183,7 +193,7 @@ def _copy(image: Any) -> Step:
 
 
 def _resize(image: Any, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None) -> Any:
-    if type(size) not in (tuple, list) or [type(side) for side in size] != [int, int]:
+    if type(size) not in (tuple, list) or list(map(type, size)) != [int, int]:
         return None
     resample = Image.Resampling.BICUBIC if resample is None else resample
     is_plain = box is None and reducing_gap is None and isinstance(resample, int) and resample in _FILTERS

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
-from weakref import WeakValueDictionary
 
 from onecopy.samples import PENDING
 from onecopy.system.patches import Function, Patches
@@ -21,8 +21,6 @@ CLASSES = {
     "PPM": ("PIL.PpmImagePlugin", "PpmImageFile"),
     "TIFF": ("PIL.TiffImagePlugin", "TiffImageFile"),
 }
-
-lazy_images: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id
 
 
 def register(patches: Patches) -> None:
@@ -73,7 +71,11 @@ def _getattr(otherwise: Function) -> Function:
 
 
 def _complete_all() -> None:
-    for image in list(lazy_images.values()):
-        if (pending := image.__dict__.get(PENDING)) is not None:
+    """Lazy images need the hooks. Searching for them once costs less than listing each."""
+    if "onecopy.readers.pillow.lazy" not in sys.modules:
+        return
+    kind = sys.modules["PIL.Image"].Image
+    for image in gc.get_objects():
+        if kind in type(image).__mro__ and (pending := image.__dict__.get(PENDING)) is not None:
             with suppress(OSError):  # Its file is gone.
                 pending.complete(image)

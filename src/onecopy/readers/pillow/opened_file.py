@@ -3,13 +3,17 @@
 1. At a miss Pillow itself opens and loads the file, so its errors come where they would. A hit never fails.
 2. The first use decides the form: the pixels after a leading resize, the JPEG for a crop, or all pixels.
 3. A use that the form cannot serve reads the file again, and leaves a form that serves every use.
+4. An image that the user keeps gets such a form at once, since its file may be gone by its next use.
 """
 
 from __future__ import annotations
 
+import errno
 import io
 import math
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import IO, Any
 
@@ -19,7 +23,8 @@ from PIL import Image, features
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.readers.file_cache import Entry
-from onecopy.readers.pillow.records import Header, Record, Steps, parts_of
+from onecopy.readers.pillow.pixels import Steps, StoredPixels, after
+from onecopy.readers.pillow.records import Header, Record, parts_of
 from onecopy.readers.pillow.resizes import Resizes
 from onecopy.readers.reading import Reading, unserved
 from onecopy.transforms.imaging.decode import Jpeg
@@ -48,6 +53,24 @@ class OpenedFile:
         self._whole: Image.Image | None = None  # loaded, and never handed out
         self._is_new = record is None
         self.header = record.header if record else Header("")
+        self._is_used, self._servings_outlived = False, 0
+        reading.images.append(weakref.ref(self))
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the user keeps its image for more uses, so that decoding it once is the quickest."""
+        return self._is_used and self._servings_outlived > 0
+
+    def outlive(self) -> bool:
+        """Note that a serving has ended, and tell whether the end of the next one matters too.
+
+        An image outlives one by chance, as a generator's variable.
+        """
+        self._servings_outlived += 1
+        if self._servings_outlived > 1 and self._record is not None and self._record.steps:
+            with suppress(OSError):
+                self._keep_whole(None, is_for_crop=True)
+        return self._servings_outlived == 1
 
     def open(self, stream: IO[bytes] | None = None) -> Image.Image:
         """Have Pillow open the file anew. It can be read for as long as the user's `stream` is open."""
@@ -80,34 +103,32 @@ class OpenedFile:
 
     def image(self, steps: Steps) -> Image.Image:
         """Return a plain image of the caller's own, as some steps leave it."""
-        self._note_use(steps, is_for_crop=False)
-        if (stored := self._stored_pixels(steps)) is not None:
-            return _after(codec.decode(stored[0]), stored[1], is_own=True)
+        if not steps or len(steps[-1]) == 1:  # Otherwise `resized` has seen them.
+            self._note_use(is_for_crop=False)
+        if (record := self._record) is not None and record.steps == ():
+            return record.pixels.image(steps)
         if (jpeg := self._jpeg(steps)) is None:
-            return _after(self._decoded(), steps, is_own=False)
+            return after(self._decoded(), steps) if steps else after(self._decoded(), ()).copy()
         steps = steps[1:] if steps[:1] == _TO_RGB else steps
         if steps and (mode := _KERNEL_FILTERS.get(steps[0][-1])):
             width, height, _ = steps[0]
-            return _after(
-                Image.fromarray(resize_exactly(jpeg, (height, width), mode)), steps[1:], is_own=True
-            )
-        return _after(Image.fromarray(jpeg.decode()), steps, is_own=True)
+            return Image.fromarray(resize_exactly(jpeg, (height, width), mode))
+        return after(Image.fromarray(jpeg.decode()), steps)
 
     def source(self, steps: Steps) -> Bytes | Jpeg | None:
         """Return the same for the kernels, if that takes no work. Nobody may write to it."""
-        self._note_use(steps, is_for_crop=True)
-        if (stored := self._stored_pixels(steps)) is not None:
-            pixels = None if stored[1] else codec.decode_to_pixels(stored[0])
-            return pixels.array if type(pixels) is codec.Pixels else None
+        self._note_use(is_for_crop=True)
+        if (record := self._record) is not None and record.steps == ():
+            return record.pixels.source(steps)
         return self._jpeg(steps) if steps in ((), _TO_RGB) else None
 
-    def holds_resized(self, steps: Steps) -> bool:
-        """Take note of steps that end in their only resize, and tell whether the form is their result."""
-        record, size = self._record, steps[-1][:2]
+    def resized(self, steps: Steps) -> StoredPixels | None:
+        """Take note of steps that end in their only resize, and return their result if that is the form."""
+        record, size, self._is_used = self._record, steps[-1][:2], True
         if record is None or (record.wish is not None and record.wish in ((), steps)):
             is_repeated = record is not None and record.wish == steps
             resizes = self._reading.resizes.setdefault(steps[-1][2], Resizes())
-            if not self._is_worth_storing(size[0] * size[1]):
+            if self._servings_outlived > 1 or not self._is_worth_storing(size[0] * size[1]):
                 self._keep_whole(None, is_for_crop=True)
             elif resizes.is_regular(self.header.size, size) or is_repeated:
                 self._keep(steps, None)
@@ -115,18 +136,14 @@ class OpenedFile:
                 self._keep_whole(steps, is_for_crop=True)
         elif record.steps != steps:
             self._keep_for_all_uses(is_for_crop=True)
-        is_held = self._record is not None and self._record.steps == steps
-        if is_held:
-            self._reading.count("resized", READER)
-        else:
-            self._reading.count_original("decoded", READER, math.prod(self.header.size))
-        return is_held
+        held = self._record if self._record is not None and self._record.steps == steps else None
+        self._reading.count("resized" if held else "resized anew", READER)
+        return held.pixels if held else None
 
-    def _note_use(self, steps: Steps, *, is_for_crop: bool) -> None:
-        if not has_resize(steps):
-            use = "cropped" if is_for_crop else "decoded"
-            self._reading.count_original(use, READER, math.prod(self.header.size))
-            self._keep_for_all_uses(is_for_crop=is_for_crop)
+    def _note_use(self, *, is_for_crop: bool) -> None:
+        use, self._is_used = "cropped" if is_for_crop else "decoded", True
+        self._reading.count_original(use, READER, math.prod(self.header.size))
+        self._keep_for_all_uses(is_for_crop=is_for_crop)
 
     def _keep_for_all_uses(self, *, is_for_crop: bool) -> None:
         record = self._record
@@ -159,7 +176,7 @@ class OpenedFile:
         if steps is None:
             body: list[Buffer] = indexed(self._bytes()) if _is_libjpeg_turbo() else [self._bytes()]
         else:
-            body = codec.encode(_after(self._decoded(), steps, is_own=False))
+            body = [StoredPixels.of(after(self._decoded(), steps)).body]
         self._record = Record(self.header, steps, wish, codec.join(body))
         # The user holds the bytes of a file that has no path, so its index is enough.
         stored = body[:-1] if steps is None and not self._entry.files else body
@@ -167,20 +184,11 @@ class OpenedFile:
             is_stored = reading.files.put(self._entry, parts_of(self.header, steps, wish, stored))
         except Exception as error:
             reading.fault(READER, error)
-        # A lazy image may be kept for long, and must not hold more than its form.
-        self._data = None if self._entry.files else self._data
-        if steps is not None or len(body) > 1:
+        if steps == () or len(body) > 1:  # This form serves as well.
             self._whole = None
         if self._is_new:
             reading.count("stored" if is_stored else "unstored", READER)
             self._is_new = False
-
-    def _stored_pixels(self, steps: Steps) -> tuple[Bytes, Steps] | None:
-        """Return the record's pixels, if they lie on the way of some steps, and the steps that are left."""
-        record = self._record
-        if record is None or record.steps is None or steps[: len(record.steps)] != record.steps:
-            return None
-        return record.body, steps[len(record.steps) :]
 
     def _jpeg(self, steps: Steps) -> Jpeg | None:
         record, (width, height) = self._record, self.header.size
@@ -191,8 +199,8 @@ class OpenedFile:
 
     def _decoded(self) -> Image.Image:
         if self._whole is None:
-            if (stored := self._stored_pixels(())) is not None:
-                return codec.decode(stored[0])  # type: ignore[no-any-return]
+            if self._record is not None and self._record.steps == ():
+                return self._record.pixels.image(())
             load_in_memory(image := self.open())
             self._whole = image
         return self._whole
@@ -202,8 +210,11 @@ class OpenedFile:
             if self._record is not None and self._record.steps is None:
                 self._data = file_of(self._record.body).tobytes()
             else:
-                with open(self._entry.files[0][0], "rb") as file:
-                    self._data = file.read()
+                with open(path := self._entry.files[0][0], "rb") as file:
+                    data = file.read()
+                if self._record is not None and not self._entry.is_current():
+                    raise OSError(errno.ESTALE, "The file was changed while its image was in use", path)
+                self._data = data
         return self._data
 
 
@@ -241,20 +252,6 @@ def joined(record: Record, data: bytes) -> Record:
     if record.steps is not None:
         return record
     return record._replace(body=np.concatenate([record.body, np.frombuffer(data, np.uint8)]))
-
-
-def has_resize(steps: Steps) -> bool:
-    return any(len(step) > 1 for step in steps)
-
-
-def _after(image: Image.Image, steps: Steps, *, is_own: bool) -> Image.Image:
-    """Run steps on a plain image with the same pixels, whose `info` can have no part in them."""
-    image.load()
-    image = image._new(image.im if steps or is_own else image.im.copy())
-    image.info = {}
-    for step in steps:
-        image = image.convert(*step) if len(step) == 1 else image.resize(step[:2], step[2])
-    return image
 
 
 @cache

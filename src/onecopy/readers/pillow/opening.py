@@ -10,7 +10,7 @@ from typing import Any
 import PIL
 from PIL import Image, ImageFile
 
-from onecopy.readers.file_cache import Entry
+from onecopy.readers.file_cache import PATH_TYPES, Entry
 from onecopy.readers.pillow.lazy import opened_at_once, opened_lazily
 from onecopy.readers.pillow.methods import CLASSES
 from onecopy.readers.pillow.opened_file import READER, OpenedFile, joined
@@ -27,7 +27,7 @@ def open_image(reading: Reading, opener: Opener, fp: Any, mode: str = "r", forma
     if mode != "r" or formats is not None:
         return NotImplemented
     library = b"PIL %s %d" % (PIL.__version__.encode(), bool(ImageFile.LOAD_TRUNCATED_IMAGES))
-    stream, data = None if isinstance(fp, str | bytes | os.PathLike) else fp, None
+    stream, data = None if isinstance(fp, PATH_TYPES) else fp, None
     if type(stream) is io.BytesIO:
         entry = reading.of_bytes(library, data := stream.getvalue())
     else:

@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from onecopy.memory.libc import Buffer, Bytes
+from onecopy.readers.pillow.pixels import Steps, StoredPixels
 
 CORE = "_im" if hasattr(Image.Image, "im") else "im"  # the attribute that holds an image's pixels
 OWN = frozenset({"_size", "_mode", "info", "filename", "_exclusive_fp"})  # what a lazy image has at once
-
-Step = tuple[Any, ...]  # (mode,) for `convert`, or (width, height, filter) for `resize`
-Steps = tuple[Step, ...]
 
 _LENGTH = struct.Struct("<I")
 _MOST_ATTRIBUTE_BYTES = 200  # Larger ones are rarely asked for, and are then read from the file.
@@ -90,6 +88,13 @@ class Record(NamedTuple):
         (length,) = _LENGTH.unpack_from(payload)  # type: ignore[arg-type]
         header, steps, wish = marshal.loads(payload[_LENGTH.size : length])  # type: ignore[arg-type]
         return cls(Header(*header), steps, wish, payload[length:])
+
+    @property
+    def pixels(self) -> StoredPixels:
+        size, mode = self.header.size, self.header.mode
+        for step in self.steps or ():
+            size, mode = (size, step[0]) if len(step) == 1 else (step[:2], mode)
+        return StoredPixels(self.body, size, mode)
 
 
 def parts_of(header: Header, steps: Steps | None, wish: Steps | None, body: list[Buffer]) -> list[Buffer]:

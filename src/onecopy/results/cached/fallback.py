@@ -16,6 +16,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from onecopy.datasets.sample_cache import SampleCache
+from onecopy.identity import passes
 from onecopy.identity.draws.generators import PrivateGenerators
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import fingerprint
@@ -45,7 +46,7 @@ class Fallback:
         """Use `open`."""
         self.files, self.marks, self._given_back = files, marks, given_back
         self._reading = Reading(files, len(marks))
-        self._has_hooked = False
+        self._has_hooked, self._pass = False, passes.turn
 
     @classmethod
     def open(cls, name: str, placement: Placement, key: object, length: int) -> Fallback:
@@ -85,6 +86,9 @@ class Fallback:
         self.hook_readers()
         reading, slots = self._reading, [slot for slot in slots if slot < len(self.marks)]
         reading.is_first_epoch = not (slots and self.marks.has(slots[0]))
+        if self._pass is not passes.turn:
+            self._pass = passes.turn
+            reading.begin_pass()
         cached, unstored = _reads(reading)
         try:
             with reading.serving():
@@ -94,6 +98,7 @@ class Fallback:
                 self.marks.mark_failed(slots[0], discard=True)
             raise
         now = _reads(reading)
+        reading.samples_read += len(slots)
         for slot in slots:
             if now[0] > cached and now[1] == unstored:
                 self.mark(slot)

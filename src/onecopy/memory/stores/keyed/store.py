@@ -127,17 +127,17 @@ class KeyedStore:
             self.log.report_damage("has a damaged record")
         return None
 
-    def read_part(self, key: bytes, stamp: int, start: int, out: memoryview) -> int | None:
-        """Fill a buffer from some way into a key's payload, and return the whole payload's length."""
+    def read_part(self, key: bytes, stamp: int, start: int, *outs: memoryview) -> int | None:
+        """Fill buffers from some way into a key's payload, and return the whole payload's length."""
         removals = self.state[_REMOVALS]
         _, stored, word = self.index.find(*KEY.unpack(key))
         if word <= REMOVED or stamp != stored or (word & UNPROVEN and self.get(key, stamp) is None):
             return None
         head = memoryview(bytearray(HEAD_BYTES))
-        if not (self.log.read_part(word, 0, head) and self.log.read_part(word, HEAD_BYTES + start, out)):
+        if not (self.log.read_part(word, 0, head) and self.log.read_part(word, HEAD_BYTES + start, *outs)):
             return None
         if self.state[_REMOVALS] != removals:
-            return self.read_part(key, stamp, start, out)
+            return self.read_part(key, stamp, start, *outs)
         low, length, _, _, high = HEAD.unpack(head)
         return length if KEY.pack(low, high) == key else None
 
