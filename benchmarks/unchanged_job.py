@@ -15,7 +15,7 @@ from itertools import islice
 
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 from torchvision import datasets
 from torchvision import transforms as t
 
@@ -65,7 +65,9 @@ def ultralytics_loader(folder, cache):
 
     classes = {"names": {0: "thing"}, "nc": 1, "channels": 3}
     dataset = build_yolo_dataset(get_cfg(overrides={"cache": cache}), folder, 16, classes)
-    return build_dataloader(dataset, 16, WORKERS, rank=int(os.environ.get("RANK", -1)), device="cpu")
+    rank = int(os.environ.get("RANK", -1))
+    torch.manual_seed(1 + rank)  # It takes the rank off again, for a shuffle on which the ranks agree.
+    return build_dataloader(dataset, 16, WORKERS, rank=rank, device="cpu")
 
 
 def bytes_from_storage():
@@ -74,6 +76,8 @@ def bytes_from_storage():
 
 
 def epoch(loader):
+    if isinstance(loader.sampler, DistributedSampler):
+        loader.sampler.set_epoch(loader.sampler.epoch + 1)
     if getattr(loader, "iterator", None) is not None:  # Ultralytics' workers run ahead between epochs.
         list(islice(loader, WORKERS * loader.prefetch_factor))
     read, started = bytes_from_storage(), time.perf_counter()
