@@ -24,7 +24,7 @@ DEFINITIONS = *FUNCTIONS, "cache", "memoize", "once", "ImageFolder", "ImageList"
 
 
 def our_objects(**placement):
-    folder = onecopy.ImageFolder(ROOT, onecopy.fuse(T.Resize(4)), size=8, **placement)
+    folder = onecopy.ImageFolder(ROOT, onecopy.fuse(T.Compose([T.Resize(4)])), size=8, **placement)
     listed = onecopy.ImageList(
         [(path[:-4], label) for path, label in rows()], ROOT, suffix=".jpg", **placement
     )

@@ -15,8 +15,9 @@ import pickle
 import stat
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import PurePath
 from typing import Any
 
@@ -35,6 +36,9 @@ from onecopy.system.patches import unhooked
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
 _CACHED_FUNCTION = type(functools.cache(len))
 PATH_MAX = 4096
+
+# Set by `migrations`. It gives what stood for an object of ours in an older key, or None if that is as today.
+former_form: ContextVar[Callable[[Any], object] | None] = ContextVar("former_form", default=None)
 
 
 class UnstableValueError(UnsupportedError):
@@ -124,7 +128,8 @@ class Hasher:
         if kind is Deferred:
             return value.form()
         if hasattr(kind, "_fingerprint_"):
-            return value._fingerprint_()
+            former = former_form.get()
+            return (former and former(value)) or value._fingerprint_()
         if isinstance(value, set | frozenset):
             return "set", sorted(map(self._digest, value))
         if isinstance(value, bytearray | memoryview | pickle.PickleBuffer):
@@ -156,7 +161,7 @@ class Hasher:
         if isinstance(value, type):
             return "class", qualified_name(value)
         if torch and isinstance(value, torch.nn.Module):
-            return qualified_name(kind), _module_state(value)
+            return qualified_name(kind), module_state(value)
         if slices := large_values.slices_of(value):
             return "slices", [self._digest(self._reduced_form(each)) for each in slices]
         return self._reduced_form(value)
@@ -232,7 +237,7 @@ def _tensor_form(tensor: Any) -> object:
     return qualified_name(type(tensor)), str(tensor.dtype), tuple(tensor.shape), content, vars(tensor)
 
 
-def _module_state(module: Any) -> dict[str, object]:
+def module_state(module: Any) -> dict[str, object]:
     """Leave out torch's tables of hooks, which change between releases, but not hooks that alter results."""
     state = {name: item for name, item in vars(module).items() if name[0] != "_" or "_hook" not in name}
     if hooks := [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]:

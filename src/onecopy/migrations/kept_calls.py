@@ -15,11 +15,11 @@ from xxhash import xxh3_128_digest
 
 from onecopy.identity.files import Look
 from onecopy.identity.hashing import fingerprint
-from onecopy.identity.large_values import without_limits
 from onecopy.memory.segments.header import FORMAT_VERSION, Identity
 from onecopy.memory.segments.segment import BUILD_BYTE
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.migrations.format_2.dependencies import Dependencies
+from onecopy.migrations.format_2.readings import Reading, Readings
 from onecopy.results.memoized.call_cache import Address, Args, CallCache, Kwargs
 from onecopy.results.memoized.context import Context
 from onecopy.results.memoized.contexts import Contexts
@@ -30,12 +30,14 @@ _CLAIMS = xxh3_128_digest(b"claims")  # the key of an entry whose stamp is the n
 
 
 def identity_of(function: Callable[..., object], options: MemoizeOptions) -> Identity | None:
-    with without_limits():
-        old = options.identity(function, Dependencies)
-    if (store := KeyedStore.find(old, options.placement)) is None:
-        return None
-    with closing(store):
-        return old if store.segment.identity.format_version < FORMAT_VERSION else None
+    for reading in Readings():
+        with reading.applied():
+            old = options.identity(function, Dependencies)
+        if (store := KeyedStore.find(old, options.placement)) is not None:
+            with closing(store):
+                if store.segment.identity.format_version < FORMAT_VERSION:
+                    return old
+    return None
 
 
 def restore(function: Callable[..., Any], saved: dict[str, Any], store: KeyedStore) -> Memoized[Any]:
@@ -61,8 +63,15 @@ class _OldContexts(Contexts):
 class TakenOverCalls(CallCache):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._old = CallCache(*arguments)
-        self._old.contexts = _OldContexts(self.function, self.store, self.stamps, self.options.allow_random)
+        self._arguments, self._readings = arguments, Readings()
+        self._old: dict[Reading, CallCache] = {}
+
+    def _old_cache(self, reading: Reading) -> CallCache:
+        if reading not in self._old:
+            old = CallCache(*self._arguments)
+            old.contexts = _OldContexts(self.function, self.store, self.stamps, self.options.allow_random)
+            self._old[reading] = old
+        return self._old[reading]
 
     def count(self) -> int:
         claims = self.store.stamp(_CLAIMS)
@@ -72,10 +81,14 @@ class TakenOverCalls(CallCache):
         key, _, _, in_arguments = address = self._locate(context, instance, args, kwargs, look)
         if self.store.has(key):
             return address
-        with without_limits():
-            old_context = self._old.contexts.current(instance)
-            old_key, stamp, old_stamp, _ = self._old._locate(old_context, instance, args, kwargs, look)
-        if (stored := self.store.stamp(old_key)) is None:
+        for reading in self._readings:
+            old = self._old_cache(reading)
+            with reading.applied():
+                old_context = old.contexts.current(instance)
+                old_key, stamp, old_stamp, _ = old._locate(old_context, instance, args, kwargs, look)
+            if (stored := self.store.stamp(old_key)) is not None:
+                break
+        else:
             return address
         code = fingerprint([getattr(each, "kind", each) for each in in_arguments]) if in_arguments else ""
         # Of the files that only today's context names, any change ends the claim.

@@ -8,10 +8,10 @@ from contextlib import closing
 from functools import partial
 
 from onecopy.identity.hashing import fingerprint
-from onecopy.identity.large_values import without_limits
 from onecopy.identity.probes import digest_of
 from onecopy.memory.segments.segment import BUILD_BYTE, Segment
 from onecopy.migrations.format_2.evidence import Evidence
+from onecopy.migrations.format_2.readings import Readings
 from onecopy.migrations.kept_files import OLD_EVIDENCE_OFFSET, old_evidence
 from onecopy.system.forking import map_in_child
 
@@ -26,7 +26,7 @@ def is_same(
     if claimed := old_evidence(segment.fd):
         return claimed == ours
     # The old evidence left out what the probes changed, which is seldom anything.
-    if _digest(loader, ()) != noted and map_in_child(partial(_digest, loader), [paths]) != [noted]:
+    if not _matches(loader, noted, ()) and map_in_child(partial(_matches, loader, noted), [paths]) != [True]:
         return False
     with closing(segment.lock(BUILD_BYTE)) as lock:
         lock.acquire()
@@ -35,7 +35,14 @@ def is_same(
         return old_evidence(segment.fd) == (ours or "")
 
 
-@without_limits()
+def _matches(loader: Callable[[str], object], noted: str, paths: tuple[str, ...]) -> bool:
+    for reading in Readings():
+        with reading.applied():
+            if _digest(loader, paths) == noted:
+                return True
+    return False
+
+
 def _digest(loader: Callable[[str], object], paths: tuple[str, ...]) -> str:
     before = Evidence({"loader": loader})
     for path in paths * 2:

@@ -14,6 +14,7 @@ from onecopy.identity.probes import digest_of, probe_indices
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
 from onecopy.migrations.format_2.evidence import Evidence
+from onecopy.migrations.format_2.readings import Reading, Readings
 from onecopy.migrations.kept_files import claim, older_files
 from onecopy.results.cached.inputs import rows_of, steps_before_cache
 from onecopy.results.cached.opening import Opener, Trial
@@ -29,9 +30,13 @@ T = TypeVar("T")
 
 def find(opener: Opener, identity: Identity, trial: Trial) -> tuple[Segment, Trial] | None:
     """Return the file that an earlier release would have opened, and a trial with the split that it holds."""
-    placement, old = opener.options.placement, _OldEvidence(opener, trial)
+    return next(filter(None, (_find(opener, identity, trial, reading) for reading in Readings())), None)
+
+
+def _find(opener: Opener, identity: Identity, trial: Trial, reading: Reading) -> tuple[Segment, Trial] | None:
+    placement, old = opener.options.placement, _OldEvidence(opener, trial, reading)
     if not (files := older_files(placement.directory, identity.key)):
-        identity = replace(identity, key=_old_key(opener, identity, trial))
+        identity = replace(identity, key=_old_key(opener, identity, trial, reading))
         files = older_files(placement.directory, identity.key)
     if not files:
         return None
@@ -52,12 +57,12 @@ def find(opener: Opener, identity: Identity, trial: Trial) -> tuple[Segment, Tri
     return None
 
 
-def _old_key(opener: Opener, identity: Identity, trial: Trial) -> str:
+def _old_key(opener: Opener, identity: Identity, trial: Trial, reading: Reading) -> str:
     def content(digests: dict[str, str]) -> list[object]:
         return [identity.name, identity.version, opener.length, fingerprint(digests), *opener._recipe(trial)]
 
     ours = content(opener.table_digests)
-    with without_limits():
+    with reading.applied():
         theirs = content(table_digests(opener.source))
     if theirs[2:] == ours[2:]:
         return identity.key
@@ -95,12 +100,15 @@ def _whole_digests(opener: Opener) -> tuple[str | None, ...]:
 
 
 class _OldEvidence:
-    def __init__(self, opener: Opener, trial: Trial) -> None:
-        self._opener, self._findings = opener, trial.findings
+    def __init__(self, opener: Opener, trial: Trial, reading: Reading) -> None:
+        self._opener, self._findings, self._reading = opener, trial.findings, reading
         self._digests: list[str] = []
 
-    @without_limits()
     def matches(self, digest: str, layout: Trial) -> bool:
+        with self._reading.applied():
+            return self._matches(digest, layout)
+
+    def _matches(self, digest: str, layout: Trial) -> bool:
         """It left out what the probes changed. That is seldom anything, so they run again only if need be."""
         for attempt in range(2):
             if attempt == len(self._digests):

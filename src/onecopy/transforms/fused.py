@@ -8,6 +8,7 @@ from typing import Any
 
 from onecopy.attributes import is_a
 from onecopy.errors import UnsupportedError
+from onecopy.identity.hashing import qualified_name
 from onecopy.stored_names import public
 from onecopy.text import Explanation
 from onecopy.transforms.imaging import deferred
@@ -102,6 +103,10 @@ class FusedTransform(Precompiled):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return fuse, (self.__wrapped__,)
+
+    def _fingerprint_(self) -> object:
+        """The form of its pickle, whatever `isinstance` takes it for."""
+        return qualified_name(type(self)), qualified_name(fuse), [(self.__wrapped__,)]
 
     def __repr__(self) -> str:
         return f"fuse({self.__wrapped__!r})"

@@ -42,10 +42,6 @@ class KnownNode(Node):
         self._is_exact = is_exact
         self._read_settings()
 
-    def __getstate__(self) -> dict[str, object]:
-        """The keys of kept caches hold these."""
-        return {name: vars(self)[name] for name in ("transform", "_reason", "_step", "_plans", "_settings")}
-
     def _read_settings(self) -> None:
         settings, arrays = dict(vars(self.transform)), []
         for name, value in settings.items():

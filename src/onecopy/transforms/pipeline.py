@@ -34,11 +34,6 @@ class Pipeline:
         self._root = compile_transform(transform)
         self._fusing = QuietFusing()
 
-    def __getstate__(self) -> dict[str, object]:
-        """Keys count a fused module by this. Those of a lone step, which are kept, have its node too."""
-        node = {"_root": self._root} if type(self._root) is KnownNode else {}
-        return {"transform": self.transform, **node}
-
     def _followed(self) -> Node:
         """Compile again if a library has been patched. `Loader` traces at each pass, which comes here."""
         if (now := libraries()) is not self._libraries:
