@@ -135,12 +135,13 @@ static PyObject *render_from(const Py_buffer *table, PyObject *objects, const Ba
 static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer table, out;
     PyObject *sources, *target, *scale, *bias, *result = NULL;
-    int channels_last;
-    if (!PyArg_ParseTuple(arguments, "y*O!OpOO", &table, &PyTuple_Type, &sources, &target, &channels_last,
-                          &scale, &bias))
+    int channels_last, bypass_cache = false;
+    if (!PyArg_ParseTuple(arguments, "y*O!OpOO|p", &table, &PyTuple_Type, &sources, &target, &channels_last,
+                          &scale, &bias, &bypass_cache))
         return NULL;
     if (PyObject_GetBuffer(target, &out, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE | PyBUF_FORMAT) == 0) {
-        Batch batch = {.channels_last = channels_last, .like_pillow_13 = like_pillow_13};
+        Batch batch = {
+            .channels_last = channels_last, .bypass_cache = bypass_cache, .like_pillow_13 = like_pillow_13};
         if (describe_batch(&batch, &out, scale, bias))
             result = render_from(&table, sources, &batch);
         PyBuffer_Release(&out);

@@ -12,7 +12,7 @@
 
 #include "jpeg_decoder.h"
 
-enum { LARGE_BATCH_BYTES = 4 << 20, PREFETCHED_LINES = 4 };
+enum { PREFETCHED_LINES = 4 };
 
 typedef struct {
     const Kernels *kernels;
@@ -37,11 +37,10 @@ static float shortened(float value) {
 }
 
 void set_conversions(Batch *batch, Dtype dtype, const double *scale, const double *bias) {
-    size_t values = (size_t)batch->count * batch->channels * batch->height * batch->width;
     for (int plane = 0; plane < batch->channels; plane++) {
         Conversion *conversion = &batch->conversions[plane];
         conversion->dtype = dtype;
-        conversion->bypass_cache = values * size_of(dtype) >= LARGE_BATCH_BYTES;
+        conversion->bypass_cache = batch->bypass_cache;
         for (int i = 0; i < PERIOD; i++) {
             int channel = batch->channels_last ? i % batch->channels : plane;
             conversion->scale[i] = shortened((float)scale[channel]);

@@ -18,6 +18,7 @@ typedef struct {
     int64_t count;
     int channels, height, width;
     bool channels_last;
+    bool bypass_cache;         /* in writing floats */
     bool like_pillow_13;       /* in the order of a resize's two passes */
     Conversion conversions[3]; /* one for each plane; with channels last, the first serves whole lines */
 } Batch;

@@ -115,7 +115,7 @@ class KnownNode(Node):
             if type(image) is not LazyImage:
                 if not operations and before == after:
                     continue
-                image = parts[index] = LazyImage.of(image, before)
+                image = parts[index] = first if index == images[0][0] else LazyImage.of(image, before)
             for operation in operations:
                 operation.apply(image)
             image.type = after

@@ -14,6 +14,7 @@ def render(
     channels_last: bool,
     scale: Sequence[float] | None,
     bias: Sequence[float] | None,
+    bypass_cache: bool = False,
     /,
 ) -> list[int]:
     """Render a table without the GIL. Return the positions of the encoded rows that it could not decode."""

@@ -22,6 +22,7 @@ def render(
     channels_last: bool,
     scale: Sequence[float] | None,
     bias: Sequence[float] | None,
+    bypass_cache: bool = False,
 ) -> list[int]:
     """Render the rows that hold pixels, and return the positions of the encoded ones."""
     batch = out if out.ndim == 4 else out[None]

@@ -13,6 +13,7 @@ from onecopy.transforms.imaging import extension, library_kernels
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, decode_with_library
 from onecopy.transforms.imaging.table import BILINEAR, ROW
 
+_LARGE_BATCH_BYTES = 4 << 20
 _pack_row = struct.Struct(f"{ROW.itemsize // 8}q").pack
 
 
@@ -109,7 +110,9 @@ def _run(
 ) -> list[int]:
     """Return the positions of the encoded rows that are left for a library to decode."""
     kernels = extension.kernels or library_kernels
-    undecoded: list[int] = kernels.render(rows, sources, out, channels_last, scale, bias)
+    # So large a batch leaves the CPU's cache before it is read, and would push out all else on its way.
+    is_large = (out.base if type(out.base) is np.ndarray else out).nbytes >= _LARGE_BATCH_BYTES
+    undecoded: list[int] = kernels.render(rows, sources, out, channels_last, scale, bias, is_large)
     return undecoded
 
 
