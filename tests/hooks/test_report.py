@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -93,9 +94,17 @@ def test_a_large_list_asks_for_share_until_it_is_shared(report):
     assert "share" not in report(DataLoader(dataset, num_workers=1))
 
 
-def test_a_full_cache_asks_for_room(report, folder):
-    with pytest.warns(onecopy.OnecopyWarning, match="full"):
-        assert "--max-bytes" in report(DataLoader(Files(folder, ToTensor())), max_bytes=1)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_full_cache_asks_for_room(report, folder, workers):
+    with nullcontext() if workers else pytest.warns(onecopy.OnecopyWarning, match="full"):
+        assert "--max-bytes" in report(
+            DataLoader(Files(folder, ToTensor()), num_workers=workers), max_bytes=1
+        )
+
+
+def test_a_dataset_with_a_cache_of_its_own_is_not_told_that_it_has_none(report, name):
+    text = report(DataLoader(onecopy.cache(TensorDataset(torch.arange(4)), name)))
+    assert "waited" in text and "Nothing was cached" not in text
 
 
 def test_a_dataset_that_gains_nothing_is_told_so(report):

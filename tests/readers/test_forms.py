@@ -142,6 +142,26 @@ def test_a_second_kind_of_use_leaves_one_form_that_serves_both(files, paths):
     assert files.nbytes < 1.2 * file_bytes(paths)
 
 
+def test_a_new_recipe_gets_its_own_form_by_its_third_epoch(files, paths):
+    (fused, plain), smaller = (
+        composed(T.RandomResizedCrop(64)),
+        lambda path: Image.open(path).resize((20, 20)),
+    )
+    check_epochs(files, [fused], paths, [plain])
+    for read, first_reads in (thumbnail, 0), (smaller, COUNT):
+        reading, opened = check_epochs(files, [read] * 3, paths)
+        assert (opened, outcomes(reading, "resized")) == ([first_reads, 0, 0], [COUNT])
+        assert files.nbytes < COUNT * 6000
+
+
+def test_two_resizes_of_each_image_read_it_once(files, paths):
+    def read(path):
+        image = Image.open(path)
+        return np.concatenate([np.ravel(image.resize((side, side))) for side in (40, 10)])
+
+    assert check_epochs(files, [read] * 4, paths)[1] == [COUNT, 0, 0, 0]
+
+
 def test_a_file_of_which_only_the_size_is_asked_is_kept_too(files, paths):
     def size(path):
         return Image.open(path).size

@@ -177,6 +177,7 @@ def _loop(owner: session.Session, dataset: object, length: int | None) -> loops.
     place = loops.callers_place()
     if (key := (type(dataset).__qualname__, place, length)) not in owner.loops:
         owner.add(key, loops.Loop(loops.dataset_name(dataset), place, length, loops.largest_list(dataset)))
+        owner.loops[key].explains_itself = loops.has_cache(dataset)
         owner.is_reporter = loops.is_first_rank()
     return owner.loops[key]
 

@@ -39,7 +39,7 @@ class Loop:
     workers: int = 0
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # as in a `Tally`
     idle_batches: int = 0  # made in this process since the last slow one
-    explains_itself: bool = False  # Our own `Loader` does.
+    explains_itself: bool = False  # Our own `Loader` and datasets do.
     waited_seconds: float = 0.0
     earlier_seconds: float = 0.0  # what the passes before this one took
     began: float = 0.0
@@ -75,6 +75,11 @@ def dataset_name(dataset: object) -> str:
     kinds = [type(each) for each in datasets_within(dataset)]
     inner = (kind for kind in kinds if package_of(kind) not in ("torch", "accelerate"))
     return (next(filter(is_users, kinds), None) or next(inner, kinds[-1])).__name__
+
+
+def has_cache(dataset: object) -> bool:
+    """Tell a dataset that is, or holds, one of ours."""
+    return any(package_of(type(each)) == "onecopy" for each in datasets_within(dataset))
 
 
 def callers_place() -> str:

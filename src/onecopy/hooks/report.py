@@ -108,7 +108,7 @@ def _for_resizes(loop: Loop) -> str | None:
         return None
     return (
         "let the cache hold resized images. It cannot where their sizes are drawn, where they do not fit, or "
-        "where the files are used in another way too. After a change of size, `onecopy rm run` a kept cache."
+        "where the files are used in another way too."
     )
 
 

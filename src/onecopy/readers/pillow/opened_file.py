@@ -2,7 +2,8 @@
 
 1. At a miss Pillow itself opens and loads the file, so its errors come where they would. A hit never fails.
 2. The first use decides the form: the pixels after a leading resize, the JPEG for a crop, or all pixels.
-3. A use that the form cannot serve reads the file again, and leaves a form that serves every use.
+3. A use that the form cannot serve reads the file again, and leaves a form that serves every use. A resize
+   that then comes twice in a row is stored after all. Uses that take turns settle the form for good.
 4. An image that the user keeps gets such a form at once, since its file may be gone by its next use.
 """
 
@@ -23,8 +24,8 @@ from PIL import Image, features
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.readers.file_cache import Entry
-from onecopy.readers.pillow.pixels import Steps, StoredPixels, after
-from onecopy.readers.pillow.records import Header, Record, parts_of
+from onecopy.readers.pillow.pixels import Step, Steps, StoredPixels, after
+from onecopy.readers.pillow.records import WHOLE, Header, Record, parts_of
 from onecopy.readers.pillow.resizes import Resizes
 from onecopy.readers.reading import Reading, unserved
 from onecopy.transforms.imaging.decode import Jpeg
@@ -124,18 +125,17 @@ class OpenedFile:
 
     def resized(self, steps: Steps) -> StoredPixels | None:
         """Take note of steps that end in their only resize, and return their result if that is the form."""
-        record, size, self._is_used = self._record, steps[-1][:2], True
-        if record is None or (record.wish is not None and record.wish in ((), steps)):
-            is_repeated = record is not None and record.wish == steps
-            resizes = self._reading.resizes.setdefault(steps[-1][2], Resizes())
-            if self._servings_outlived > 1 or not self._is_worth_storing(size[0] * size[1]):
-                self._keep_whole(None, is_for_crop=True)
-            elif resizes.is_regular(self.header.size, size) or is_repeated:
+        record, size, was_used, self._is_used = self._record, steps[-1][:2], self._is_used, True
+        if record is None or record.steps != steps:
+            wish = record.wish if record else ()
+            is_settled = record is not None and wish is None and not record.steps
+            has_other_uses = was_used or self._servings_outlived > 1 or wish not in ((), WHOLE, steps, None)
+            if is_settled or has_other_uses or not self._is_worth_storing(size[0] * size[1]):
+                self._keep_for_all_uses(None, is_for_crop=True)
+            elif wish == steps or (wish == () and self._is_regular(steps[-1])):
                 self._keep(steps, None)
             else:
                 self._keep_whole(steps, is_for_crop=True)
-        elif record.steps != steps:
-            self._keep_for_all_uses(is_for_crop=True)
         held = self._record if self._record is not None and self._record.steps == steps else None
         self._reading.count("resized" if held else "resized anew", READER)
         return held.pixels if held else None
@@ -143,12 +143,17 @@ class OpenedFile:
     def _note_use(self, *, is_for_crop: bool) -> None:
         use, self._is_used = "cropped" if is_for_crop else "decoded", True
         self._reading.count_original(use, READER, math.prod(self.header.size))
-        self._keep_for_all_uses(is_for_crop=is_for_crop)
+        is_only_use = self._record is None or self._record.wish in ((), WHOLE)
+        self._keep_for_all_uses(WHOLE if is_only_use else None, is_for_crop=is_for_crop)
 
-    def _keep_for_all_uses(self, *, is_for_crop: bool) -> None:
+    def _is_regular(self, resize: Step) -> bool:
+        resizes: Resizes = self._reading.resizes.setdefault(resize[2], Resizes())
+        return resizes.is_regular(self.header.size, resize[:2])
+
+    def _keep_for_all_uses(self, wish: Steps | None, *, is_for_crop: bool) -> None:
         record = self._record
-        if record is None or record.wish is not None or record.steps:
-            self._keep_whole(None, is_for_crop=is_for_crop)
+        if record is None or record.wish != wish or record.steps:
+            self._keep_whole(wish, is_for_crop=is_for_crop)
         elif not record.header.loaded:
             self._keep(None, None)
 

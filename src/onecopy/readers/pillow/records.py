@@ -17,6 +17,8 @@ from onecopy.readers.pillow.pixels import Steps, StoredPixels
 CORE = "_im" if hasattr(Image.Image, "im") else "im"  # the attribute that holds an image's pixels
 OWN = frozenset({"_size", "_mode", "info", "filename", "_exclusive_fp"})  # what a lazy image has at once
 
+WHOLE: Steps = ((),)
+
 _LENGTH = struct.Struct("<I")
 _MOST_ATTRIBUTE_BYTES = 200  # Larger ones are rarely asked for, and are then read from the file.
 
@@ -79,7 +81,8 @@ def _pickled(name: str, value: object) -> bytes | None:
 class Record(NamedTuple):
     header: Header
     steps: Steps | None  # that lead to the stored pixels. None where the body is the file, after any index.
-    # A resize whose result is to replace this form if it is asked for again: () for any, or None for none.
+    # What the last use asked for: a resize, which replaces this form if it comes again; `WHOLE`; or () for no
+    # pixels at all. None where the form is a resize's result, or is settled for good.
     wish: Steps | None
     body: Bytes
 
