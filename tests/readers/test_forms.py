@@ -237,7 +237,7 @@ def test_several_files_for_each_sample_count_in_what_fits(files, paths, name):
         with opened_in(paths[0].parent) as names, served(small, samples=3) as reading:
             for clip in range(3):
                 assert [np.array(Image.open(path)) for path in paths[clip::3]]
-                reading.samples_read += 1
+                reading.samples_begun += 1
     assert names == []
 
 

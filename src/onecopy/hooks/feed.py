@@ -127,11 +127,11 @@ class Service:
             self._reading.begin_pass()
         self.count(0)
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call(self, function: Callable[..., T], *args: Any, samples: int = 0) -> T:
         """Call the user's code, with its readers served and its transforms fused."""
         if self._reading is None or session.current is not self._session:
             return function(*args)
-        with self._reading.serving(), self._fusing.in_place():
+        with self._reading.serving(samples), self._fusing.in_place():
             return function(*args)
 
     def note_size(self, batch: object) -> None:
@@ -152,7 +152,6 @@ class Service:
         if self._reading is not None:
             is_first = progress.passes < 2 if length is None else progress.samples < length
             self._reading.is_first_epoch = is_first
-            self._reading.samples_read += samples
 
     def with_news(self, batch: object) -> object:
         """Return what unpickles as a worker's batch, and tells the loop what has been counted."""

@@ -19,7 +19,7 @@ from onecopy.hooks.loops import Timer
 from onecopy.workers.in_place import InPlace
 from onecopy.workers.transport import Transport
 
-_QUICK_SECONDS = 3e-4  # Serving a batch costs up to 10 microseconds, which is 3% of this.
+_QUICK_SECONDS = 1e-3  # Serving a batch costs up to 30 microseconds, which is 3% of this.
 _TIMED_EVERY = 16  # batches, at rest
 
 
@@ -67,12 +67,13 @@ class Fetching(Timer):
         self.untimed = self._skipped = 0 if self._resting is None else _TIMED_EVERY - 1
 
     def fetch(self, fetcher: Any, original: Callable[[Any, Any], Any], indices: Any) -> Any:
+        samples = length_hint(indices, 1) if self._is_batched else 1
         try:
-            batch = self._service.call(self._in_place.fetch, fetcher, original, indices)
+            batch = self._service.call(self._in_place.fetch, fetcher, original, indices, samples=samples)
             self._service.note_size(batch)
             return batch
         finally:
-            self._service.count(length_hint(indices, 1) if self._is_batched else 1)
+            self._service.count(samples)
             self.loop.idle_batches += 1
             if self._may_rest():
                 fetcher.__class__, self._resting = type(fetcher).__base__, weakref.ref(fetcher)

@@ -46,7 +46,7 @@ def _serve(original: Function) -> Function:
         if task is None or (feed := getattr(maker, "_onecopy", None)) is None:
             return original(maker, task)
         service = feed.service()
-        batch = service.call(original, maker, task)
+        batch = service.call(original, maker, task, samples=len(task.indices))
         service.note_size(batch)
         service.count(len(task.indices))
         return service.with_news(batch)

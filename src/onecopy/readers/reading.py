@@ -34,7 +34,7 @@ class Reading:
         """`samples` is the dataset's length, if it has one."""
         self.files, self.samples, self.tally = files, samples, tally or Tally()
         self.is_first_epoch = True  # Its owner clears this once as many samples have been read as there are.
-        self.samples_read = 0  # Its owner counts them.
+        self.samples_begun = 0
         self.has_encoded = False  # An encoder has run since bytes were last decoded.
         self.unfinished: dict[int, Callable[[], None]] = {}  # what is to be stored when `serving` ends
         self.resizes: dict[object, Any] = {}  # what has been seen of the resizes by each filter
@@ -46,8 +46,9 @@ class Reading:
         self._being_written = None
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Serve this thread's readers for a while, as for one sample or batch. `PATCHES` must be held."""
+    def serving(self, samples: int = 1) -> Iterator[None]:
+        """Serve this thread's readers while it loads some samples. `PATCHES` must be held."""
+        self.samples_begun += samples
         token = current.set(self)
         try:
             yield
@@ -60,7 +61,7 @@ class Reading:
 
     def fits(self, nbytes: int) -> bool:
         """Tell whether the cache has room for so many bytes of each of the dataset's files."""
-        files_per_sample = max(1, self._misses / (self.samples_read + 1))
+        files_per_sample = max(1, self._misses / max(1, self.samples_begun))
         return self.samples is None or self.samples * files_per_sample * nbytes <= self._room
 
     def is_being_written(self, entry: Entry) -> bool:

@@ -91,14 +91,15 @@ class LazyImage(Geometry):
     def resize_in_cache(self, height: int, width: int, mode: str) -> bool:
         """Leave a leading resize to an image that is not decoded yet, whose cache may hold the result."""
         image: Any = self._borrowed
-        is_moved = self.mode or self.fill or self.hflip or self.vflip
-        if is_moved or not self._pending() or image.size != (self.width, self.height):
+        # torch picks other nearest pixels than Pillow does.
+        if self.mode or self.fill or self.hflip or self.vflip or self.type.kind != "pil":
             return False
-        if self.type.is_tensor:  # torch picks other nearest pixels than Pillow does.
+        pending = vars(image).get(PENDING) if isinstance(image, Image.Image) else None
+        if not pending or image.size != (self.width, self.height):
             return False
-        self._borrowed = image.resize((width, height), Image.Resampling[mode.removesuffix("-exact").upper()])
-        self._reset(height, width)
-        return True
+        if (resized := pending.resized(image, (width, height), mode)) is not None:
+            self.set_pixels(resized if type(resized) is np.ndarray else pixels_of(resized))
+        return resized is not None
 
     def apply_library(self, function: Callable[[Any], AnyImage]) -> None:
         """Have the library move the bytes, where no kernel of ours gives its exact result."""
@@ -166,16 +167,14 @@ class LazyImage(Geometry):
 
     def _take_stored(self) -> None:
         """Start from the cache's bytes, if the user's image has not been decoded."""
-        if pending := self._pending():
+        if isinstance(self._borrowed, Image.Image) and (pending := vars(self._borrowed).get(PENDING)):
             source = pending.source(self._borrowed)
             if source is not None:
                 self.source, self._borrowed = source, None
 
-    def _pending(self) -> Any:
-        return vars(self._borrowed).get(PENDING) if isinstance(self._borrowed, Image.Image) else None
-
     def _take_borrowed(self) -> None:
-        self._take_stored()
+        if self._borrowed is not None:
+            self._take_stored()
         if self._borrowed is not None:
             self.source = pixels_of(self._borrowed, (self.top, self.left, self.box_height, self.box_width))
             self.top = self.left = 0

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import math
 import random
+import threading
+from array import array
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -110,21 +112,34 @@ class Generators(Protocol):
     def numpy(self) -> Generator: ...
 
 
+class _Scratch(threading.local):
+    """Tensors that a thread draws into. A new one for each draw would cost more than the draw."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.floats = {dtype: torch.empty(1, dtype=dtype, device="cpu") for dtype in _DEFAULT_DTYPES}
+            self.integer = torch.empty((), dtype=torch.int64, device="cpu")
+
+
+_DEFAULT_DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
+_scratch = _Scratch()
+
+
 class _TorchGenerator(Generator):
     def random(self) -> float:
-        return torch.rand(1).item()
+        return _scratch.floats[torch.get_default_dtype()].uniform_().item()
 
     def chance(self, probability: float) -> bool:
-        return bool(torch.rand(1).numpy()[0] < np.float32(probability))
+        return self.random() < _as_float32(probability)
 
     def uniform(self, low: float, high: float) -> float:
-        return torch.empty(1).uniform_(low, high).item()
+        return _scratch.floats[torch.get_default_dtype()].uniform_(low, high).item()
 
     def log_uniform(self, low: float, high: float) -> float:
-        return torch.empty(1).uniform_(*_torch_logs(low, high)).exp_().item()
+        return _scratch.floats[torch.get_default_dtype()].uniform_(*_torch_logs(low, high)).exp_().item()
 
     def below(self, count: int, *, needed: bool = True) -> int:
-        return int(torch.randint(count, ())) if needed else 0
+        return _scratch.integer.random_(count).item() if needed else 0  # type: ignore[return-value]
 
     def noise(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
         return torch.empty(shape, dtype=torch.float32).normal_().numpy()
@@ -134,6 +149,10 @@ class _TorchGenerator(Generator):
 
     def weighted(self, count: int, weights: Sequence[float] | None) -> int:
         return int(torch.multinomial(torch.tensor(weights), 1))
+
+
+def _as_float32(value: float) -> float:
+    return array("f", (value,))[0]
 
 
 @lru_cache(maxsize=256)

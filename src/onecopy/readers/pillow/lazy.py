@@ -30,9 +30,11 @@ from onecopy.transforms.imaging.decode import Jpeg
 
 _CONVERTED_MODES = (*PLAIN_MODES, "RGBA", "LA", "P", "CMYK", "1")
 _FILTERS = frozenset(Image.Resampling)
+_BY_MODE = {each.name.lower(): int(each) for each in Image.Resampling} | {"nearest-exact": 0}
 _MOST_PIXELS = 1 << 26  # of a noted resize, so that one that is too large fails in its own call
 _MOST_STEPS = 8
 _NO_PIXELS = Image.new("L", (0, 0)).im
+_BLANK = {name: value for name, value in vars(Image.Image()).items() if name != CORE}
 
 
 class Pending:
@@ -60,10 +62,10 @@ class Pending:
             if (resized := origin.resized(steps)) is None:
                 return image._new(origin.image(steps).im)
             origin, steps = resized, ()
-        result = image._new(_NO_PIXELS)
-        del vars(result)[CORE]
-        result._size, result._mode = size, mode
-        vars(result)[PENDING] = Pending(origin, steps, size, mode)
+        info = image.info  # Late releases of Pillow copy the lists in it too.
+        info = image._new(_NO_PIXELS).info if list in map(type, info.values()) else info.copy()
+        result, pending = object.__new__(Image.Image), Pending(origin, steps, size, mode)
+        result.__dict__ = {**_BLANK, "_size": size, "_mode": mode, "info": info, PENDING: pending}
         return result
 
     def load(self, image: Any, load: Callable[[], Any], caller: FrameType) -> Any:
@@ -74,6 +76,14 @@ class Pending:
     def source(self, image: Any) -> Bytes | Jpeg | None:
         """Return an image's pixels for the kernels, if that spares work. It stays lazy."""
         return self._origin.source(self._steps) if self._note_load(image) else None
+
+    def resized(self, image: Any, size: tuple[int, int], mode: str) -> Bytes | Image.Image | None:
+        """Return its pixels after a resize that a fused step makes at every read, or else None."""
+        if size == self._size or size[0] * size[1] > _MOST_PIXELS or not self._note_load(image):
+            return None
+        steps = (*self._steps, (*size, _BY_MODE[mode]))
+        stored = self._origin.resized(steps)
+        return self._origin.image(steps) if stored is None else stored.source(())
 
     def supply(self, image: Any, name: str) -> None:
         """Give an image an attribute that it lacks, if Pillow's would have it."""

@@ -91,14 +91,13 @@ class Fallback:
             reading.begin_pass()
         cached, unstored = _reads(reading)
         try:
-            with reading.serving():
+            with reading.serving(max(1, len(slots))):
                 yield
         except Exception:
             if len(slots) == 1:
                 self.marks.mark_failed(slots[0], discard=True)
             raise
         now = _reads(reading)
-        reading.samples_read += len(slots)
         for slot in slots:
             if now[0] > cached and now[1] == unstored:
                 self.mark(slot)

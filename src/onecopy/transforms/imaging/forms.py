@@ -50,12 +50,13 @@ class ImageType(NamedTuple):
 
 
 RGB = ImageType("pil", 3)
+_PIL_TYPES = {"RGB": RGB, "L": ImageType("pil", 1)}
 
 
 def image_type_of(value: object) -> ImageType | None:
     """Return the type of an RGB or gray 8-bit image, and None for anything else."""
     if isinstance(value, Image.Image):
-        return ImageType("pil", len(value.mode)) if value.mode in ("RGB", "L") else None
+        return _PIL_TYPES.get(value.mode)
     if type(value) is np.ndarray and value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] in (1, 3):
         return ImageType("array", value.shape[2])
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, tv_tensors.Image):
@@ -68,7 +69,7 @@ def image_type_of(value: object) -> ImageType | None:
 def size_of(image: AnyImage) -> tuple[int, int]:
     """Return the height and the width."""
     if isinstance(image, Image.Image):
-        return image.height, image.width
+        return image.size[::-1]
     if isinstance(image, np.ndarray):
         return image.shape[0], image.shape[1]
     with as_plain_tensors():
