@@ -98,3 +98,4 @@ def fork_server(source):
             return result
 
         yield call
+        server.terminate()  # A worker that some test has forked may hold its input open.

@@ -340,13 +340,19 @@ def worker_of(batches):
 
 
 def test_buffers_stay_few_whatever_the_sizes_and_however_many_were_kept(installed):
+    def own_bytes():
+        return sum(
+            len(span) for span, inode in buffers(worker_of(batches).pid).items() if inode not in inherited
+        )
+
+    inherited = set(buffers().values())  # from batches that earlier tests have left
     batches = iter(loader_of(lambda index: torch.ones(LARGE * (1 + index * 7 % 5)), 200))
     kept = [next(batches) for _ in range(60)]
-    assert sum(map(len, buffers(worker_of(batches).pid))) < 12 * 5 * 4 * LARGE
+    assert own_bytes() < 12 * 5 * 4 * LARGE
     del kept
     for _ in range(100):
         next(batches)
-    assert sum(map(len, buffers(worker_of(batches).pid))) < 12 * 5 * 4 * LARGE
+    assert own_bytes() < 12 * 5 * 4 * LARGE
 
 
 def wasteful(index):
@@ -356,11 +362,16 @@ def wasteful(index):
     return psutil.Process().memory_info().rss - before > len(blocks) << 19, torch.ones(LARGE)
 
 
-needs_glibc = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "malloc_trim"), reason="needs glibc")
+@pytest.fixture
+def trimmed_heap():
+    """A worker inherits the heap, whose free blocks would otherwise be resident already."""
+    if not hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        pytest.skip("needs glibc")
+    gc.collect()
+    libc.malloc_trim(0)
 
 
-@needs_glibc
-def test_a_worker_uses_freed_memory_again_but_for_a_spike(installed):
+def test_a_worker_uses_freed_memory_again_but_for_a_spike(installed, trimmed_heap):
     def make(index):
         if index == 3:
             np.ones(300 << 20, np.uint8)
@@ -370,19 +381,18 @@ def test_a_worker_uses_freed_memory_again_but_for_a_spike(installed):
     assert fresh[1:] == [False, False, False, True, False]
 
 
-@needs_glibc
-def test_a_worker_keeps_nothing_while_ram_is_short(installed, monkeypatch):
+def test_a_worker_keeps_nothing_while_ram_is_short(installed, trimmed_heap, monkeypatch):
     monkeypatch.setattr(transport, "is_ram_short", lambda: True)
     assert all([is_fresh for is_fresh, _ in loader_of(wasteful, 4, batch_size=None)][1:])
 
 
 def test_an_idle_worker_frees_its_buffers_and_then_goes_on(installed, monkeypatch):
     monkeypatch.setattr(transport, "IDLE_SECONDS", 0.02)
-    loader = loader_of(length=8, persistent_workers=True)
+    loader, inherited = loader_of(length=8, persistent_workers=True), set(buffers().values())
     for _ in range(2):
         batches = iter(loader)
         assert [int(values[0, -1]) for values, _ in batches] == list(range(8))
-        wait_until(lambda batches=batches: not buffers(worker_of(batches).pid))
+        wait_until(lambda batches=batches: inherited.issuperset(buffers(worker_of(batches).pid).values()))
 
 
 def test_a_batch_of_more_tensors_than_descriptors_to_spare_arrives(installed):

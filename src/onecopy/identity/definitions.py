@@ -51,7 +51,7 @@ def counts_whole(kind: type) -> bool:
 
 
 def is_code(value: object) -> bool:
-    return is_a(value, _CODE) or wrapped_by(value) is not None
+    return is_a(unhooked(value), _CODE) or wrapped_by(value) is not None
 
 
 def is_library_definition(value: object) -> bool:
