@@ -72,6 +72,7 @@ READS = {
     "imread a.tif": lambda path: cv2.imread(str(path), cv2.IMREAD_UNCHANGED),
     "decode_image a.jpg": lambda path: torchvision.io.decode_image(path, "RGB", apply_exif_orientation=True),
     "read_image a.png": lambda path: torchvision.io.read_image(path=str(path)),
+    "read_image gray.jpg": lambda path: torchvision.io.read_image(path, torchvision.io.ImageReadMode.GRAY),
     "default_loader a.jpg": lambda path: np.array(default_loader(path)),
     "open a.tif": lambda path: np.array(Image.open(path)),
     "load a.npy": np.load,
@@ -91,7 +92,7 @@ def plain(value):
     if type(value) in (tuple, list):
         return [plain(item) for item in value]
     if isinstance(value, torch.Tensor):
-        return type(value), plain(value.numpy())
+        return type(value), value.stride(), plain(value.numpy())
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.size and value.strides, value.flags.writeable, value.tobytes()
     return value

@@ -70,7 +70,8 @@ def _parts(recipe: bytes, result: Any) -> list[Buffer] | None:
     values, *rest = result if type(result) is tuple else (result,)
     array = values.numpy() if (is_tensor := codec.is_plain_tensor(values)) else values
     if type(array) is np.ndarray and array.dtype.kind in "biufc" and array.dtype.metadata is None:
-        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])  # of the axes in memory
+        # Of the axes in memory. One of length 1, such as a gray image's channel, lies inside its equal.
+        order = sorted(range(array.ndim), key=lambda axis: (-array.strides[axis], array.shape[axis] == 1))
         head = recipe + pickle.dumps((array.dtype.str, array.shape, order, is_tensor, rest))
         if len(head) <= _HEAD_BYTES:
             return [head.ljust(_HEAD_BYTES), codec.array_bytes(array.transpose(order))]
