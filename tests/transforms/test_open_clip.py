@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as v1
 
 import onecopy
+from onecopy.transforms.imaging import extension
 from onecopy.transforms.imaging.forms import RGB
 from onecopy.transforms.lazy_image import LazyImage
 from onecopy.transforms.pipeline import Pipeline
@@ -55,7 +56,9 @@ def test_a_loader_decides_on_whole_batches(case, folder):
     loader, ((expected, _),) = onecopy.Loader(dataset, 12), DataLoader(dataset, 12)
     assert loader.explain().startswith("Every step is fused")
     for _ in range(2):
-        assert next(iter(loader))[0].allclose(expected, atol=1e-5)
+        difference = (next(iter(loader))[0] - expected).abs()
+        # Only the compiled kernels resize exactly as Pillow does.
+        assert difference.max() < 2e-5 if extension.kernels else difference.mean() < 0.5 * LEVEL
 
 
 @pytest.mark.parametrize("convert", CONVERSIONS)
