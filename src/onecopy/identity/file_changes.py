@@ -38,9 +38,8 @@ from onecopy.system import locks
 _CELLS = 1 << 16
 _BUSY, _ALL, _LATEST, _BLIND, _JOURNAL_END, _ALL_GONE, _LATEST_GONE = range(7)  # the first words
 _FIRST_CELL, _FIRST_GONE_CELL = 8, 8 + _CELLS
-_LINKS_OFFSET = 8 * (
-    _FIRST_GONE_CELL + _CELLS
-)  # a byte for each cell: whether it may be a link or its target
+# A byte for each cell says whether it may be a link or its target.
+_LINKS_OFFSET = 8 * (_FIRST_GONE_CELL + _CELLS)
 _JOURNAL_OFFSET = _LINKS_OFFSET + _CELLS
 
 _EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows

@@ -12,7 +12,6 @@ import math
 import os
 import sys
 import zipfile
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO
@@ -23,8 +22,7 @@ from onecopy.readers.file_cache import MAX_FILE_BYTES
 from onecopy.readers.reading import Reading
 from onecopy.readers.results import Call, serve
 from onecopy.readers.stored_file import find_file, store_file
-
-Function = Callable[..., Any]
+from onecopy.system.patches import Function
 
 # These hold a header or data alone, and ITK reads the rest from a file beside them.
 _HALVES = (".mhd", ".nhdr", ".hdr", ".hdr.gz", ".img", ".img.gz", ".par", ".rec", ".spr")
@@ -97,7 +95,7 @@ def load_numpy(
     if mmap_mode is not None or (entry := reading.files.of_paths(_library("numpy"), [file])) is None:
         return NotImplemented
     if reading.is_being_written(entry):
-        for form in entry, entry.variant(b"file"):
+        for form in entry, entry.as_file:
             reading.files.discard(form)
         return NotImplemented
 

@@ -37,6 +37,11 @@ class Entry(NamedTuple):
     def variant(self, name: bytes) -> Entry:
         return self._replace(key=xxh3_128_digest(self.key + name))
 
+    @property
+    def as_file(self) -> Entry:
+        """The place of the input's own bytes, which are kept where its result is not."""
+        return self.variant(b"file")
+
     def is_current(self) -> bool:
         """Ask the storage whether the files are as they were."""
         return all(look_at(path) == found for path, found in self.files)

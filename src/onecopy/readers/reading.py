@@ -112,13 +112,3 @@ class Reading:
     @cached_property
     def _room(self) -> float:
         return self.files.most_bytes() * _USABLE_SHARE
-
-
-@contextmanager
-def unserved() -> Iterator[None]:
-    """Leave this thread's readers to their libraries for a while."""
-    token = current.set(None)
-    try:
-        yield
-    finally:
-        current.reset(token)

@@ -47,7 +47,7 @@ def serve(reading: Reading, call: Call, *, is_whole: Callable[[Any], bool] = lam
     if length and head.startswith(recipe) and (result := _read(files, entry, head, length)) is not None:
         reading.count("hit", call.reader)
         return result
-    as_file = entry.variant(b"file")
+    as_file = entry.as_file
     if call.load_from and (file := find_file(reading, as_file, call.name, call.opener)):
         reading.count("hit", call.reader)
         return call.load_from(file)

@@ -27,7 +27,8 @@ from onecopy.readers.file_cache import Entry
 from onecopy.readers.pillow.pixels import Step, Steps, StoredPixels, after
 from onecopy.readers.pillow.records import WHOLE, Header, Record, parts_of
 from onecopy.readers.pillow.resizes import Resizes
-from onecopy.readers.reading import Reading, unserved
+from onecopy.readers.reading import Reading
+from onecopy.system.patches import storing
 from onecopy.transforms.imaging.decode import Jpeg
 from onecopy.transforms.imaging.jpeg import file_of, indexed
 from onecopy.transforms.imaging.resize import resize_exactly
@@ -75,7 +76,7 @@ class OpenedFile:
 
     def open(self, stream: IO[bytes] | None = None) -> Image.Image:
         """Have Pillow open the file anew. It can be read for as long as the user's `stream` is open."""
-        with unserved():
+        with storing():
             image = self._open(file := _InMemory(self._bytes()))
         vars(image).update(filename=self._filename, _exclusive_fp=stream is None)
         file.stream = stream

@@ -121,7 +121,7 @@ class FileFill(SampleCache):
 
     @property
     def full(self) -> bool:
-        return self._cache.calls_readers is False or self.file_cache.store.full
+        return self._cache.calls_readers is False or self.file_cache.full
 
     def describe(self, slot: int) -> str:
         return self._cache.describe(slot)
