@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from onecopy.datasets.tree import Selection, selections
 from onecopy.memory.segments.header import State
 from onecopy.memory.sizes import format_size
-from onecopy.memory.stores.keyed import KeyedStore
+from onecopy.readers.file_cache import FileCache
 from onecopy.stored_names import public
 
 _LATER_FIELDS = ("given_back_bytes", "files")
@@ -55,17 +55,17 @@ def stats(dataset: object) -> Stats:
 def stats_of(parts: list[Selection]) -> Stats:
     rows = [(part.total, *part.cache.store.count(part.slots)) for part in parts]
     total, cached, failed = (sum(row[column] for row in rows) for column in range(3))
-    files = _file_stores(parts)
+    files = _file_caches(parts)
     given_back = [part.cache.store.given_back_bytes for part in parts if part.cache.holds_samples]
-    given_back += [store.state[State.GIVEN_BACK] for store in files]
-    return Stats(total, cached, failed, nbytes_of(parts), sum(given_back), sum(map(KeyedStore.count, files)))
+    given_back += [each.store.state[State.GIVEN_BACK] for each in files]
+    return Stats(total, cached, failed, nbytes_of(parts), sum(given_back), sum(map(FileCache.count, files)))
 
 
 def nbytes_of(parts: list[Selection]) -> int:
     samples = sum(part.cache.store.nbytes for part in parts if part.cache.holds_samples)
-    return samples + sum(store.nbytes for store in _file_stores(parts))
+    return samples + sum(each.nbytes for each in _file_caches(parts))
 
 
-def _file_stores(parts: list[Selection]) -> list[KeyedStore]:
-    stores = (files.store for part in parts if (files := part.cache.file_cache))
-    return list({store.segment.inode(): store for store in stores}.values())
+def _file_caches(parts: list[Selection]) -> list[FileCache]:
+    caches = (files for part in parts if (files := part.cache.file_cache))
+    return list({each.store.segment.inode(): each for each in caches}.values())

@@ -6,6 +6,7 @@ import io
 import pickle
 import random
 import time
+import uuid
 import warnings
 
 import cv2
@@ -381,3 +382,24 @@ def test_size_still_holds_once_a_source_has_fallen_back(folder, name):
         assert epoch(dataset)[0][0].shape == (4, 8, 8, 3)
     dataset.epoch += 1
     assert files_read(dataset, lambda: epoch(dataset)) == 0
+
+
+class Staged:
+    """Reads a file of its own making, which never comes again."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        time.sleep(0.02)  # Files' times move on only every few milliseconds.
+        np.save(path := self.folder / f"{uuid.uuid4().hex}.npy", np.random.rand(99))
+        return np.load(path)
+
+
+def test_an_input_that_is_only_noted_is_no_cached_file(tmp_path, name):
+    dataset = onecopy.cache(Staged(tmp_path), name)
+    assert not np.array_equal(dataset[0], dataset[0])
+    assert onecopy.stats(dataset).files == 0
