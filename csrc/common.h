@@ -15,6 +15,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
+enum { MAX_SIDE = 1 << 24 }; /* in pixels; it keeps every position within an int */
 enum { CACHE_LINE = 64 };
 enum { SLACK = 32 }; /* the spare elements behind a line in a scratch buffer, for a kernel's last vector */
 

@@ -1,9 +1,7 @@
 /* Crop, resize, pad, flip and normalise one image into its place in a batch. */
 #pragma once
 
-#include "kernels.h"
-
-enum { MAX_SIDE = 1 << 24 }; /* in pixels; it keeps every position within an int */
+#include "edit.h"
 
 /* One row of the table. It matches ROW in imaging/table.py, which explains the fields. */
 typedef struct {
@@ -22,8 +20,6 @@ typedef struct {
     bool like_pillow_13;       /* in the order of a resize's two passes */
     Conversion conversions[3]; /* one for each plane; with channels last, the first serves whole lines */
 } Batch;
-
-typedef enum { RENDERED, NOT_DECODED, OUT_OF_MEMORY } Outcome;
 
 /* Complete a batch whose other fields are set. `scale` and `bias` have a value for each channel. */
 void set_conversions(Batch *batch, Dtype dtype, const double *scale, const double *bias);
