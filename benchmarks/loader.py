@@ -29,8 +29,6 @@ CASES = {
     "jpeg": ("bytes", {"size": 256, "store": "jpeg"}, 10, {("ffcv", "jpg"): 1}),
     "file": ("bytes", {}, 3.5, {("dali", "files"): 1}),
     "file-float": ("floats", {}, 3.5, {("turboloader", "tar"): 1}),
-    "jitter": ("jitter", PIXELS, 5, {}),
-    "trivial": ("trivial", PIXELS, 5, {}),
     "all-unknown": ("all-unknown", {}, 1, {}),
 }
 MODULES = {"ffcv": "ffcv", "turboloader": "turboloader", "dali": "nvidia.dali"}
@@ -48,8 +46,6 @@ def recipe(name):
         {
             "bytes": [plain],
             "floats": [*crop, *floats],
-            "jitter": [*crop, t.ColorJitter(0.4, 0.4, 0.4, 0.1), t.PILToTensor()],
-            "trivial": [*crop, t.TrivialAugmentWide(), *floats, t.RandomErasing()],
             "all-unknown": [lambda image: plain(image)],
         }[name]
     )
