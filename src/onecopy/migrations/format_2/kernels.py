@@ -3,13 +3,14 @@
 Postponing the annotations would change it.
 """
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 from cv2.typing import MatLike
 from numpy.typing import NDArray
 
 from onecopy.memory.libc import Bytes
-from onecopy.transforms.imaging.color import _blend, _by_channel
 from onecopy.transforms.imaging.forms import with_channels
 
 _LEVELS = np.arange(256)
@@ -59,6 +60,14 @@ def equalize(pixels: Bytes) -> Bytes:
     return _by_channel(pixels, level)
 
 
+def _by_channel(pixels: Bytes, function: Callable[[MatLike], MatLike]) -> Bytes:
+    return with_channels(cv2.merge([function(plane) for plane in cv2.split(pixels)]))
+
+
+def _blend(first: Bytes, second: Bytes, weight: float, other_weight: float, offset: float = 0.0) -> Bytes:
+    return with_channels(cv2.addWeighted(first, weight, second, other_weight, offset + _CUT))
+
+
 BY_NAME = {each.__name__: each for each in (sharpness, posterize, solarize, invert, autocontrast, equalize)}
-for _kernel in BY_NAME.values():
+for _kernel in (*BY_NAME.values(), _by_channel, _blend):
     _kernel.__module__ = "onecopy.imaging.color"
