@@ -20,11 +20,13 @@ from torchvision import transforms as t
 from onecopy.datasets.images.image_store import encode_jpeg
 from onecopy.transforms.imaging import extension, jpeg, library_kernels
 from onecopy.transforms.imaging.decode import Jpeg
+from onecopy.transforms.imaging.floats import Floats, table_of
 from onecopy.transforms.imaging.render import render
 from onecopy.transforms.imaging.resize import resize_exactly
 from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, ROW
 
 SIZE, BATCH, ROUNDS = (224, 224), 64, 7
+AS_FLOATS = Floats((1,) * 3, (0,) * 3, table_of([range(256)] * 3))
 RESAMPLING = {BILINEAR: Image.Resampling.BILINEAR, BICUBIC: Image.Resampling.BICUBIC}
 
 
@@ -70,7 +72,7 @@ def rendering(rows, sources, function=render, floats=False):
     def way():
         for start in range(0, len(rows), BATCH):
             part = rows[start : start + BATCH]
-            function(part, sources, batch, channels_last=False, scale=None, bias=None)
+            function(part, sources, batch, channels_last=False, floats=AS_FLOATS if floats else None)
             yield from batch[: len(part)].transpose(0, 2, 3, 1)
 
     return way

@@ -7,12 +7,13 @@
 #include "common.h"
 
 /* Only functions with this mark use the newer instructions, so the extension loads on any x86-64. */
-#define AVX2 __attribute__((target("avx2,bmi2,f16c")))
+#define AVX2 __attribute__((target("avx2,bmi2,f16c,fma")))
 
 static inline bool has_avx2(void) {
     unsigned a, b, features = 0, d;
     __get_cpuid(1, &a, &b, &features, &d);
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && (features & bit_F16C);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && (features & bit_F16C) &&
+           (features & bit_FMA);
 }
 
 /* The numbers in the names of loads and stores count bytes. */

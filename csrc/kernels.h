@@ -12,12 +12,20 @@
 
 typedef enum { UINT8, FLOAT32, FLOAT16, BFLOAT16 } Dtype;
 
-/* Byte i of a line becomes byte * scale + bias, with the numbers at i % PERIOD. The scale is in two parts,
- * so that its product is rounded only once: a scale of 1/255 gives exactly what a division does. */
+/* What each byte of a channel becomes. It matches CHANNEL in imaging/floats.py. */
+typedef struct {
+    double scale, mean, gain; /* a guess: (byte * scale - mean) * gain, rounded to a float at each step */
+    float values[256];
+} ChannelFloats;
+
+/* Byte i of a line becomes values[i % 3][byte]. If `has_formula`, the numbers at i % PERIOD give the same.
+ * Each factor is in two parts, so that its product is rounded as a division by its inverse would be. */
 enum { PERIOD = 24 }; /* a multiple of the number of channels, and of the floats in a vector */
 typedef struct {
-    float scale[PERIOD], rest_of_scale[PERIOD], bias[PERIOD];
+    _Alignas(32) float scale[PERIOD], rest_of_scale[PERIOD], mean[PERIOD], gain[PERIOD], rest_of_gain[PERIOD];
+    const float *values[3];
     Dtype dtype;
+    bool has_formula;
     bool bypass_cache; /* The batch is too large to stay in the CPU's cache. Call `flush` at the end. */
 } Conversion;
 

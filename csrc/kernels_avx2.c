@@ -76,12 +76,23 @@ AVX2 INLINE __m128i to_bfloat16(__m256 values) {
     return _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
 }
 
-AVX2 INLINE void convert_eight(Dtype dtype, bool stream, const uint8_t *bytes, const Conversion *conversion,
-                               int phase, uint8_t *target) {
+/* A `Conversion`'s numbers for eight bytes, in registers. */
+typedef struct {
+    __m256 scale, rest_of_scale, mean, gain, rest_of_gain;
+} Formula;
+
+AVX2 INLINE Formula formula_at(const Conversion *c, int phase) {
+    return (Formula){_mm256_load_ps(c->scale + phase), _mm256_load_ps(c->rest_of_scale + phase),
+                     _mm256_load_ps(c->mean + phase), _mm256_load_ps(c->gain + phase),
+                     _mm256_load_ps(c->rest_of_gain + phase)};
+}
+
+AVX2 INLINE void convert_eight(Dtype dtype, bool stream, const uint8_t *bytes, Formula formula,
+                               uint8_t *target) {
     __m256 values = _mm256_cvtepi32_ps(widen8(bytes));
-    values = _mm256_add_ps(_mm256_mul_ps(values, _mm256_loadu_ps(conversion->scale + phase)),
-                           _mm256_mul_ps(values, _mm256_loadu_ps(conversion->rest_of_scale + phase)));
-    values = _mm256_add_ps(values, _mm256_loadu_ps(conversion->bias + phase));
+    values = _mm256_fmadd_ps(values, formula.scale, _mm256_mul_ps(values, formula.rest_of_scale));
+    values = _mm256_sub_ps(values, formula.mean);
+    values = _mm256_fmadd_ps(values, formula.gain, _mm256_mul_ps(values, formula.rest_of_gain));
     if (dtype == FLOAT32 && stream)
         _mm256_stream_ps((float *)target, values);
     else if (dtype == FLOAT32)
@@ -95,14 +106,15 @@ AVX2 INLINE void convert_to(Dtype dtype, bool stream, const uint8_t *bytes, int 
                             const Conversion *conversion, uint8_t *target) {
     size_t size = size_of(dtype);
     int i = 0, phase = 0;
+    Formula formulas[3] = {formula_at(conversion, 0), formula_at(conversion, 8), formula_at(conversion, 16)};
     for (; i + PERIOD <= count; i += PERIOD)
         for (int k = 0; k < PERIOD; k += 8)
-            convert_eight(dtype, stream, bytes + i + k, conversion, k, target + (i + k) * size);
+            convert_eight(dtype, stream, bytes + i + k, formulas[k / 8], target + (i + k) * size);
     for (; i + 8 <= count; i += 8, phase += 8)
-        convert_eight(dtype, stream, bytes + i, conversion, phase, target + i * size);
+        convert_eight(dtype, stream, bytes + i, formula_at(conversion, phase), target + i * size);
     if (i < count) {
         float last[8];
-        convert_eight(dtype, false, bytes + i, conversion, phase, (uint8_t *)last);
+        convert_eight(dtype, false, bytes + i, formula_at(conversion, phase), (uint8_t *)last);
         memcpy(target + i * size, last, (count - i) * size);
     }
 }
@@ -110,6 +122,8 @@ AVX2 INLINE void convert_to(Dtype dtype, bool stream, const uint8_t *bytes, int 
 AVX2 static void convert(const uint8_t *bytes, int count, const Conversion *conversion, void *target) {
     if (conversion->dtype == UINT8)
         memcpy(target, bytes, count);
+    else if (!conversion->has_formula) /* On many CPUs, a gather is slower than plain loads. */
+        portable_kernels.convert(bytes, count, conversion, target);
     else if (conversion->dtype == FLOAT16)
         convert_to(FLOAT16, false, bytes, count, conversion, target);
     else if (conversion->dtype == BFLOAT16)

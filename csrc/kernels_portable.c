@@ -48,16 +48,13 @@ INLINE uint16_t to_float16(float value) {
 
 INLINE void convert_period(Dtype dtype, const uint8_t *restrict bytes, int count,
                            const Conversion *restrict conversion, void *restrict target) {
-    for (int k = 0; k < count; k++) {
-        float byte = bytes[k];
-        float value = byte * conversion->scale[k] + byte * conversion->rest_of_scale[k] + conversion->bias[k];
-        if (dtype == FLOAT32)
-            ((float *)target)[k] = value;
-        else if (dtype == FLOAT16)
-            ((uint16_t *)target)[k] = to_float16(value);
-        else
-            ((uint16_t *)target)[k] = (uint16_t)round_off(bits_of(value), 16);
-    }
+    float looked_up[PERIOD], *values = dtype == FLOAT32 ? target : looked_up;
+#pragma GCC unroll 24
+    for (int k = 0; k < count; k++)
+        values[k] = conversion->values[k % 3][bytes[k]];
+    for (int k = 0; dtype != FLOAT32 && k < count; k++)
+        ((uint16_t *)target)[k] =
+            dtype == FLOAT16 ? to_float16(values[k]) : (uint16_t)round_off(bits_of(values[k]), 16);
 }
 
 INLINE void convert_to(Dtype dtype, const uint8_t *bytes, int count, const Conversion *conversion,

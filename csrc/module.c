@@ -1,7 +1,6 @@
 /* The Python module, which _kernels.pyi documents. Only this file knows Python. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <math.h>
 #include <string.h>
 
 #include "jpeg_index.h"
@@ -16,28 +15,7 @@ static bool refuse(const char *message) {
     return false;
 }
 
-/* Read a finite number for each channel. None stands for `usual` in all. */
-static bool read_floats(PyObject *values, int channels, double usual, double *floats) {
-    if (values != Py_None && PySequence_Size(values) != channels)
-        return refuse("scale and bias need one number for each channel");
-    for (int c = 0; c < channels; c++) {
-        floats[c] = usual;
-        if (values == Py_None)
-            continue;
-        PyObject *value = PySequence_GetItem(values, c);
-        if (!value)
-            return false;
-        floats[c] = PyFloat_AsDouble(value);
-        Py_DECREF(value);
-        if (PyErr_Occurred())
-            return false;
-        if (!isfinite((float)floats[c]))
-            return refuse("scale and bias must be finite");
-    }
-    return true;
-}
-
-static bool describe_batch(Batch *batch, const Py_buffer *out, PyObject *scale, PyObject *bias) {
+static bool describe_batch(Batch *batch, const Py_buffer *out, PyObject *floats) {
     static const char formats[] = {[UINT8] = 'B', [FLOAT32] = 'f', [FLOAT16] = 'e', [BFLOAT16] = 'H', 0};
     const char *format = strlen(out->format) == 1 ? strchr(formats, out->format[0]) : NULL;
     if (!format || (uintptr_t)out->buf % out->itemsize)
@@ -53,10 +31,12 @@ static bool describe_batch(Batch *batch, const Py_buffer *out, PyObject *scale, 
     batch->channels = (int)channels;
     batch->height = (int)sides[0];
     batch->width = (int)sides[1];
-    double scales[3], biases[3];
-    if (!read_floats(scale, batch->channels, 1, scales) || !read_floats(bias, batch->channels, 0, biases))
-        return false;
-    set_conversions(batch, (Dtype)(format - formats), scales, biases);
+    Dtype dtype = (Dtype)(format - formats);
+    const char *table = PyBytes_Check(floats) ? PyBytes_AsString(floats) : NULL;
+    if (dtype != UINT8 && (!table || (uintptr_t)table % _Alignof(ChannelFloats) ||
+                           (size_t)PyBytes_Size(floats) != channels * sizeof(ChannelFloats)))
+        return refuse("a batch of floats needs a table of floats for each channel");
+    set_conversions(kernels, batch, dtype, (const void *)table);
     return true;
 }
 
@@ -134,15 +114,15 @@ static PyObject *render_from(const Py_buffer *table, PyObject *objects, const Ba
 
 static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer table, out;
-    PyObject *sources, *target, *scale, *bias, *result = NULL;
+    PyObject *sources, *target, *floats, *result = NULL;
     int channels_last, bypass_cache = false;
-    if (!PyArg_ParseTuple(arguments, "y*O!OpOO|p", &table, &PyTuple_Type, &sources, &target, &channels_last,
-                          &scale, &bias, &bypass_cache))
+    if (!PyArg_ParseTuple(arguments, "y*O!OpO|p", &table, &PyTuple_Type, &sources, &target, &channels_last,
+                          &floats, &bypass_cache))
         return NULL;
     if (PyObject_GetBuffer(target, &out, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE | PyBUF_FORMAT) == 0) {
         Batch batch = {
             .channels_last = channels_last, .bypass_cache = bypass_cache, .like_pillow_13 = like_pillow_13};
-        if (describe_batch(&batch, &out, scale, bias))
+        if (describe_batch(&batch, &out, floats))
             result = render_from(&table, sources, &batch);
         PyBuffer_Release(&out);
     }

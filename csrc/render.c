@@ -27,26 +27,38 @@ typedef struct {
     size_t input_pitch, pitch;
 } Job;
 
-/* Keep 16 of a float's 24 bits, so that its product with a byte is exact. */
-static float shortened(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    bits &= ~0xFFU;
-    memcpy(&value, &bits, sizeof bits);
-    return value;
+/* Tell whether the formula gives all the values of `channels` interleaved channels, which is quicker. */
+static bool formula_fits(const Kernels *kernels, Conversion *conversion, int channels) {
+    uint8_t bytes[3 * 256];
+    float results[2][3 * 256];
+    for (int i = 0; i < channels * 256; i++)
+        bytes[i] = (uint8_t)i; /* 256 is no multiple of 3, so each channel meets each byte. */
+    for (int way = 0; way < 2; way++) {
+        conversion->has_formula = way;
+        kernels->convert(bytes, channels * 256, conversion, results[way]);
+    }
+    return !memcmp(results[0], results[1], size_of(conversion->dtype) * channels * 256);
 }
 
-void set_conversions(Batch *batch, Dtype dtype, const double *scale, const double *bias) {
+void set_conversions(const Kernels *kernels, Batch *batch, Dtype dtype, const ChannelFloats *floats) {
+    int interleaved = batch->channels_last ? batch->channels : 1;
     for (int plane = 0; plane < batch->channels; plane++) {
         Conversion *conversion = &batch->conversions[plane];
         conversion->dtype = dtype;
-        conversion->bypass_cache = batch->bypass_cache;
+        conversion->bypass_cache = false;
+        if (dtype == UINT8 || (plane && interleaved == 3))
+            continue;
         for (int i = 0; i < PERIOD; i++) {
-            int channel = batch->channels_last ? i % batch->channels : plane;
-            conversion->scale[i] = shortened((float)scale[channel]);
-            conversion->rest_of_scale[i] = (float)(scale[channel] - conversion->scale[i]);
-            conversion->bias[i] = (float)bias[channel];
+            const ChannelFloats *channel = &floats[interleaved == 3 ? i % 3 : plane];
+            conversion->values[i % 3] = channel->values;
+            conversion->scale[i] = (float)channel->scale;
+            conversion->rest_of_scale[i] = (float)(channel->scale - conversion->scale[i]);
+            conversion->mean[i] = (float)channel->mean;
+            conversion->gain[i] = (float)channel->gain;
+            conversion->rest_of_gain[i] = (float)(channel->gain - conversion->gain[i]);
         }
+        conversion->has_formula = formula_fits(kernels, conversion, interleaved);
+        conversion->bypass_cache = batch->bypass_cache;
     }
 }
 

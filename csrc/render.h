@@ -21,8 +21,9 @@ typedef struct {
     Conversion conversions[3]; /* one for each plane; with channels last, the first serves whole lines */
 } Batch;
 
-/* Complete a batch whose other fields are set. `scale` and `bias` have a value for each channel. */
-void set_conversions(Batch *batch, Dtype dtype, const double *scale, const double *bias);
+/* Complete a batch whose other fields are set. Unless it holds bytes, `floats` has an entry for each channel,
+ * and must outlive it. */
+void set_conversions(const Kernels *kernels, Batch *batch, Dtype dtype, const ChannelFloats *floats);
 
 /* Return what is wrong with a row, or NULL. `render_row` trusts every row that passes. */
 const char *check_row(const Row *row, const Bytes *sources, int64_t source_count, const Batch *batch);

@@ -56,7 +56,11 @@ static Row row_for(const uint8_t *settings, int height, int width) {
 /* Return the output, or NULL if the row was refused or its JPEG is flawed. */
 static uint8_t *rendered(const Kernels *kernels, const uint8_t *settings, Row row, Bytes source, int channels,
                          size_t *size) {
-    static const double scale[3] = {0.0171, 3e-7, 300}, bias[3] = {-2.1, 0, 1};
+    static ChannelFloats floats[3] = {{1 / 255.0, 0.5, 4, {0}}, {1, 0, 3e-7, {0}}, {300, -1, 1, {0}}};
+    for (int c = 0; c < 3; c++)
+        for (int i = 0; i < 256; i++)
+            floats[c].values[i] =
+                ((float)(i * floats[c].scale) - (float)floats[c].mean) * (float)floats[c].gain;
     Dtype dtype = (Dtype)(settings[8] % 4);
     Batch batch = {.count = 1,
                    .channels = channels,
@@ -64,7 +68,7 @@ static uint8_t *rendered(const Kernels *kernels, const uint8_t *settings, Row ro
                    .width = 1 + settings[10] % 100,
                    .channels_last = settings[8] & 4,
                    .like_pillow_13 = settings[8] & 8};
-    set_conversions(&batch, dtype, scale, bias);
+    set_conversions(kernels, &batch, dtype, floats);
     *size = (size_t)channels * batch.height * batch.width * size_of(dtype);
     batch.data = malloc(*size);
     if (!check_row(&row, &source, 1, &batch) && render_row(kernels, &row, &source, &batch) == RENDERED)

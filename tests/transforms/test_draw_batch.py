@@ -46,8 +46,7 @@ def rendered(geometry):
     geometry.write_rows(rows)
     (height,), (width,) = np.unique(geometry.height), np.unique(geometry.width)
     out = np.empty((len(SIZES), 3, height, width), STORAGE_DTYPES[geometry.type.dtype])
-    scale, bias = geometry.type.floats or (None, None)
-    render(rows, PIXELS, out, scale=scale, bias=bias)
+    render(rows, PIXELS, out, floats=geometry.type.floats)
     return torch.from_numpy(out)
 
 

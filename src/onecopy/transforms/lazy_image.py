@@ -43,7 +43,7 @@ class Patch(NamedTuple):
 class LazyImage(Geometry):
     """Stands for the image of `type` that the library would hold. Its source is never written to.
 
-    After the geometry come the scale and bias of `type.floats`, and then the `patches`.
+    After the geometry comes the step to `type.floats`, and then the `patches`.
     """
 
     def __init__(
@@ -120,10 +120,10 @@ class LazyImage(Geometry):
     def write(self, out: NDArray[Any], channels_last: bool = False) -> None:
         """Write into a (channels, height, width) array, or (height, width, channels) if `channels_last`.
 
-        An array of bytes gets the bytes alone, without the scale, bias and patches.
+        An array of bytes gets the bytes alone, without the floats and patches.
         """
         self._take_borrowed()
-        scale, bias = (None, None) if out.dtype == np.uint8 else self.type.floats or (None, None)
+        floats = None if out.dtype == np.uint8 else self.type.floats
         render_image(
             self.source,
             out,
@@ -135,10 +135,9 @@ class LazyImage(Geometry):
             filter=FILTERS[self.mode or "bilinear"],
             fill=self.fill or (0,),
             channels_last=channels_last,
-            scale=scale,
-            bias=bias,
+            floats=floats,
         )
-        if self.patches and scale is not None:
+        if self.patches and floats is not None:
             write_patches(self.patches, out.transpose(2, 0, 1) if channels_last else out)
 
     def finish(self) -> AnyImage:

@@ -244,7 +244,7 @@ class Erase(Operation):
 
 @dataclass(slots=True)
 class NormalizePatches(Operation):
-    """The image itself is normalised by its type's scale and bias, which do not reach what was erased."""
+    """The image itself is normalised by its type's floats, which do not reach what was erased."""
 
     mean: NDArray[np.float32]
     std: NDArray[np.float32]

@@ -9,6 +9,7 @@ from PIL import Image
 from support.pictures import decoded, encoded, noise, random_box, scene, to_pil
 
 from onecopy.transforms.imaging.decode import DecodeError
+from onecopy.transforms.imaging.floats import Floats, table_of
 from onecopy.transforms.imaging.render import render, render_image
 from onecopy.transforms.imaging.resize import MODES, resize_exactly
 from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, NEAREST, ROW
@@ -118,17 +119,21 @@ def test_an_exact_resize_is_pillows_in_every_mode_and_at_any_shrink(kernels, mod
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_floats_are_rounded_as_torch_rounds_them(kernels, dtype, channels_last):
+@pytest.mark.parametrize("fits", [True, False], ids=["formula", "one value off the formula"])
+def test_floats_are_the_tables_rounded_as_torch_rounds_them(kernels, dtype, channels_last, fits):
     random = np.random.default_rng(2)
     for count, height, width, channels in [(3, 9, 45, 3), (2, 40, 7, 1), (8, 224, 224, 3)]:
         images = random.integers(0, 256, (count, height, width, channels), np.uint8)
-        scale, bias = np.float32([0.0171, 3e-7, 300.0]).tolist()[:channels], [-2.1, -2e-5, 0.0][:channels]
-        expected = (torch.from_numpy(images).float() * torch.tensor(scale) + torch.tensor(bias)).to(dtype)
+        gain, mean = np.float32([[0.0171, 3e-7, 300.0], [123, 66.6, 0]])[:, :channels]
+        values = (np.arange(256, dtype=np.float32) - mean[:, None]) * gain[:, None]
+        values[-1, 77] += 0 if fits else 1000
+        floats = Floats((), (), table_of(values, 1, mean, gain))
+        expected = torch.from_numpy(values[range(channels), images]).to(dtype)
         expected = expected if channels_last else expected.permute(0, 3, 1, 2)
         batch = torch.empty(expected.shape, dtype=dtype)
         out = batch.view(torch.uint16).numpy() if dtype == torch.bfloat16 else batch.numpy()
         rows = whole_rows(count, height, width, channels)
-        assert render(rows, [images], out, channels_last=channels_last, scale=scale, bias=bias) == {}
+        assert render(rows, [images], out, channels_last=channels_last, floats=floats) == {}
         assert torch.equal(batch, expected)
 
 
@@ -191,9 +196,9 @@ def test_an_unusable_batch_is_refused(compiled):
     for out in (floats.astype(np.float64), floats[:, :2], floats[..., ::2], floats[0, 0], read_only):
         with pytest.raises(ValueError):
             render(rows, sources, out)
-    for scale in ([1, 2], [1, 2, np.nan]):
-        with pytest.raises(ValueError, match="scale and bias"):
-            render(rows, sources, floats, scale=scale)
+    for table in (None, Floats((), (), table_of([range(256)]))):
+        with pytest.raises(ValueError, match="for each channel"):
+            render(rows, sources, floats, floats=table)
 
 
 def test_other_threads_run_during_a_call(compiled):

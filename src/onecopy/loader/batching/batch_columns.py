@@ -15,7 +15,8 @@ from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.containers import OnDevice
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
-from onecopy.transforms.imaging.forms import STORAGE_DTYPES, Floats, ImageType
+from onecopy.transforms.imaging.floats import Floats
+from onecopy.transforms.imaging.forms import STORAGE_DTYPES, ImageType
 from onecopy.transforms.imaging.render import render
 from onecopy.transforms.lazy_image import LazyImage, Patch, write_patches
 
@@ -62,10 +63,7 @@ class ImageColumn:
         if self._puts_off_floats:
             for position in rows["slot"].tolist():
                 self._floats[position] = floats
-        scale, bias = (None, None) if floats is None or self._puts_off_floats else floats
-        return not render(
-            rows, (source,), self._array, channels_last=self._channels_last, scale=scale, bias=bias
-        )
+        return not render(rows, (source,), self._array, channels_last=self._channels_last, floats=floats)
 
     def item(self, position: int) -> torch.Tensor:
         images = self._images(slice(position, position + 1))
@@ -86,7 +84,7 @@ class ImageColumn:
         return OnDevice(
             partial(_to_floats, dtype, [(position, box) for position, box, _ in erased]),
             images,
-            torch.from_numpy(np.array(self._floats[part], np.float32)),
+            torch.from_numpy(np.array([each[:2] for each in self._floats[part] if each], np.float32)),
             [torch.from_numpy(np.array(values)) for _, _, values in erased],
         )
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -173,6 +173,21 @@ class Node:
         trace.note(self.transform, self._reason)
 
 
+@_was_in("imaging.forms")
+class Floats(NamedTuple):
+    scale: tuple[float, ...]
+    bias: tuple[float, ...]
+
+
+def _with_old_floats(value: Any) -> Any:
+    """Copy a plan or a signature, with no table in its `Floats`."""
+    if type(value) is ImageType:
+        return value._replace(floats=value.floats and Floats(*value.floats[:2]))  # type: ignore[arg-type]
+    if not isinstance(value, tuple | list):
+        return value
+    return getattr(value, "_make", type(value))(map(_with_old_floats, value))
+
+
 @_was_in("known_node")
 class KnownNode(Node):
     def __init__(self, transform: Transform) -> None:
@@ -187,7 +202,9 @@ class KnownNode(Node):
                 kernels.BY_NAME[step._operation.kernel.__name__], step._operation.arguments
             )
         self._plans = {
-            signature: plan if isinstance(plan, str) else plan._replace(step=step)  # type: ignore[arg-type]
+            _with_old_floats(signature): plan
+            if isinstance(plan, str)
+            else _with_old_floats(plan._replace(step=step))  # type: ignore[arg-type]
             for signature, plan in list(todays._plans.items())
         }
 

@@ -12,8 +12,7 @@ def render(
     sources: tuple[Buffer, ...],
     out: NDArray[np.generic],
     channels_last: bool,
-    scale: Sequence[float] | None,
-    bias: Sequence[float] | None,
+    floats: bytes | None,
     bypass_cache: bool = False,
     /,
 ) -> list[int]:

@@ -106,7 +106,7 @@ class Jpeg(NamedTuple):
             row["nbytes"] = len(self.data)
             row["height"] = row["box_height"] = row["resized_height"] = self.shape[0]
             row["width"] = row["box_width"] = row["resized_width"] = self.shape[1]
-            undecoded = extension.kernels.render(row, (self.data,), pixels, True, None, None)
+            undecoded = extension.kernels.render(row, (self.data,), pixels, True, None)
             if not undecoded:
                 return pixels
         return decode_with_library(self.data)

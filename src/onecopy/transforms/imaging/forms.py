@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
+from onecopy.transforms.imaging.floats import Floats
 from onecopy.transforms.imaging.render import copied
 
 if TYPE_CHECKING:
@@ -26,13 +27,6 @@ STORAGE_DTYPES: dict[torch.dtype, type[np.generic]] = {
     torch.float16: np.float16,
     torch.bfloat16: np.uint16,
 }
-
-
-class Floats(NamedTuple):
-    """The step from bytes to floats: `byte * scale + bias`, for each channel."""
-
-    scale: tuple[float, ...]
-    bias: tuple[float, ...]
 
 
 class ImageType(NamedTuple):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.transforms.imaging.deferred import cv2
+from onecopy.transforms.imaging.floats import CHANNEL
 from onecopy.transforms.imaging.table import BILINEAR, NEAREST, ROW, nearest_inputs
 
 _MAX_SIDE = 2**24
@@ -20,14 +19,13 @@ def render(
     sources: tuple[Buffer, ...],
     out: NDArray[np.generic],
     channels_last: bool,
-    scale: Sequence[float] | None,
-    bias: Sequence[float] | None,
+    floats: bytes | None,
     bypass_cache: bool = False,
 ) -> list[int]:
     """Render the rows that hold pixels, and return the positions of the encoded ones."""
     batch = out if out.ndim == 4 else out[None]
     count, height, width, channels = batch.shape if channels_last else batch.transpose(0, 2, 3, 1).shape
-    values = _value_table(out.dtype, channels, scale, bias)
+    values = _value_table(out.dtype, channels, floats)
     buffers = [np.frombuffer(source, np.uint8) for source in sources]
     encoded = []
     for position, row in enumerate(np.frombuffer(rows, ROW)):
@@ -107,13 +105,14 @@ def _window(pixels: Bytes, row: np.void, height: int, width: int) -> Bytes:
 
 
 def _value_table(
-    dtype: np.dtype[np.generic], channels: int, scale: Sequence[float] | None, bias: Sequence[float] | None
+    dtype: np.dtype[np.generic], channels: int, floats: bytes | None
 ) -> NDArray[np.generic] | None:
     """Return what each byte becomes in each channel, as (256, channels), or None if it stays a byte."""
     if dtype == np.uint8:
         return None
-    values = np.outer(np.arange(256), [1] * channels if scale is None else scale).astype(np.float32)
-    values += np.asarray(0 if bias is None else bias, np.float32)
+    if floats is None or len(floats) != channels * CHANNEL.itemsize:
+        raise ValueError("a batch of floats needs a table of floats for each channel")
+    values = np.frombuffer(floats, CHANNEL)["values"].T.copy()
     if dtype == np.float32:
         return values
     halves = torch.from_numpy(values).to(torch.float16 if dtype == np.float16 else torch.bfloat16)

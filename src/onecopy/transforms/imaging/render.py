@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.transforms.imaging import extension, library_kernels
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, decode_with_library
+from onecopy.transforms.imaging.floats import Floats
 from onecopy.transforms.imaging.table import BILINEAR, ROW
 
 _LARGE_BATCH_BYTES = 4 << 20
@@ -23,8 +24,7 @@ def render(
     out: NDArray[np.generic],
     *,
     channels_last: bool = False,
-    scale: Sequence[float] | None = None,
-    bias: Sequence[float] | None = None,
+    floats: Floats | None = None,
 ) -> dict[int, DecodeError]:
     """Write one image of `out` for each row. The C extension does it in one call, without the GIL.
 
@@ -33,8 +33,7 @@ def render(
         sources: The buffers that the rows point into. Pixels there have as many channels as `out`.
         out: A contiguous batch of uint8, float32, float16, or uint16 that stands for bfloat16.
         channels_last: Whether `out` is (N, H, W, C), not (N, C, H, W). C is 1 or 3.
-        scale: With `bias`, makes a float of each byte: `byte * scale[channel] + bias[channel]`.
-        bias: See `scale`.
+        floats: What the bytes become, unless `out` holds bytes.
 
     Returns:
         The error of each encoded image that could not be decoded, by its position in `rows`.
@@ -45,9 +44,9 @@ def render(
     if rows.dtype != ROW:
         raise ValueError(f"rows must have the dtype ROW, not {rows.dtype}")
     failures = {}
-    for position in _run(np.ascontiguousarray(rows), tuple(sources), out, channels_last, scale, bias):
+    for position in _run(np.ascontiguousarray(rows), tuple(sources), out, channels_last, floats):
         try:
-            _decode_and_run(rows[position : position + 1], sources, out, channels_last, scale, bias)
+            _decode_and_run(rows[position : position + 1], sources, out, channels_last, floats)
         except DecodeError as error:
             failures[position] = error
     return failures
@@ -65,8 +64,7 @@ def render_image(
     filter: int = BILINEAR,
     fill: Sequence[int] = (0, 0, 0),
     channels_last: bool = False,
-    scale: Sequence[float] | None = None,
-    bias: Sequence[float] | None = None,
+    floats: Floats | None = None,
 ) -> None:
     """Do what `render` does for one row, given as arguments. `out` has no batch dimension.
 
@@ -89,8 +87,8 @@ def render_image(
         0, 0, nbytes, height, width, *strides, *box, *size, *window, bool(flip_x), bool(flip_y), filter,
         red, green, blue, 0,
     )  # fmt: skip
-    if _run(row, (source,), out, channels_last, scale, bias):
-        _decode_and_run(np.frombuffer(row, ROW), (source,), out, channels_last, scale, bias)
+    if _run(row, (source,), out, channels_last, floats):
+        _decode_and_run(np.frombuffer(row, ROW), (source,), out, channels_last, floats)
 
 
 def copied(pixels: Bytes, *, flip_x: bool = False) -> Bytes:
@@ -105,14 +103,14 @@ def _run(
     sources: tuple[Buffer, ...],
     out: NDArray[np.generic],
     channels_last: bool,
-    scale: Sequence[float] | None,
-    bias: Sequence[float] | None,
+    floats: Floats | None,
 ) -> list[int]:
     """Return the positions of the encoded rows that are left for a library to decode."""
     kernels = extension.kernels or library_kernels
     # So large a batch leaves the CPU's cache before it is read, and would push out all else on its way.
     is_large = (out.base if type(out.base) is np.ndarray else out).nbytes >= _LARGE_BATCH_BYTES
-    undecoded: list[int] = kernels.render(rows, sources, out, channels_last, scale, bias, is_large)
+    table = floats.table if floats else None
+    undecoded: list[int] = kernels.render(rows, sources, out, channels_last, table, is_large)
     return undecoded
 
 
@@ -121,8 +119,7 @@ def _decode_and_run(
     sources: Sequence[Buffer],
     out: NDArray[np.generic],
     channels_last: bool,
-    scale: Sequence[float] | None,
-    bias: Sequence[float] | None,
+    floats: Floats | None,
 ) -> None:
     """Render a table of one row, whose image is progressive, flawed, or no JPEG at all."""
     rows = rows.copy()
@@ -135,4 +132,4 @@ def _decode_and_run(
         raise DecodeError(f"the image has {height}x{width} pixels, not {row['height']}x{row['width']}")
     row["source"] = row["offset"] = row["nbytes"] = 0
     row["stride"], row["pixel_stride"], row["channel_stride"] = 3 * width, 3, 1
-    _run(rows, (pixels,), out, channels_last, scale, bias)
+    _run(rows, (pixels,), out, channels_last, floats)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torchvision import tv_tensors
 
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging.forms import STORAGE_DTYPES, Floats, ImageType
+from onecopy.transforms.imaging.floats import Floats, table_of
+from onecopy.transforms.imaging.forms import STORAGE_DTYPES, ImageType
 from onecopy.transforms.masks import NUMPY_DTYPES, MaskArray, real
 from onecopy.transforms.operations import CLASSES, Annotation, NormalizePatches
 from onecopy.transforms.random_source import Generators
@@ -40,7 +43,7 @@ class ToTensor(_FromArrays):
             require(self.is_v2, "its input is a tensor already")
             return image
         require(torch.get_default_dtype() == torch.float32, "torch's default dtype is not float32")
-        return _as_floats(image._replace(kind="tensor"), torch.float32, 1 / 255)
+        return _as_floats(image._replace(kind="tensor"), torch.float32, divides=True)
 
 
 class TimmMaybeToTensor(ToTensor):
@@ -113,10 +116,13 @@ class ToDtype(Identity):
             return image
         require(dtype in STORAGE_DTYPES and dtype.is_floating_point, f"it converts to {dtype}")
         if image.floats is not None:
-            return image._replace(dtype=dtype)
-        # v1 divides, and v2 multiplies by a float32. A mask that goes this way must come out exactly.
-        scale = float(np.float32(1 / 255)) if self.is_v2 else 1 / 255
-        return _as_floats(image, dtype, scale if self._scales else 1.0)
+            return _converted(image, dtype)
+        if not self._scales:
+            return _as_floats(image, dtype)
+        return _as_floats(image, dtype, multiplies=self.is_v2, divides=not self.is_v2)
+
+    def require_exact(self, image: ImageType) -> None:
+        _require_exact_patches(image)
 
     def annotation_class(self, kind: type) -> type:
         if kind is not np.ndarray:
@@ -142,11 +148,10 @@ class Normalize(Identity):
     def output_type(self, image: ImageType) -> ImageType:
         require(image.floats is not None, "its input is not made of floats")
         require({len(self._mean), len(self._std)} <= {1, image.channels}, "it lacks a value for each channel")
-        scale, bias = np.array(image.floats)
-        mean, std = self._mean.ravel(), self._std.ravel()
-        return image._replace(
-            floats=Floats(tuple((scale / std).tolist()), tuple(((bias - mean) / std).tolist()))
-        )
+        return _normalized(image, tuple(self._mean.ravel().tolist()), tuple(self._std.ravel().tolist()))
+
+    def require_exact(self, image: ImageType) -> None:
+        _require_exact_patches(image)
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
         return self._operations
@@ -159,5 +164,44 @@ def by_channel(values: ArrayLike) -> NDArray[np.float64]:
     return array.reshape(-1, 1, 1)
 
 
-def _as_floats(image: ImageType, dtype: torch.dtype, scale: float) -> ImageType:
-    return image._replace(floats=Floats((scale,) * image.channels, (0.0,) * image.channels), dtype=dtype)
+def _require_exact_patches(image: ImageType) -> None:
+    require(not image.patched or image.dtype == torch.float32, "it would round erased values otherwise")
+
+
+# These do torchvision's arithmetic on every byte. They are cached for a `Compose` that is built per sample.
+@lru_cache(maxsize=64)
+def _as_floats(
+    image: ImageType, dtype: torch.dtype, *, multiplies: bool = False, divides: bool = False
+) -> ImageType:
+    values = torch.arange(256, device="cpu").repeat(image.channels, 1).to(dtype)
+    values = values * (1 / 255) if multiplies else values / 255 if divides else values
+    scale = float(np.float32(1 / 255)) if multiplies else 1 / 255 if divides else 1.0
+    table = table_of(values.float().numpy(), scale)
+    return image._replace(
+        floats=Floats((scale,) * image.channels, (0.0,) * image.channels, table), dtype=dtype
+    )
+
+
+@lru_cache(maxsize=64)
+def _converted(image: ImageType, dtype: torch.dtype) -> ImageType:
+    floats, values = _values_of(image)
+    old = floats.channels
+    table = table_of(values.float().numpy(), old["scale"], old["mean"], old["gain"])
+    return image._replace(floats=floats._replace(table=table), dtype=dtype)
+
+
+@lru_cache(maxsize=64)
+def _normalized(image: ImageType, mean: tuple[float, ...], std: tuple[float, ...]) -> ImageType:
+    floats, values = _values_of(image)
+    own_mean, own_std = (torch.tensor(each, dtype=image.dtype, device="cpu") for each in (mean, std))
+    values = (values - own_mean[:, None]) / own_std[:, None]
+    require(values.isfinite().all(), "its results are not finite")
+    gain = 1 / own_std.double().numpy()
+    table = table_of(values.float().numpy(), floats.channels["scale"], own_mean.double().numpy(), gain)
+    scale, bias = np.divide(floats.scale, std), np.subtract(floats.bias, mean) / std
+    return image._replace(floats=Floats(tuple(scale.tolist()), tuple(bias.tolist()), table))
+
+
+def _values_of(image: ImageType) -> tuple[Floats, torch.Tensor]:
+    assert image.floats is not None
+    return image.floats, torch.from_numpy(image.floats.channels["values"].copy()).to(image.dtype)
