@@ -11,7 +11,7 @@ typedef enum {
     SHARPNESS, BLUR, BOX_BLUR,
     /* warp.c */
     WARP, PERSPECTIVE,
-    /* recipe.c */
+    /* recipe.c, but the last, which is patch.c's */
     REFRAME, EXTEND, ERASE, PATCH,
     EDIT_KINDS
 } EditKind;
@@ -21,7 +21,7 @@ typedef enum {
 typedef enum { LIKE_PILLOW, LIKE_V1, LIKE_V2 } Manner;
 
 /* It matches EDIT in imaging/edits.py. */
-enum { EDIT_VALUES = 15 };
+enum { EDIT_VALUES = 16 };
 typedef struct {
     int32_t kind, manner;
     double values[EDIT_VALUES];
@@ -48,3 +48,24 @@ typedef enum { RENDERED, NOT_DECODED, OUT_OF_MEMORY, BAD_EDIT } Outcome;
 /* Each checks its edit's values, which may be any doubles, and answers BAD_EDIT to those out of range. */
 Outcome edit_color(const Kernels *kernels, const Edit *edit, Canvas *canvas);
 Outcome edit_warp(const Kernels *kernels, const Edit *edit, Canvas *canvas);
+
+/* Return false unless each of `count` values lies from `low` to `high`. Their fractions are cut off. */
+static inline bool read_integers(const double *values, int count, int64_t low, int64_t high,
+                                 int64_t *integers) {
+    for (int i = 0; i < count; i++) {
+        if (!(values[i] >= (double)low && values[i] <= (double)high))
+            return false;
+        integers[i] = (int64_t)values[i];
+    }
+    return true;
+}
+
+/* Read the first four values as a top, a left, a height and a width within an image. */
+static inline bool read_box(const Edit *edit, int height, int width, Region *box) {
+    int64_t values[4];
+    if (!read_integers(edit->values, 4, 0, MAX_SIDE, values))
+        return false;
+    *box =
+        (Region){(int)values[0], (int)values[1], (int)(values[0] + values[2]), (int)(values[1] + values[3])};
+    return box->bottom <= height && box->right <= width;
+}

@@ -1,6 +1,7 @@
 /* The kernels in plain C, written so that a compiler can vectorise them. kernels.h says what each does. */
 #include <string.h>
 
+#include "floats.h"
 #include "kernels.h"
 
 /* GCC would merge two turns of a loop over the taps, and then leave the loop inside it scalar. */
@@ -27,25 +28,6 @@ static void reverse(const uint8_t *restrict plane, int count, uint8_t *restrict 
         reversed[i] = plane[count - 1 - i];
 }
 
-INLINE uint32_t bits_of(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-/* Drop the low `count` bits, rounding to the nearest, and a tie to the even. */
-INLINE uint32_t round_off(uint32_t bits, int count) {
-    return (bits + (1U << (count - 1)) - 1 + (bits >> count & 1)) >> count;
-}
-
-INLINE uint16_t to_float16(float value) {
-    float size = __builtin_fabsf(value);
-    uint32_t normal = round_off(bits_of(size) - ((127U - 15) << 23), 13); /* with the exponent's new bias */
-    uint32_t subnormal = bits_of(size + 0.5F) - bits_of(0.5F); /* The sum is rounded to steps of 2^-24. */
-    uint32_t magnitude = size >= 0x1p16F ? 0x7C00 : size < 0x1p-14F ? subnormal : normal;
-    return (uint16_t)((bits_of(value) >> 16 & 0x8000) | magnitude);
-}
-
 INLINE void convert_period(Dtype dtype, const uint8_t *restrict bytes, int count,
                            const Conversion *restrict conversion, void *restrict target) {
     float looked_up[PERIOD], *values = dtype == FLOAT32 ? target : looked_up;
@@ -54,7 +36,7 @@ INLINE void convert_period(Dtype dtype, const uint8_t *restrict bytes, int count
         values[k] = conversion->values[k % 3][bytes[k]];
     for (int k = 0; dtype != FLOAT32 && k < count; k++)
         ((uint16_t *)target)[k] =
-            dtype == FLOAT16 ? to_float16(values[k]) : (uint16_t)round_off(bits_of(values[k]), 16);
+            dtype == FLOAT16 ? to_float16(values[k]) : to_bfloat16(values[k]);
 }
 
 INLINE void convert_to(Dtype dtype, const uint8_t *bytes, int count, const Conversion *conversion,

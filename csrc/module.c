@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "jpeg_index.h"
-#include "render.h"
+#include "recipe.h"
 #include "warp.h"
 
 static const Kernels *kernels;
@@ -55,8 +55,7 @@ static bool find_span(const Py_buffer *view, Bytes *span) {
 }
 
 /* Return the positions of the rows that were not decoded. */
-static PyObject *render_table(const Py_buffer *table, const Bytes *sources, Py_ssize_t source_count,
-                              const Batch *batch) {
+static PyObject *render_table(const Py_buffer *table, Renderer *renderer) {
     Py_ssize_t count = table->len / (Py_ssize_t)sizeof(Row), done = 0;
     if (table->len % sizeof(Row))
         return PyErr_Format(PyExc_ValueError, "rows must have the dtype ROW");
@@ -64,18 +63,18 @@ static PyObject *render_table(const Py_buffer *table, const Bytes *sources, Py_s
     if (!outcomes)
         return PyErr_NoMemory();
 
-    const char *fault = NULL;
     PyThreadState *thread = PyEval_SaveThread();
     for (; done < count; done++) {
         Row row; /* A copy, so that no other thread can change it once it is checked. */
         memcpy(&row, (const char *)table->buf + done * sizeof row, sizeof row);
-        fault = check_row(&row, sources, source_count, batch);
-        if (fault)
+        outcomes[done] = render_recipe(renderer, &row);
+        if (renderer->fault)
             break;
-        outcomes[done] = render_row(kernels, &row, sources, batch);
     }
+    close_renderer(renderer);
     PyEval_RestoreThread(thread);
 
+    const char *fault = renderer->fault;
     PyObject *left =
         fault ? PyErr_Format(PyExc_ValueError, "cannot render row %zd: %s", done, fault) : PyList_New(0);
     for (Py_ssize_t i = 0; left && i < done; i++) {
@@ -90,7 +89,7 @@ static PyObject *render_table(const Py_buffer *table, const Bytes *sources, Py_s
     return left;
 }
 
-static PyObject *render_from(const Py_buffer *table, PyObject *objects, const Batch *batch) {
+static PyObject *render_from(const Py_buffer *table, PyObject *objects, Renderer *renderer) {
     Py_ssize_t count = PyTuple_Size(objects), held = 0;
     Py_buffer *views = PyMem_Malloc(count * sizeof(Py_buffer));
     Bytes *sources = PyMem_Malloc(count * sizeof(Bytes));
@@ -104,7 +103,9 @@ static PyObject *render_from(const Py_buffer *table, PyObject *objects, const Ba
             held++;
         }
     }
-    PyObject *result = usable ? render_table(table, sources, count, batch) : NULL;
+    renderer->sources = sources;
+    renderer->source_count = count;
+    PyObject *result = usable ? render_table(table, renderer) : NULL;
     while (held)
         PyBuffer_Release(&views[--held]);
     PyMem_Free(views);
@@ -113,45 +114,27 @@ static PyObject *render_from(const Py_buffer *table, PyObject *objects, const Ba
 }
 
 static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Py_buffer table, out;
+    Py_buffer table, out, edits = {0}, quantiles = {0};
     PyObject *sources, *target, *floats, *result = NULL;
     int channels_last, bypass_cache = false;
-    if (!PyArg_ParseTuple(arguments, "y*O!OpO|p", &table, &PyTuple_Type, &sources, &target, &channels_last,
-                          &floats, &bypass_cache))
+    if (!PyArg_ParseTuple(arguments, "y*O!OpO|py*y*", &table, &PyTuple_Type, &sources, &target,
+                          &channels_last, &floats, &bypass_cache, &edits, &quantiles))
         return NULL;
     if (PyObject_GetBuffer(target, &out, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE | PyBUF_FORMAT) == 0) {
         Batch batch = {
             .channels_last = channels_last, .bypass_cache = bypass_cache, .like_pillow_13 = like_pillow_13};
+        Renderer renderer = {.kernels = kernels,
+                             .batch = &batch,
+                             .edits = {edits.buf, edits.len},
+                             .quantiles = {quantiles.buf, quantiles.len}};
         if (describe_batch(&batch, &out, floats))
-            result = render_from(&table, sources, &batch);
+            result = render_from(&table, sources, &renderer);
         PyBuffer_Release(&out);
     }
     PyBuffer_Release(&table);
+    PyBuffer_Release(&edits);
+    PyBuffer_Release(&quantiles);
     return result;
-}
-
-static PyObject *warp(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Py_buffer source, target;
-    Warp job;
-    double *m = job.matrix;
-    int filter;
-    if (!PyArg_ParseTuple(arguments, "y*w*(iii)(dddddd)i(bbb)", &source, &target, &job.height, &job.width,
-                          &job.channels, m, m + 1, m + 2, m + 3, m + 4, m + 5, &filter, job.fill,
-                          job.fill + 1, job.fill + 2))
-        return NULL;
-    job.source = source.buf;
-    job.target = target.buf;
-    job.filter = filter == BICUBIC ? BICUBIC : BILINEAR;
-    bool fits = min(job.height, job.width) > 0 && max(job.height, job.width) <= MAX_SIDE &&
-                (job.channels == 1 || job.channels == 3) && target.len == source.len &&
-                source.len == (int64_t)job.height * job.width * job.channels &&
-                kernels != &portable_kernels && warp_is_possible(&job);
-    PyThreadState *thread = PyEval_SaveThread();
-    bool allocated = !fits || warp_image(&job);
-    PyEval_RestoreThread(thread);
-    PyBuffer_Release(&source);
-    PyBuffer_Release(&target);
-    return allocated ? PyBool_FromLong(fits) : PyErr_NoMemory();
 }
 
 static PyObject *jpeg_index(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -223,7 +206,6 @@ static PyObject *instruction_set(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
 
 static PyMethodDef functions[] = {
     {"render", render, METH_VARARGS, NULL},
-    {"warp", warp, METH_VARARGS, NULL},
     {"jpeg_index", jpeg_index, METH_VARARGS, NULL},
     {"jpeg_sizes", jpeg_sizes, METH_VARARGS, NULL},
     {"use_portable", use_portable, METH_O, NULL},

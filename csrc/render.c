@@ -102,6 +102,10 @@ const char *check_row(const Row *row, const Bytes *sources, int64_t source_count
     if (!within(row->top, 0, row->height) || !within(row->box_height, 1, row->height - row->top) ||
         !within(row->left, 0, row->width) || !within(row->box_width, 1, row->width - row->left))
         return "its box is empty or reaches outside its image";
+    if ((row->channels && row->channels != batch->channels) ||
+        (row->window_height && row->window_height != batch->height) ||
+        (row->window_width && row->window_width != batch->width))
+        return "its result has another shape than the batch's images";
     if (!fits_source(row, (int64_t)sources[row->source].size, batch->channels))
         return "its image reaches outside its source";
     if (row->nbytes && batch->channels != 3)

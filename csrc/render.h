@@ -5,10 +5,16 @@
 
 /* One row of the table. It matches ROW in imaging/table.py, which explains the fields. */
 typedef struct {
-    int64_t source, offset, nbytes, height, width, stride, pixel_stride, channel_stride;
-    int64_t top, left, box_height, box_width;
-    int64_t resized_height, resized_width, window_top, window_left;
-    int64_t flip_x, flip_y, filter, fill[3], slot;
+    int64_t source, offset, nbytes, height, width, channels, stride, pixel_stride, channel_stride;
+    union {
+        struct {
+            int64_t top, left, box_height, box_width, resized_height, resized_width;
+            int64_t window_top, window_left, window_height, window_width;
+            int64_t flip_x, flip_y, filter, fill[3];
+        };
+        int64_t frame[EDIT_VALUES];
+    };
+    int64_t slot, first_edit, edit_count;
 } Row;
 
 typedef struct {

@@ -12,12 +12,16 @@ from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
 from onecopy.system.torch_internals import has_hooks
+from onecopy.transforms.branching import groups
+from onecopy.transforms.elementwise import Numbers
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.node import ODD_ARGUMENTS, Node, Trace, Transform
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.sample import Sample
-from onecopy.transforms.steps.base import PATCHED, LibraryTransform, obstacle_in
+from onecopy.transforms.steps.base import PATCHED, LibraryTransform, obstacle_in, require
 from onecopy.transforms.steps.recognition import UNKNOWN, full_name, is_known
+
+_TYPES_DIFFER = "the images of a batch end in different types"
 
 
 class Compose(Node):
@@ -63,19 +67,26 @@ class Compose(Node):
     def _generator(self, random: Generators) -> Generator:
         return random.torch if self._is_v2 else random.python
 
+    def _is_patched(self) -> bool:
+        return has_hooks(self._container) or len(vars(self._container)) != self._attribute_count
+
     def run(self, sample: Sample) -> None:
         if sample.is_arguments and not (self._is_v2 and sample.has_several_arguments()):
             self._run_as_written(sample, ODD_ARGUMENTS)
             return
-        container = self._container
-        if has_hooks(container) or len(vars(container)) != self._attribute_count:
+        if self._is_patched():
             self._run_as_written(sample, PATCHED)
             return
         for node in self._choose(self.nodes(), sample.random):
             node.run(sample)
 
     def draw_batch(self, geometry: Geometry, random: Generators) -> None:
-        for node in self.nodes():
+        require(not self._is_patched(), PATCHED)
+        require(self._is_v2 or geometry.masks is None, ODD_ARGUMENTS)
+        self._draw_nodes(self.nodes(), geometry, random)
+
+    def _draw_nodes(self, nodes: list[Node], geometry: Geometry, random: Generators) -> None:
+        for node in nodes:
             node.draw_batch(geometry, random)
 
     def trace(self, trace: Trace) -> None:
@@ -110,7 +121,27 @@ def _preset_steps(
 
 
 class _Random(Compose):
-    draw_batch = Node.draw_batch
+    """It runs one of its `_branches`."""
+
+    def _draw_branch(self, count: int, random: Generators) -> Numbers:
+        raise NotImplementedError
+
+    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
+        branches = self._branches(nodes)
+        return branches[int(self._draw_branch(len(branches), random))]
+
+    def _draw_nodes(self, nodes: list[Node], geometry: Geometry, random: Generators) -> None:
+        branches = self._branches(nodes)
+        for choice, places, own in groups(self._draw_branch(len(branches), random), random):
+            part, masks = geometry.among(places), geometry.masks
+            part.masks = masks and masks.among(places)
+            super()._draw_nodes(branches[choice], part, own)
+            geometry.type = geometry.type._replace(patched=geometry.type.patched or part.type.patched)
+            require(part.type._replace(patched=geometry.type.patched) == geometry.type, _TYPES_DIFFER)
+            geometry.join(part, places)
+            if masks and part.masks:
+                require(part.masks.example is masks.example, _TYPES_DIFFER)
+                masks.join(part.masks, places)
 
     def trace(self, trace: Trace) -> None:
         trace.note(self.transform, None)
@@ -129,10 +160,10 @@ class _Random(Compose):
 
 
 class RandomApply(_Random):
-    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
+    def _draw_branch(self, count: int, random: Generators) -> Numbers:
         if self._is_v2:
-            return nodes if random.torch.chance(self._container.p) else ()
-        return nodes if random.torch.random() <= float(np.float32(self._container.p)) else ()
+            return random.torch.chance(self._container.p)
+        return random.torch.random() <= float(np.float32(self._container.p))
 
     def _branches(self, nodes: list[Node]) -> Sequence[list[Node]]:
         return [[], nodes]
@@ -144,19 +175,21 @@ class OpenClipChance(RandomApply):
     def _steps(self) -> list[Transform]:
         return [self._container.transf]
 
-    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
-        return nodes if random.python.chance(self._container.p) else ()
+    def _draw_branch(self, count: int, random: Generators) -> Numbers:
+        return random.python.chance(self._container.p)
 
 
 class RandomChoice(_Random):
-    def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
-        return (nodes[self._generator(random).weighted(len(nodes), self._container.p)],)
+    def _draw_branch(self, count: int, random: Generators) -> Numbers:
+        return self._generator(random).weighted(count, self._container.p)
 
     def _branches(self, nodes: list[Node]) -> Sequence[list[Node]]:
         return [[node] for node in nodes]
 
 
 class RandomOrder(_Random):
+    draw_batch = Node.draw_batch
+
     def _choose(self, nodes: list[Node], random: Generators) -> Iterable[Node]:
         return [nodes[index] for index in self._generator(random).permutation(len(nodes))]
 

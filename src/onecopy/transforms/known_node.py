@@ -134,11 +134,11 @@ class KnownNode(Node):
             raise Unfusable("a step decides on one sample at a time")
         operations = plan.step.draw(geometry, random)
         for operation in operations:
-            operation.apply(geometry)  # type: ignore[arg-type]
+            operation.apply(geometry)
         geometry.type = plan.images[0][2]
         if masks is not None and plan.annotations:
             for operation in operations:
-                operation.apply(masks)  # type: ignore[arg-type]
+                operation.move_all(masks)
             masks.example, masks.leaf_class = plan.step.convert(masks.example), plan.signature[1]
 
     def trace(self, trace: Trace) -> None:

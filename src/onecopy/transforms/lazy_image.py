@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,33 +26,22 @@ from onecopy.transforms.imaging.forms import (
     size_of,
     to_pil,
 )
-from onecopy.transforms.imaging.render import render_image
-from onecopy.transforms.imaging.table import FILTERS, Box
+from onecopy.transforms.imaging.patches import write_patches
+from onecopy.transforms.imaging.render import render_frame
 
 # A source may wait for its batch if it has at most this many times the pixels of its result.
 _MOST_WAITING_RATIO = 4
 
 
-class Patch(NamedTuple):
-    """Floats to write over a finished image."""
-
-    box: Box
-    values: NDArray[np.float32]  # broadcasts to (channels, height, width)
-
-
 class LazyImage(Geometry):
-    """Stands for the image of `type` that the library would hold. Its source is never written to.
-
-    After the geometry comes the step to `type.floats`, and then the `patches`.
-    """
+    """Stands for the image of `type` that the library would hold. Its source is never written to."""
 
     def __init__(
         self, source: Bytes | Jpeg, type: ImageType = RGB, info: dict[Any, Any] | None = None
     ) -> None:
         self.source = source  # (height, width, channels)
-        self.type = type
+        self.type, self.channels = type, type.channels
         self.info = info  # of a PIL image: an unknown step may read its EXIF data
-        self.patches: Sequence[Patch] = ()
         self._borrowed: AnyImage | None = None  # the user's image, until we have a source of our own
         self._reset(source.shape[0], source.shape[1])
 
@@ -68,31 +57,26 @@ class LazyImage(Geometry):
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.type.channels
 
-    def copy(self) -> LazyImage:
-        twin = object.__new__(LazyImage)
-        twin.__dict__ = self.__dict__.copy()
-        return twin
-
     def pixels(self) -> Bytes:
         """Return the bytes with the geometry applied. They may be a view of the source."""
         self._take_borrowed()
         source = self.source
-        if type(source) is np.ndarray and not (self.mode or self.fill or self.hflip or self.vflip):
+        if type(source) is np.ndarray and self._is_only_cropped():
             return source[self.top : self.top + self.height, self.left : self.left + self.width]
         return self._new_pixels()
 
     def set_pixels(self, pixels: Bytes) -> None:
-        self.source, self._borrowed = pixels, None
+        self.source, self._borrowed, self.edits, self._reads_source = pixels, None, (), True
         self._reset(pixels.shape[0], pixels.shape[1])
 
-    def render(self) -> None:
-        self.set_pixels(self.pixels())
+    def _is_only_cropped(self) -> bool:
+        return self.filter is None and not (self.edits or self.fill or self.hflip or self.vflip)
 
     def resize_in_cache(self, height: int, width: int, mode: str) -> bool:
         """Leave a leading resize to an image that is not decoded yet, whose cache may hold the result."""
         image: Any = self._borrowed
         # torch picks other nearest pixels than Pillow does.
-        if self.mode or self.fill or self.hflip or self.vflip or self.type.kind != "pil":
+        if not self._is_only_cropped() or self.type.kind != "pil":
             return False
         pending = vars(image).get(PENDING) if isinstance(image, Image.Image) else None
         if not pending or image.size != (self.width, self.height):
@@ -124,19 +108,7 @@ class LazyImage(Geometry):
         """
         self._take_borrowed()
         floats = None if out.dtype == np.uint8 else self.type.floats
-        render_image(
-            self.source,
-            out,
-            (self.top, self.left, self.box_height, self.box_width),
-            (self.resized_height, self.resized_width),
-            window=(self.window_top, self.window_left),
-            flip_x=self.hflip,
-            flip_y=self.vflip,
-            filter=FILTERS[self.mode or "bilinear"],
-            fill=self.fill or (0,),
-            channels_last=channels_last,
-            floats=floats,
-        )
+        render_frame(self.source, out, *self.recipe(), channels_last, floats)
         if self.patches and floats is not None:
             write_patches(self.patches, out.transpose(2, 0, 1) if channels_last else out)
 
@@ -158,8 +130,7 @@ class LazyImage(Geometry):
 
     def _new_pixels(self) -> Bytes:
         self._take_borrowed()
-        # Not `type.channels`: in the middle of a step, the type is not yet that of the pixels.
-        pixels = np.empty((self.height, self.width, self.source.shape[2]), np.uint8)
+        pixels = np.empty((self.height, self.width, self.channels), np.uint8)
         if pixels.size:
             self.write(pixels, channels_last=True)
         return pixels
@@ -174,10 +145,14 @@ class LazyImage(Geometry):
     def _take_borrowed(self) -> None:
         if self._borrowed is not None:
             self._take_stored()
-        if self._borrowed is not None:
-            self.source = pixels_of(self._borrowed, (self.top, self.left, self.box_height, self.box_width))
+        if self._borrowed is None:
+            return
+        top, left, height, width, *rest = self.edits[0].values if self.edits else self.frame()
+        self.source, self._borrowed = pixels_of(self._borrowed, (top, left, height, width)), None
+        if self.edits:
+            self.edits = (self.edits[0]._replace(values=(0, 0, height, width, *rest)), *self.edits[1:])
+        else:
             self.top = self.left = 0
-            self._borrowed = None
 
 
 _NO_PIXELS = np.empty((0, 0, 0), np.uint8)
@@ -187,15 +162,6 @@ def _whole_size(pixels: Bytes) -> int:
     """Count the bytes that an array keeps alive, unless it is a view of a flat buffer such as the cache."""
     base = pixels.base
     return int(base.size if type(base) is np.ndarray and base.ndim > 1 else pixels.size)
-
-
-def write_patches(patches: Sequence[Patch], planes: Any) -> None:
-    """Write patches into a (channels, height, width) array or tensor. uint16 stands for bfloat16."""
-    for (top, left, height, width), values in patches:
-        if planes.dtype == np.uint16:
-            bits = values.view(np.uint32)
-            values = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16  # type: ignore[assignment]
-        planes[:, top : top + height, left : left + width] = values
 
 
 def finished(value: Any) -> Any:

@@ -6,7 +6,7 @@ functions whatever is not worth a quicker way.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -19,16 +19,17 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional
 
-from onecopy.memory.libc import Bytes
 from onecopy.transforms.elementwise import Numbers, anywhere, positive_part, rounded
-from onecopy.transforms.geometry import Color, Unfusable
-from onecopy.transforms.imaging import color, geometry
+from onecopy.transforms.geometry import Color, Geometry, Unfusable
+from onecopy.transforms.imaging import geometry
+from onecopy.transforms.imaging.edits import EXTENDING_MODES, Kind, Manner
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.imaging.table import FILTERS, Box
-from onecopy.transforms.lazy_image import LazyImage, Patch
+from onecopy.transforms.imaging.patches import Patch
+from onecopy.transforms.imaging.table import FILTERS, NEAREST
 from onecopy.transforms.masks import MaskArray, real
 
 Annotation = MaskArray | torch.Tensor  # a mask, boxes or keypoints
+WARP_FILTERS = {**FILTERS, "nearest": NEAREST}
 CLASSES = {
     "pil": Image.Image,
     "array": np.ndarray,
@@ -69,11 +70,18 @@ BLACK = Fill(0)
 class Operation:
     __slots__ = ()
 
-    def apply(self, image: LazyImage) -> None:
-        """Change an image. The records that merge into one pass also take the `Geometry` of a batch."""
+    def apply(self, image: Geometry) -> None:
+        """Change an image, or a batch of them."""
 
     def move(self, leaf: Annotation) -> Annotation:
         return leaf
+
+    def move_all(self, masks: Geometry) -> None:
+        """Change the masks of a batch."""
+        self.apply(masks)
+
+
+Operations = Sequence[Operation]
 
 
 @dataclass(slots=True)
@@ -83,7 +91,7 @@ class Crop(Operation):
     height: Numbers
     width: Numbers
 
-    def apply(self, image: LazyImage) -> None:
+    def apply(self, image: Geometry) -> None:
         image.crop(self.top, self.left, self.height, self.width)
 
     def move(self, leaf: Annotation) -> Annotation:
@@ -100,7 +108,7 @@ class CenterCrop(Operation):
     fill: Fill = BLACK
     padding_mode: str = "constant"
 
-    def apply(self, image: LazyImage) -> None:
+    def apply(self, image: Geometry) -> None:
         rows, columns = positive_part(self.height - image.height), positive_part(self.width - image.width)
         if anywhere(rows + columns):
             sides = columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2
@@ -116,19 +124,18 @@ class CenterCrop(Operation):
 class Resize(Operation):
     height: Numbers
     width: Numbers
-    mode: str
+    mode: Any  # a name, or for a batch an array of `FILTERS`
     mask_mode: str = "nearest"  # what torchvision is told, which chooses between two kinds of nearest
     is_fixed: bool = False  # whether the same image gets the same size at every read
 
-    def apply(self, image: LazyImage) -> None:
+    def apply(self, image: Geometry) -> None:
         is_empty = anywhere(self.height * self.width * image.height * image.width == 0)
-        is_storable = self.is_fixed and type(image) is LazyImage and not is_empty
-        if is_storable and image.resize_in_cache(self.height, self.width, self.mode):
+        if self.is_fixed and not is_empty and image.resize_in_cache(self.height, self.width, self.mode):
             return
-        if self.mode in FILTERS and not is_empty:
-            image.resize(self.height, self.width, self.mode)
+        filter = FILTERS.get(self.mode) if type(self.mode) is str else self.mode
+        if filter is not None and not is_empty:
+            image.resize(self.height, self.width, filter)
         else:
-            image.render()
             image.apply_library(lambda real_image: self._by_library(real_image, self.mode))
 
     def move(self, leaf: Annotation) -> Annotation:
@@ -149,13 +156,12 @@ class Pad(Operation):
     fill: Fill
     mode: str
 
-    def apply(self, image: LazyImage) -> None:
+    def apply(self, image: Geometry) -> None:
         sides = self.left, self.top, self.right, self.bottom
         if self.mode == "constant":
             image.pad(*sides, self.fill.of_image(image.type))
         else:
-            image.render()
-            image.set_pixels(geometry.extend(image.pixels(), sides, self.mode))
+            image.extend(EXTENDING_MODES.index(self.mode), *sides)
 
     def move(self, leaf: Annotation) -> Annotation:
         leaf, sides = real(leaf), [self.left, self.top, self.right, self.bottom]
@@ -167,7 +173,7 @@ class Flip(Operation):
     horizontal: Numbers
     vertical: Numbers
 
-    def apply(self, image: LazyImage) -> None:
+    def apply(self, image: Geometry) -> None:
         image.flip(self.horizontal, self.vertical)
 
     def move(self, leaf: Annotation) -> Annotation:
@@ -188,13 +194,16 @@ class Warp(Operation):
     function: str  # the one of them that does the same, given `arguments`
     arguments: dict[str, Any]
 
-    def apply(self, image: LazyImage) -> None:
+    def apply(self, image: Geometry) -> None:
         fill = self.fill.of_image(image.type)
         if self.matrix is None:
             image.apply_library(lambda real_image: self._by_library(real_image, list(fill)))
         else:
-            soft_edge = image.type.is_tensor
-            image.set_pixels(geometry.warp(image.pixels(), self.matrix, self.mode, fill, soft_edge=soft_edge))
+            manner = manner_for(image, is_v2=self.library is functional)
+            image.edit(Kind.WARP, manner, (WARP_FILTERS[self.mode], *(fill * 3)[:3], *self.matrix))
+
+    def move_all(self, masks: Geometry) -> None:
+        raise Unfusable("masks are warped one at a time")
 
     def move(self, leaf: Annotation) -> Annotation:
         leaf = real(leaf)
@@ -205,50 +214,51 @@ class Warp(Operation):
         return function(leaf, **self.arguments, interpolation=InterpolationMode(self.mode), fill=fill)
 
 
-@dataclass(slots=True)
-class Perspective(Warp):
-    """A warp by four corners. It has no `matrix`, and only a PIL image's bilinear warp has a kernel."""
+class _OnImages(Operation):
+    """It leaves masks, boxes and keypoints alone."""
 
-    def apply(self, image: LazyImage) -> None:
-        if self.mode != "bilinear" or image.type.is_tensor:
-            return Warp.apply(self, image)
-        points = self.arguments["startpoints"], self.arguments["endpoints"]
-        return image.set_pixels(geometry.perspective(image.pixels(), *points, self.fill.of_image(image.type)))
+    __slots__ = ()
+
+    def move_all(self, masks: Geometry) -> None:
+        pass
 
 
 @dataclass(slots=True)
-class Adjust(Operation):
-    """One of `imaging`'s functions from pixels to pixels, which acts on images alone."""
+class Adjust(_OnImages):
+    """One of the kernel's edits."""
 
-    kernel: Callable[..., Bytes]
-    arguments: tuple[object, ...] = ()
+    kind: Numbers
+    values: Sequence[Numbers] = ()
+    is_v2: bool = False
 
-    def apply(self, image: LazyImage) -> None:
-        rounding = {"like_pillow": not image.type.is_tensor} if self.kernel in color.TAKE_LIKE_PILLOW else {}
-        image.set_pixels(self.kernel(image.pixels(), *self.arguments, **rounding))
+    def apply(self, image: Geometry) -> None:
+        image.edit(self.kind, manner_for(image, is_v2=self.is_v2), self.values)
+
+
+def manner_for(image: Geometry, *, is_v2: bool) -> Manner:
+    return Manner.PILLOW if image.type.kind == "pil" else Manner.V2 if is_v2 else Manner.V1
 
 
 @dataclass(slots=True)
-class Erase(Operation):
-    box: Box
-    values: NDArray[np.float32]  # broadcasts to (channels, height, width)
+class Erase(_OnImages):
+    patch: Patch
 
-    def apply(self, image: LazyImage) -> None:
+    def apply(self, image: Geometry) -> None:
         if image.type.floats is not None:
-            image.patches = (*image.patches, Patch(self.box, self.values))
-            return
-        pixels, (top, left, height, width) = image.pixels().copy(), self.box
-        pixels[top : top + height, left : left + width] = self.values.transpose(1, 2, 0)
-        image.set_pixels(pixels)
+            image.patches += (self.patch,)
+        else:
+            image.edit(
+                Kind.ERASE, Manner.PILLOW, (*self.patch.box, *(self.patch.color.ravel().tolist() * 3)[:3])
+            )
 
 
 @dataclass(slots=True)
-class NormalizePatches(Operation):
+class NormalizePatches(_OnImages):
     """The image itself is normalised by its type's floats, which do not reach what was erased."""
 
     mean: NDArray[np.float32]
     std: NDArray[np.float32]
 
-    def apply(self, image: LazyImage) -> None:
-        if image.type.patched:
-            image.patches = [Patch(box, (values - self.mean) / self.std) for box, values in image.patches]
+    def apply(self, image: Geometry) -> None:
+        if image.patches:
+            image.patches = tuple(patch.normalized(self.mean, self.std) for patch in image.patches)

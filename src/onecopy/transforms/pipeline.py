@@ -79,7 +79,7 @@ class Pipeline:
         """Decide on many images as `run` would with `RandomSource(key, position)`.
 
         `with_masks` says that the transform gets a mask of bytes after each image, and of its size.
-        Returns None unless all the steps merge into one pass of the kernel.
+        Returns None if a step has to decide on one sample at a time.
         """
         geometry = Geometry(np.asarray(heights, np.int64), np.asarray(widths, np.int64), image_type)
         geometry.masks = MaskGeometry(geometry.height, geometry.width) if with_masks else None

@@ -15,9 +15,8 @@ from array import array
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import accumulate
-from statistics import NormalDist
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,10 +25,11 @@ from numpy.typing import ArrayLike, NDArray
 from xxhash import xxh3_128_digest, xxh64_intdigest
 
 from onecopy.identity.draws.watching import GeneratorWatch
-from onecopy.transforms.elementwise import Numbers, truncated
+from onecopy.transforms.elementwise import Numbers, math_for, truncated
+from onecopy.transforms.imaging import splitmix
+from onecopy.transforms.imaging.patches import ONE, ZERO, Values
 
-# The constants of splitmix64, which hashes a counter that advances by `_STEP`.
-_STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_STEP, _FIRST_FACTOR, _SECOND_FACTOR = splitmix.CONSTANTS
 _MASK = 2**64 - 1
 _SAMPLE_STEP = (_STEP << 20) & _MASK  # Each sample has a million draws of its own.
 _KEY_BYTES, _JOINED_BYTES = 16, 48
@@ -52,29 +52,33 @@ class Generator:
         return low + (high - low) * self.random()
 
     def log_uniform(self, low: float, high: float) -> Numbers:
-        return math.exp(self.uniform(math.log(low), math.log(high)))
+        power = self.uniform(math.log(low), math.log(high))
+        return math_for(power).exp(power)
 
     def below(self, count: Numbers, *, needed: Numbers = True) -> Numbers:
         """Draw an integer from 0 to `count - 1`. A library does not draw it unless it is `needed`."""
         return truncated(self.random() * count) * needed
 
-    def gauss(self, mean: float, deviation: float) -> float:
-        radius = math.sqrt(-2 * math.log(1 - self.random()))
-        return mean + deviation * radius * math.cos(math.tau * self.random())
+    def gauss(self, mean: float, deviation: float) -> Numbers:
+        module = math_for(first := self.random())
+        radius = module.sqrt(-2 * module.log(1 - first))
+        return mean + deviation * radius * module.cos(math.tau * self.random())
 
-    def noise(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        """Draw from 65,536 quantiles of the normal distribution, at a sixth of the cost of exact draws."""
-        count = math.prod(shape)
-        bits = np.random.SFC64(self.below(2**53)).random_raw(-(-count // 4))
-        return _normal_quantiles().take(bits.view(np.uint16)[:count], mode="wrap").reshape(shape)
+    def noise(self, channels: int, height: Numbers, width: Numbers) -> tuple[Any, ...]:
+        """Draw from the normal distribution for each value. Returns the fields of a `Patch` after its box."""
+        return ZERO, ONE, self.below(2**53)
+
+    def color(self, channels: int) -> Values:
+        """Draw from the normal distribution for each channel, as the colour of a `Patch`."""
+        return np.array([self.gauss(0, 1) for _ in range(channels)], np.float32).reshape(channels, 1, -1)
 
     def permutation(self, count: int) -> list[int]:
         left = list(range(count))
         return [left.pop(self.below(len(left))) for _ in range(count)]
 
-    def weighted(self, count: int, weights: Sequence[float] | None) -> int:
+    def weighted(self, count: int, weights: Sequence[float] | None) -> Numbers:
         if weights is None:
-            return int(self.below(count))
+            return self.below(count)
         totals = list(accumulate(weights))
         return bisect(totals, self.random() * totals[-1], 0, count - 1)
 
@@ -95,12 +99,6 @@ class Generator:
             if results[0]:
                 break
         return results
-
-
-@cache
-def _normal_quantiles() -> NDArray[np.float32]:
-    quantile = NormalDist().inv_cdf
-    return np.array([quantile((rank + 0.5) / 2**16) for rank in range(2**16)], np.float32)
 
 
 class Generators(Protocol):
@@ -141,8 +139,11 @@ class _TorchGenerator(Generator):
     def below(self, count: int, *, needed: bool = True) -> int:
         return _scratch.integer.random_(count).item() if needed else 0  # type: ignore[return-value]
 
-    def noise(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        return torch.empty(shape, dtype=torch.float32).normal_().numpy()
+    def noise(self, channels: int, height: int, width: int) -> tuple[Values]:
+        return (torch.empty((channels, height, width), dtype=torch.float32).normal_().numpy(),)
+
+    def color(self, channels: int) -> Values:
+        return self.noise(channels, 1, 1)[0]
 
     def permutation(self, count: int) -> list[int]:
         return torch.randperm(count).tolist()
@@ -199,17 +200,7 @@ def pass_key(seed: int, epoch: int, rank: int) -> bytes:
 
 def uniform_at(positions: NDArray[np.int64], start: np.uint64) -> NDArray[np.float64]:
     """Return the numbers in [0, 1) at some positions of a splitmix64 sequence."""
-    return _uniform(positions.astype(np.uint64) * np.uint64(_STEP) + start)
-
-
-def _uniform(counters: NDArray[np.uint64]) -> NDArray[np.float64]:
-    bits = counters ^ counters >> np.uint64(30)
-    bits *= np.uint64(_FIRST_FACTOR)
-    bits ^= bits >> np.uint64(27)
-    bits *= np.uint64(_SECOND_FACTOR)
-    bits ^= bits >> np.uint64(31)
-    bits >>= np.uint64(11)
-    return np.multiply(bits.view(np.int64), 2**-53, dtype=np.float64)
+    return splitmix.uniform(positions.astype(np.uint64) * splitmix.STEP + start)
 
 
 class _CounterGenerator(Generator):
@@ -288,12 +279,43 @@ class BatchRandomSource(_CounterGenerator):
         offsets = np.asarray(positions).astype(np.uint64) * np.uint64(_SAMPLE_STEP)
         return cls(offsets + np.uint64(xxh64_intdigest(key)), others)
 
-    def random(self) -> Numbers:
-        self._counters += np.uint64(_STEP)
-        return _uniform(self._counters)
+    def among(self, places: NDArray[np.intp]) -> BatchRandomSource:
+        """Return the sources of some samples. `go_on_from` takes them back after their draws."""
+        return BatchRandomSource(self._counters[places], [each.among(places) for each in self._others])
 
-    def log_uniform(self, low: float, high: float) -> Numbers:
-        return np.exp(self.uniform(math.log(low), math.log(high)))
+    def go_on_from(self, part: BatchRandomSource, places: NDArray[np.intp]) -> None:
+        self._counters[places] = part._counters
+        for own, other in zip(self._others, part._others):
+            own.go_on_from(other, places)
+
+    def random(self) -> Numbers:
+        self._counters += splitmix.STEP
+        return splitmix.uniform(self._counters)
+
+    def permutation(self, count: int) -> list[Numbers]:
+        order = [
+            self.below(left) for left in range(count, 0, -1)
+        ]  # each one's rank among those that are left
+        for taken in reversed(range(count)):
+            for later in order[taken + 1 :]:
+                later += later >= order[taken]
+        return order
+
+    def weighted(self, count: int, weights: Any) -> Numbers:
+        """`weights` may have a row for each sample."""
+        if weights is None:
+            return self.below(count)
+        totals = np.cumsum(np.asarray(weights, np.float64), -1)
+        return (totals[..., :-1] <= (self.random() * totals[..., -1])[:, None]).sum(1)
+
+    def several(self, count: int, size: int, weights: Sequence[float] | None) -> list[Numbers]:
+        if weights is None:
+            return super().several(count, size, None)
+        left, chosen = np.tile(np.asarray(weights, np.float64), (len(self._counters), 1)), []
+        for _ in range(size):
+            chosen.append(self.weighted(count, left))
+            left[np.arange(len(left)), chosen[-1]] = 0
+        return chosen
 
     def retry(self, attempt: Attempt, *, times: int, draws: int) -> tuple[Numbers, ...]:
         """Make all attempts at once, one in each row, and keep for each sample its first that succeeded."""

@@ -15,10 +15,12 @@ from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.containers import OnDevice
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
+from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.floats import Floats
 from onecopy.transforms.imaging.forms import STORAGE_DTYPES, ImageType
+from onecopy.transforms.imaging.patches import Patch
 from onecopy.transforms.imaging.render import render
-from onecopy.transforms.lazy_image import LazyImage, Patch, write_patches
+from onecopy.transforms.lazy_image import LazyImage
 
 # Below this, `default_collate` is as quick, and fresh memory is no burden.
 _LEAST_GATHERED_BYTES = 4096
@@ -58,12 +60,24 @@ class ImageColumn:
         image.write(self._array[position], self._channels_last)
         self._floats[position], self._patches[position] = image.type.floats, image.patches
 
-    def render(self, rows: NDArray[np.void], source: Bytes, floats: Floats | None) -> bool:
+    def render(
+        self, rows: NDArray[np.void], edits: NDArray[np.void], source: Bytes, floats: Floats | None
+    ) -> bool:
         """Write the rows of a kernel's table. Returns False if an image could not be decoded."""
         if self._puts_off_floats:
-            for position in rows["slot"].tolist():
-                self._floats[position] = floats
-        return not render(rows, (source,), self._array, channels_last=self._channels_last, floats=floats)
+            self._note_floats(rows, edits, floats)
+        last = self._channels_last
+        return not render(rows, (source,), self._array, channels_last=last, floats=floats, edits=edits)
+
+    def _note_floats(self, rows: NDArray[np.void], edits: NDArray[np.void], floats: Floats | None) -> None:
+        kinds = edits["kind"]
+        for position, first, count in zip(
+            *(rows[name].tolist() for name in ("slot", "first_edit", "edit_count"))
+        ):
+            self._floats[position] = floats
+            if count and kinds.item(first + count - 1) == Kind.PATCH:
+                own = [at for at in range(first, first + count) if kinds.item(at) == Kind.PATCH]
+                self._patches[position] = [Patch.of_edit(edits["values"][at], 3) for at in own]
 
     def item(self, position: int) -> torch.Tensor:
         images = self._images(slice(position, position + 1))
@@ -80,12 +94,12 @@ class ImageColumn:
             images = images.permute(0, 3, 1, 2)
         if not self._puts_off_floats:
             return images
-        erased = [(position, *patch) for position, own in enumerate(self._patches[part]) for patch in own]
+        erased = [(position, patch) for position, own in enumerate(self._patches[part]) for patch in own]
         return OnDevice(
-            partial(_to_floats, dtype, [(position, box) for position, box, _ in erased]),
+            partial(_to_floats, dtype, [(position, patch.box) for position, patch in erased]),
             images,
             torch.from_numpy(np.array([each[:2] for each in self._floats[part] if each], np.float32)),
-            [torch.from_numpy(np.array(values)) for _, _, values in erased],
+            [torch.from_numpy(np.array(patch.values(3))) for _, patch in erased],
         )
 
 
@@ -98,8 +112,8 @@ def _to_floats(
 ) -> torch.Tensor:
     scale, bias = floats[:, :, :, None, None].unbind(1)
     result = torch.addcmul(bias, images, scale, out=torch.empty_like(images, dtype=torch.float32))
-    for (position, box), values in zip(boxes, patches):
-        write_patches([Patch(box, values)], result[position])
+    for (position, (top, left, height, width)), values in zip(boxes, patches):
+        result[position, :, top : top + height, left : left + width] = values
     return result.to(dtype)
 
 

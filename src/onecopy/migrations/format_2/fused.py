@@ -12,6 +12,7 @@ import copy
 import dis
 import gc
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType
@@ -32,7 +33,7 @@ from onecopy.system.torch_internals import has_hooks
 from onecopy.transforms import containers, known_node, own_code, pipeline
 from onecopy.transforms.imaging.forms import ImageType, Kind
 from onecopy.transforms.node import Trace, Transform
-from onecopy.transforms.operations import BLACK, Adjust, Fill
+from onecopy.transforms.operations import BLACK, Fill
 from onecopy.transforms.steps import color, conversions, crops, known
 from onecopy.transforms.steps.base import Step
 
@@ -188,6 +189,13 @@ def _with_old_floats(value: Any) -> Any:
     return getattr(value, "_make", type(value))(map(_with_old_floats, value))
 
 
+@_was_in("operations")
+@dataclass(slots=True)
+class Adjust:
+    kernel: Callable[..., Any]
+    arguments: tuple[object, ...]
+
+
 @_was_in("known_node")
 class KnownNode(Node):
     def __init__(self, transform: Transform) -> None:
@@ -198,9 +206,8 @@ class KnownNode(Node):
     def _take(self, todays: known_node.KnownNode) -> None:
         self._step = step = copy.copy(todays._step)
         if isinstance(step, color.SingleOperation):
-            step._operation = Adjust(
-                kernels.BY_NAME[step._operation.kernel.__name__], step._operation.arguments
-            )
+            operation: Any = step._operation
+            step._operation = Adjust(kernels.BY_NAME[operation.kind.name.lower()], operation.values)  # type: ignore[assignment]
         self._plans = {
             _with_old_floats(signature): plan
             if isinstance(plan, str)

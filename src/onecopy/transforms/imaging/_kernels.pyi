@@ -14,20 +14,11 @@ def render(
     channels_last: bool,
     floats: bytes | None,
     bypass_cache: bool = False,
+    edits: NDArray[np.void] | bytes = b"",
+    quantiles: NDArray[np.float32] | bytes = b"",
     /,
 ) -> list[int]:
     """Render a table without the GIL. Return the positions of the encoded rows that it could not decode."""
-
-def warp(
-    pixels: Buffer,
-    out: Buffer,
-    shape: tuple[int, ...],
-    matrix: Sequence[float],
-    filter: int,
-    fill: Sequence[int],
-    /,
-) -> bool:
-    """Warp contiguous pixels without the GIL. Return False without AVX2, or for numbers out of range."""
 
 def jpeg_index(file: Buffer, /) -> bytes:
     """Return the index to store before a file, or nothing unless it is a flawless JPEG of the common kind."""

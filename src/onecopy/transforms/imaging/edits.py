@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+
+EXTENDING_MODES = ("edge", "reflect", "symmetric")
+NO_EDIT = -1  # in place of a `Kind`, for an image that is left as it is
 
 
 class Kind(IntEnum):
@@ -30,7 +36,7 @@ class Kind(IntEnum):
     REFRAME = 17  # a further crop, resize, pad and flip: the fields `FRAME` of a row
     EXTEND = 18  # one of `EXTENDING_MODES` by its place, and the lines added left, above, right and below
     ERASE = 19  # top, left, height, width, and a byte for each channel
-    PATCH = 20  # top, left, height, width, 3 scales, 3 biases and a seed: `noise * scale + bias`, in floats
+    PATCH = 20  # top, left, height, width, 3 colours, 3 spreads and a seed, as in `Patch`. These come last.
 
 
 class Manner(IntEnum):
@@ -41,5 +47,34 @@ class Manner(IntEnum):
     V2 = 2
 
 
-VALUES = 15
-EDIT = np.dtype([("kind", np.int32), ("manner", np.int32), ("values", np.float64, VALUES)])
+EDIT = np.dtype([("kind", np.int32), ("manner", np.int32), ("values", np.float64, 16)])
+NO_EDITS = np.zeros(0, EDIT)
+
+
+class Edit(NamedTuple):
+    """For a batch, the kind and each value may be an array with an entry for each image that it is for."""
+
+    kind: Any
+    manner: Manner
+    values: Sequence[Any]
+    among: NDArray[np.intp] | None = None  # which images of a batch those are, if not all
+
+
+def list_edits(edits: Sequence[Edit], rows: NDArray[np.void]) -> NDArray[np.void]:
+    """Return a batch's edits image by image, and note in its rows where they lie."""
+    if not edits:
+        return NO_EDITS
+    everyone = np.arange(len(rows))
+    owners = np.concatenate([everyone if edit.among is None else edit.among for edit in edits])
+    table, end = np.zeros(len(owners), EDIT), 0
+    kinds, manners, columns = table["kind"], table["manner"], list(table["values"].T)
+    for kind, manner, values, among in edits:
+        part = slice(end, end := end + len(everyone if among is None else among))
+        kinds[part], manners[part] = kind, manner
+        for column, value in zip(columns, values):
+            column[part] = value
+    kept = np.flatnonzero(kinds != NO_EDIT)
+    owners = owners[kept]
+    rows["edit_count"] = counts = np.bincount(owners, minlength=len(rows))
+    rows["first_edit"] = counts.cumsum() - counts
+    return table.take(kept[owners.argsort(kind="stable")])

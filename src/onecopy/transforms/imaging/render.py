@@ -1,9 +1,10 @@
-"""Crop, resize, pad, flip and normalise images straight into a batch, by the rows of a table."""
+"""Crop, resize, pad, flip, edit and normalise images straight into a batch, by the rows of a table."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,15 @@ from onecopy.memory.libc import Buffer, Bytes
 from onecopy.transforms.imaging import extension, library_kernels
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, decode_with_library
 from onecopy.transforms.imaging.floats import Floats
+from onecopy.transforms.imaging.edits import EDIT, NO_EDITS, Edit
+from onecopy.transforms.imaging.patches import normal_quantiles
 from onecopy.transforms.imaging.table import BILINEAR, ROW
 
 _LARGE_BATCH_BYTES = 4 << 20
 _pack_row = struct.Struct(f"{ROW.itemsize // 8}q").pack
+_EDIT_PACKERS = [  # by the number of values
+    struct.Struct(f"2i{count}d{EDIT.itemsize - 8 - 8 * count}x").pack for count in range(EDIT.itemsize // 8)
+]
 
 
 def render(
@@ -25,31 +31,60 @@ def render(
     *,
     channels_last: bool = False,
     floats: Floats | None = None,
+    edits: NDArray[np.void] = NO_EDITS,
 ) -> dict[int, DecodeError]:
     """Write one image of `out` for each row. The C extension does it in one call, without the GIL.
 
     Args:
         rows: A table with the dtype `ROW`.
-        sources: The buffers that the rows point into. Pixels there have as many channels as `out`.
+        sources: The buffers that the rows point into.
         out: A contiguous batch of uint8, float32, float16, or uint16 that stands for bfloat16.
         channels_last: Whether `out` is (N, H, W, C), not (N, C, H, W). C is 1 or 3.
         floats: What the bytes become, unless `out` holds bytes.
+        edits: A table with the dtype `EDIT`, which the rows point into.
 
     Returns:
         The error of each encoded image that could not be decoded, by its position in `rows`.
 
     Raises:
-        ValueError: A row reaches outside its source, its image or the batch.
+        ValueError: A row reaches outside its source, its image or the batch, or has an edit out of range.
     """
-    if rows.dtype != ROW:
-        raise ValueError(f"rows must have the dtype ROW, not {rows.dtype}")
+    if rows.dtype != ROW or edits.dtype != EDIT:
+        raise ValueError(f"rows and edits must have the dtypes ROW and EDIT, not {rows.dtype}, {edits.dtype}")
+    options = channels_last, floats and floats.table, _is_large(out), edits, normal_quantiles() if len(edits) else b""
     failures = {}
-    for position in _run(np.ascontiguousarray(rows), tuple(sources), out, channels_last, floats):
+    for position in _run(np.ascontiguousarray(rows), tuple(sources), out, options):
         try:
-            _decode_and_run(rows[position : position + 1], sources, out, channels_last, floats)
+            _decode_and_run(rows[position : position + 1], sources, out, options)
         except DecodeError as error:
             failures[position] = error
     return failures
+
+
+def render_frame(
+    image: Bytes | Jpeg,
+    out: NDArray[np.generic],
+    frame: Sequence[int],
+    edits: Sequence[Edit] = (),
+    channels_last: bool = False,
+    floats: Floats | None = None,
+) -> None:
+    """Do what `render` does for one image, which is (H, W, C). `out` has no batch dimension."""
+    strides: tuple[int, ...]
+    if isinstance(image, Jpeg):
+        source, nbytes, strides = image.data, len(image.data), (0, 0, 0)
+    else:
+        if image.dtype != np.uint8:
+            raise ValueError(f"an image must hold uint8, not {image.dtype}")
+        source = image if extension.kernels and min(image.strides) > 0 else np.ascontiguousarray(image)
+        nbytes, strides = 0, source.strides
+    row = _pack_row(0, 0, nbytes, *image.shape, *strides, *frame, 0, 0, len(edits))
+    packed = b"".join(
+        [_EDIT_PACKERS[len(values)](kind, manner, *values) for kind, manner, values, _ in edits]
+    )
+    options = channels_last, floats and floats.table, _is_large(out), packed
+    if _run(row, (source,), out, options):
+        _decode_and_run(np.frombuffer(row, ROW), (source,), out, options)
 
 
 def render_image(
@@ -66,29 +101,13 @@ def render_image(
     channels_last: bool = False,
     floats: Floats | None = None,
 ) -> None:
-    """Do what `render` does for one row, given as arguments. `out` has no batch dimension.
+    """Render a frame that is given by its parts.
 
-    `image` is (H, W, C), `box` is (top, left, height, width), `size` is the (height, width) that the box is
-    resized to, and `window` is the (top, left) of `out` in that.
+    `box` is (top, left, height, width), `size` is the (height, width) that the box is resized to, and
+    `window` is the (top, left) of `out` in that.
     """
-    height, width, channels = image.shape
-    if channels != out.shape[2 if channels_last else 0]:
-        raise ValueError(f"an image of shape {image.shape} has other channels than out, of shape {out.shape}")
-    strides: tuple[int, ...]
-    if isinstance(image, Jpeg):
-        source, nbytes, strides = image.data, len(image.data), (0, 0, 0)
-    else:
-        if image.dtype != np.uint8:
-            raise ValueError(f"an image must hold uint8, not {image.dtype}")
-        source = image if extension.kernels and min(image.strides) > 0 else np.ascontiguousarray(image)
-        nbytes, strides = 0, source.strides
-    red, green, blue = fill if len(fill) == 3 else (fill[0],) * 3
-    row = _pack_row(
-        0, 0, nbytes, height, width, *strides, *box, *size, *window, bool(flip_x), bool(flip_y), filter,
-        red, green, blue, 0,
-    )  # fmt: skip
-    if _run(row, (source,), out, channels_last, floats):
-        _decode_and_run(np.frombuffer(row, ROW), (source,), out, channels_last, floats)
+    frame = (*box, *size, *window, 0, 0, bool(flip_x), bool(flip_y), filter, *(list(fill) * 3)[:3])
+    render_frame(image, out, frame, (), channels_last, floats)
 
 
 def copied(pixels: Bytes, *, flip_x: bool = False) -> Bytes:
@@ -98,28 +117,29 @@ def copied(pixels: Bytes, *, flip_x: bool = False) -> Bytes:
     return out
 
 
+def edited(pixels: Bytes, edits: Sequence[Any], shape: tuple[int, int, int] | None = None) -> Bytes:
+    """Return an image after some edits, each a kind, a manner and values. `shape` is theirs to change."""
+    size, out = pixels.shape[:2], np.empty(shape or pixels.shape, np.uint8)
+    frame = (0, 0, *size, *size, 0, 0, *size, 0, 0, BILINEAR, 0, 0, 0)
+    render_frame(pixels, out, frame, [Edit(*edit) for edit in edits], channels_last=True)
+    return out
+
+
+def _is_large(out: NDArray[np.generic]) -> bool:
+    """So large a batch leaves the CPU's cache before it is read, and would push out all else on its way."""
+    return bool((out.base if type(out.base) is np.ndarray else out).nbytes >= _LARGE_BATCH_BYTES)
+
+
 def _run(
-    rows: NDArray[np.void] | bytes,
-    sources: tuple[Buffer, ...],
-    out: NDArray[np.generic],
-    channels_last: bool,
-    floats: Floats | None,
+    rows: NDArray[np.void] | bytes, sources: tuple[Buffer, ...], out: NDArray[Any], options: tuple[Any, ...]
 ) -> list[int]:
     """Return the positions of the encoded rows that are left for a library to decode."""
-    kernels = extension.kernels or library_kernels
-    # So large a batch leaves the CPU's cache before it is read, and would push out all else on its way.
-    is_large = (out.base if type(out.base) is np.ndarray else out).nbytes >= _LARGE_BATCH_BYTES
-    table = floats.table if floats else None
-    undecoded: list[int] = kernels.render(rows, sources, out, channels_last, table, is_large)
+    undecoded: list[int] = (extension.kernels or library_kernels).render(rows, sources, out, *options)
     return undecoded
 
 
 def _decode_and_run(
-    rows: NDArray[np.void],
-    sources: Sequence[Buffer],
-    out: NDArray[np.generic],
-    channels_last: bool,
-    floats: Floats | None,
+    rows: NDArray[np.void], sources: Sequence[Buffer], out: NDArray[Any], options: tuple[Any, ...]
 ) -> None:
     """Render a table of one row, whose image is progressive, flawed, or no JPEG at all."""
     rows = rows.copy()
@@ -132,4 +152,4 @@ def _decode_and_run(
         raise DecodeError(f"the image has {height}x{width} pixels, not {row['height']}x{row['width']}")
     row["source"] = row["offset"] = row["nbytes"] = 0
     row["stride"], row["pixel_stride"], row["channel_stride"] = 3 * width, 3, 1
-    _run(rows, (pixels,), out, channels_last, floats)
+    _run(rows, (pixels,), out, options)

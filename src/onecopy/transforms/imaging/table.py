@@ -1,6 +1,8 @@
 """The table that tells `render` what to do: one row for each image that it writes.
 
-source image --crop--> box --resize--> resized box --cut or pad--> window --flip--> out[slot]
+source image --crop--> box --resize--> resized box --cut or pad--> window --flip--> --edits--> out[slot]
+
+The way as far as the flip is the row's frame. `edits.py` lists what may follow it.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ ROW = np.dtype(
         ("nbytes", np.int64),  # the length of an encoded image; 0 for pixels
         ("height", np.int64),
         ("width", np.int64),
+        ("channels", np.int64),  # 0 stands for the output's
         ("stride", np.int64),  # bytes from one line of pixels to the next
         ("pixel_stride", np.int64),  # from one pixel to the next; 0 stands for the number of channels
         ("channel_stride", np.int64),  # from one channel to the next; 0 stands for 1
@@ -31,15 +34,25 @@ ROW = np.dtype(
         ("box_width", np.int64),
         ("resized_height", np.int64),
         ("resized_width", np.int64),
-        ("window_top", np.int64),  # in the resized box; the window has the output's size, and may overhang
+        ("window_top", np.int64),  # in the resized box; the window may overhang
         ("window_left", np.int64),
+        ("window_height", np.int64),  # 0 stands for the output's
+        ("window_width", np.int64),
         ("flip_x", np.int64),  # left to right
         ("flip_y", np.int64),
         ("filter", np.int64),
         ("fill", np.int64, 3),  # the bytes where the window overhangs
         ("slot", np.int64),  # which image of the batch is written
+        ("first_edit", np.int64),  # among the call's edits
+        ("edit_count", np.int64),
     ]
 )
+FRAME = slice(*(ROW.fields[name][1] // 8 for name in ("top", "slot")))  # type: ignore[index]
+
+
+def frames_of(rows: NDArray[np.void]) -> NDArray[np.int64]:
+    """Return a view of the rows' frames, each as a line of numbers."""
+    return rows[..., None].view(np.int64)[..., FRAME]
 
 
 class Box(NamedTuple):

@@ -15,13 +15,13 @@ from onecopy.system.patches import unhooked
 from onecopy.system.torch_internals import has_hooks
 from onecopy.transforms.geometry import Geometry, Unfusable
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import Annotation, Fill, Operation
+from onecopy.transforms.operations import Annotation, Fill
+from onecopy.transforms.operations import Operations as Operations
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.recognition import LIBRARIES, UNKNOWN, Libraries, is_known, last_libraries
 
 PATCHED = "it has been hooked or patched"
 
-Operations = Sequence[Operation]
 LibraryTransform = Any  # a step of torchvision's, timm's or open_clip's, none of which ships types
 
 
@@ -33,7 +33,7 @@ class Step:
     result or its own error.
     """
 
-    draws_batches: ClassVar[bool] = False  # `draw` also takes arrays, and its records merge into one pass.
+    draws_batches: ClassVar[bool] = False  # `draw` also takes arrays.
     needs_one_size: ClassVar[bool] = True  # All the leaves of a sample must have the same size.
     needs_one_depth: ClassVar[bool] = False  # All its images must have the same number of channels.
     needs_one_image: ClassVar[bool] = False

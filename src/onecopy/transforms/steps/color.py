@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from onecopy.memory.libc import Bytes
+from onecopy.transforms.branching import only
+from onecopy.transforms.elementwise import Numbers, everywhere, pick
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging import color
+from onecopy.transforms.imaging.edits import NO_EDIT, Kind
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import Adjust, Operation
+from onecopy.transforms.operations import Adjust
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import (
     LibraryTransform,
@@ -21,19 +20,26 @@ from onecopy.transforms.steps.base import (
 )
 
 # For each transform that applies one operation by chance: the operation, and its setting with its limit.
-SINGLE_OPERATIONS: dict[str, tuple[Callable[..., Bytes], dict[str, float]]] = {
-    "RandomAdjustSharpness": (color.sharpness, {"sharpness_factor": float("inf")}),
-    "RandomAutocontrast": (color.autocontrast, {}),
-    "RandomEqualize": (color.equalize, {}),
-    "RandomInvert": (color.invert, {}),
-    "RandomPosterize": (color.posterize, {"bits": 8}),
-    "RandomSolarize": (color.solarize, {"threshold": 255}),
+SINGLE_OPERATIONS: dict[str, tuple[Kind, dict[str, float]]] = {
+    "RandomAdjustSharpness": (Kind.SHARPNESS, {"sharpness_factor": 1e30}),
+    "RandomAutocontrast": (Kind.AUTOCONTRAST, {}),
+    "RandomEqualize": (Kind.EQUALIZE, {}),
+    "RandomInvert": (Kind.INVERT, {}),
+    "RandomPosterize": (Kind.POSTERIZE, {"bits": 8}),
+    "RandomSolarize": (Kind.SOLARIZE, {"threshold": 255}),
 }
-_JITTERS = (color.brightness, color.contrast, color.saturation, color.hue)
+_JITTERS = (Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE)
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
 
 
-class ColorJitter(Step):
+class _Coloring(Step):
+    draws_batches = True
+
+    def _edit(self, kind: Numbers, *values: Numbers) -> Operations:
+        return (Adjust(kind, values, self.is_v2),)
+
+
+class ColorJitter(_Coloring):
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
         settings = transform.brightness, transform.contrast, transform.saturation, transform.hue
@@ -44,11 +50,14 @@ class ColorJitter(Step):
     def draw(self, image: Geometry, random: Generators) -> Operations:
         generator = random.torch
         order = generator.permutation(4)
-        factors = {kind: generator.uniform(*limits) for kind, limits in self._ranges.items()}
-        return [_jitter(kind, factors[kind]) for kind in order if kind in factors]
+        ranges = self._ranges
+        factors = [generator.uniform(*ranges[kind]) if kind in ranges else 0.0 for kind in range(4)]
+        kinds = [_JITTERS[kind] if kind in ranges else NO_EDIT for kind in range(4)]
+        return [Adjust(pick(kinds, kind), (pick(factors, kind),), self.is_v2) for kind in order]
 
 
 class RandomPhotometricDistort(ColorJitter):
+    draws_batches = False
     needs_one_depth = True
 
     def __init__(self, transform: LibraryTransform) -> None:
@@ -64,24 +73,21 @@ class RandomPhotometricDistort(ColorJitter):
             if generator.chance(chance)
         }
         middle = (_CONTRAST, _SATURATION, _HUE) if generator.chance(0.5) else (_SATURATION, _HUE, _CONTRAST)
-        operations = [_jitter(kind, factors[kind]) for kind in (_BRIGHTNESS, *middle) if kind in factors]
+        order = (kind for kind in (_BRIGHTNESS, *middle) if kind in factors)
+        operations = [Adjust(_JITTERS[kind], (factors[kind],), self.is_v2) for kind in order]
         if generator.chance(chance):
-            operations.append(Adjust(color.permute, (generator.permutation(image.type.channels),)))
+            operations.append(Adjust(Kind.PERMUTE, generator.permutation(image.type.channels)))
         return operations
 
 
-def _jitter(kind: int, factor: float) -> Operation:
-    return Adjust(_JITTERS[kind], (factor,))
-
-
-class RandomChannelPermutation(Step):
+class RandomChannelPermutation(_Coloring):
     needs_one_depth = True
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        return (Adjust(color.permute, (random.torch.permutation(image.type.channels),)),)
+        return self._edit(Kind.PERMUTE, *random.torch.permutation(image.type.channels))
 
 
-class Grayscale(Step):
+class Grayscale(_Coloring):
     needs_one_depth = True
 
     def __init__(self, transform: LibraryTransform) -> None:
@@ -96,10 +102,10 @@ class Grayscale(Step):
         return image._replace(channels=self._channels)
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        return (Adjust(color.gray, (self.output_type(image.type).channels,)),)
+        return self._edit(Kind.GRAY, self.output_type(image.type).channels)
 
 
-class ToRgb(Step):
+class ToRgb(_Coloring):
     needs_one_depth = True
 
     def output_type(self, image: ImageType) -> ImageType:
@@ -107,10 +113,10 @@ class ToRgb(Step):
         return image._replace(channels=3)
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        return () if image.type.channels == 3 else (Adjust(color.gray, (3,)),)
+        return () if image.type.channels == 3 else self._edit(Kind.GRAY, 3)
 
 
-class RandomGrayscale(Step):
+class RandomGrayscale(_Coloring):
     needs_one_depth = True
 
     def __init__(self, transform: LibraryTransform) -> None:
@@ -118,10 +124,10 @@ class RandomGrayscale(Step):
         self._chance = transform.p
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        return (Adjust(color.gray, (image.type.channels,)),) if random.torch.chance(self._chance) else ()
+        return only(random.torch.chance(self._chance), self._edit(Kind.GRAY, image.type.channels))
 
 
-class GaussianBlur(Step):
+class GaussianBlur(_Coloring):
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
         self._kernel = transform.kernel_size[0], transform.kernel_size[-1]  # width and height
@@ -132,19 +138,19 @@ class GaussianBlur(Step):
         return image
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        fits = self._kernel[0] // 2 < image.width and self._kernel[1] // 2 < image.height
-        require(fits, "its kernel is larger than an image")
-        return (Adjust(color.blur, (self._kernel, random.torch.uniform(*self._sigma))),)
+        fits = (self._kernel[0] // 2 < image.width) & (self._kernel[1] // 2 < image.height)
+        require(everywhere(fits), "its kernel is larger than an image")
+        return self._edit(Kind.BLUR, *self._kernel, random.torch.uniform(*self._sigma))
 
 
-class SingleOperation(Step):
+class SingleOperation(_Coloring):
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
-        kernel, limits = SINGLE_OPERATIONS[type(transform).__name__]
+        kind, limits = SINGLE_OPERATIONS[type(transform).__name__]
         for name, limit in limits.items():
             require(0 <= getattr(transform, name) <= limit, f"its {name} is out of range")
-        self._operation = Adjust(kernel, tuple(getattr(transform, name) for name in limits))
+        self._operation = Adjust(kind, tuple(getattr(transform, name) for name in limits), self.is_v2)
         self._chance = transform.p
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        return (self._operation,) if random.torch.chance(self._chance) else ()
+        return only(random.torch.chance(self._chance), (self._operation,))

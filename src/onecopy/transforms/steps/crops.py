@@ -10,8 +10,8 @@ import numpy as np
 from onecopy.transforms import operations
 from onecopy.transforms.elementwise import Numbers, anywhere, everywhere, positive_part
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging.edits import EXTENDING_MODES
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.imaging.geometry import EXTENDING_MODES
 from onecopy.transforms.operations import BLACK, Fill
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, pair, require, require_movable

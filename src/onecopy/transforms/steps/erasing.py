@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import torch
 
+from onecopy.transforms.branching import branch, when
+from onecopy.transforms.elementwise import Numbers, math_for, rounded
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.forms import ImageType
+from onecopy.transforms.imaging.patches import ZERO, Patch
 from onecopy.transforms.imaging.table import Box
-from onecopy.transforms.operations import Erase
-from onecopy.transforms.random_source import Generators
+from onecopy.transforms.operations import Erase, Operation
+from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, bounds, require
 from onecopy.transforms.steps.conversions import by_channel
 from onecopy.transforms.steps.resizes import ATTEMPTS
 
 
 class RandomErasing(Step):
-    needs_one_depth = True
+    needs_one_depth = draws_batches = True
     is_slow = False
 
     def __init__(self, transform: LibraryTransform) -> None:
@@ -40,23 +41,24 @@ class RandomErasing(Step):
         return image
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        generator = random.torch
-        for _ in range(ATTEMPTS if generator.chance(self._chance) else 0):
+        return when(random.torch.chance(self._chance), self._draw_size, image, random)
+
+    def _draw_size(self, image: Geometry, random: Generators) -> Operations:
+        def attempt(generator: Generator) -> tuple[Numbers, ...]:
             area = image.height * image.width * generator.uniform(*self._scale)
-            height, width = _sides(area, generator.log_uniform(*self._ratio))
-            if height < image.height and width < image.width:
-                values = self._values
-                if values is None:
-                    values = generator.noise((image.type.channels, height, width))
-                top, left = (
-                    generator.below(image.height - height + 1),
-                    generator.below(image.width - width + 1),
-                )
-                return (Erase(Box(top, left, height, width), values),)
-        return ()
+            return _sides(image, area, generator.log_uniform(*self._ratio))
+
+        fits, height, width = random.torch.retry(attempt, times=ATTEMPTS, draws=2)
+        return when(fits, self._draw_patch, image, random, height, width)
+
+    def _draw_patch(self, image: Geometry, random: Generators, height: Numbers, width: Numbers) -> Operations:
+        generator, color = random.torch, self._values
+        values = generator.noise(image.type.channels, height, width) if color is None else (color,)
+        return (Erase(Patch(_draw_box(image, generator, height, width), *values)),)
 
 
 class TimmRandomErasing(Step):
+    draws_batches = True
     is_slow = False
 
     def __init__(self, transform: LibraryTransform) -> None:
@@ -75,24 +77,37 @@ class TimmRandomErasing(Step):
         return image._replace(patched=True)
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        generator, operations = random.python, []
-        if generator.random() > self._chance:
-            return ()
-        count = self._counts[generator.below(len(self._counts), needed=len(self._counts) > 1)]
+        return when(random.python.random() <= self._chance, self._draw_count, image, random)
+
+    def _draw_count(self, image: Geometry, random: Generators) -> Operations:
+        choice = random.python.below(len(self._counts), needed=len(self._counts) > 1)
+        return branch(choice, self._draw_sizes, image, random)
+
+    def _draw_sizes(self, choice: int, image: Geometry, random: Generators) -> Operations:
+        def attempt(generator: Generator) -> tuple[Numbers, ...]:
+            area = generator.uniform(*self._scale) * (image.height * image.width) / count
+            return _sides(image, area, math_for(area).exp(generator.uniform(*self._log_ratio)))
+
+        count, operations = self._counts[choice], list[Operation]()
         for _ in range(count):
-            for _ in range(ATTEMPTS):
-                area = generator.uniform(*self._scale) * (image.height * image.width) / count
-                height, width = _sides(area, math.exp(generator.uniform(*self._log_ratio)))
-                if height < image.height and width < image.width:
-                    top = generator.below(image.height - height + 1)
-                    left = generator.below(image.width - width + 1)
-                    shape = (image.type.channels, *((height, width) if self._per_pixel else (1, 1)))
-                    is_noise = self._per_pixel or self._per_box
-                    values = random.torch.noise(shape) if is_noise else np.zeros(shape, np.float32)
-                    operations.append(Erase(Box(top, left, height, width), values))
-                    break
+            fits, height, width = random.python.retry(attempt, times=ATTEMPTS, draws=2)
+            operations += when(fits, self._draw_patch, image, random, height, width)
         return operations
 
+    def _draw_patch(self, image: Geometry, random: Generators, height: Numbers, width: Numbers) -> Operations:
+        box, channels = _draw_box(image, random.python, height, width), image.type.channels
+        if self._per_pixel:
+            return (Erase(Patch(box, *random.torch.noise(channels, height, width))),)
+        return (Erase(Patch(box, random.torch.color(channels) if self._per_box else ZERO)),)
 
-def _sides(area: float, aspect: float) -> tuple[int, int]:
-    return round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+
+def _sides(image: Geometry, area: Numbers, aspect: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+    """Return whether a box fits, and its height and width."""
+    sqrt = math_for(area).sqrt
+    height, width = rounded(sqrt(area * aspect)), rounded(sqrt(area / aspect))
+    return (height < image.height) & (width < image.width), height, width
+
+
+def _draw_box(image: Geometry, generator: Generator, height: Numbers, width: Numbers) -> Box:
+    top = generator.below(image.height - height + 1)
+    return Box(top, generator.below(image.width - width + 1), height, width)

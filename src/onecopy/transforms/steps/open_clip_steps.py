@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from onecopy.transforms.elementwise import everywhere, rounded, where
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging import color
+from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Adjust, Flip
 from onecopy.transforms.random_source import Generators
@@ -32,10 +30,7 @@ class ConvertToRgb(Step):
     def draw(self, image: Geometry, random: Generators) -> Operations:
         if image.type.kind != "pil":
             return ()
-        if image.type.channels == 3:
-            return _ANOTHER_IMAGE
-        require(type(image.height) is not np.ndarray, "it converts gray images one at a time")
-        return (Adjust(color.gray, (3,)),)
+        return _ANOTHER_IMAGE if image.type.channels == 3 else (Adjust(Kind.GRAY, (3,)),)
 
 
 class MaybeConvertMode(ConvertToRgb):

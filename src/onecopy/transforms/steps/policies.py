@@ -6,34 +6,35 @@ Their operations and magnitudes are read from the transform itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
-from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import augmentation_policies, augmentation_space
+from onecopy.transforms.branching import branch, when
+from onecopy.transforms.elementwise import Numbers, as_one, pick, truncated, where
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging import color
+from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Adjust, Operation
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, require, require_bytes
 from onecopy.transforms.steps.warps import Warping
 
-_BLENDS: dict[str, Callable[..., Bytes]] = {
-    "Brightness": color.brightness,
-    "Color": color.saturation,
-    "Contrast": color.contrast,
-    "Sharpness": color.sharpness,
+_BLENDS = {
+    "Brightness": Kind.BRIGHTNESS,
+    "Color": Kind.SATURATION,
+    "Contrast": Kind.CONTRAST,
+    "Sharpness": Kind.SHARPNESS,
 }
-_PLAIN = {"AutoContrast": color.autocontrast, "Equalize": color.equalize, "Invert": color.invert}
+_PLAIN = {"AutoContrast": Kind.AUTOCONTRAST, "Equalize": Kind.EQUALIZE, "Invert": Kind.INVERT}
 _OTHERS = ("Identity", "Posterize", "Solarize", "Rotate", "ShearX", "ShearY", "TranslateX", "TranslateY")
 _AUTO_AUGMENT_BINS = 10
 
 
 class _Policy(Warping):
-    needs_one_image = True
+    draws_batches = needs_one_image = True
     _moves_masks = False
 
     def __init__(self, transform: LibraryTransform) -> None:
@@ -52,29 +53,39 @@ class _Policy(Warping):
         require(kind is np.ndarray, "it does not take masks, boxes or keypoints")
         return kind
 
-    def _draw_sign(self, generator: Generator) -> int:
-        return -1 if (generator.random() <= 0.5 if self.is_v2 else generator.below(2)) else 1
+    def _space_of(self, image: Geometry) -> Any:
+        height, width = as_one(image.height), as_one(image.width)
+        require(np.ndarray not in (type(height), type(width)), "its amounts depend on each image's size")
+        return self._space(height, width)
 
-    def _operation(self, image: Geometry, name: str, amount: float) -> Operations:
+    def _draw_sign(self, generator: Generator) -> Numbers:
+        return where(generator.random() <= 0.5 if self.is_v2 else generator.below(2), -1, 1)
+
+    def _operation(self, image: Geometry, name: str, amount: Numbers) -> Operations:
         if name in _BLENDS:
-            return (Adjust(_BLENDS[name], (1 + amount,)),)
+            return (Adjust(_BLENDS[name], (1 + amount,), self.is_v2),)
         if name in _PLAIN:
-            return (Adjust(_PLAIN[name]),)
+            return (Adjust(_PLAIN[name], (), self.is_v2),)
         if name == "Posterize":
-            return (Adjust(color.posterize, (int(amount),)),)
+            return (Adjust(Kind.POSTERIZE, (truncated(amount),), self.is_v2),)
         if name == "Solarize":  # v2 keeps its thresholds as fractions.
-            return (Adjust(color.solarize, (amount * 255 if self.is_v2 else amount,)),)
+            return (Adjust(Kind.SOLARIZE, (amount * 255 if self.is_v2 else amount,), self.is_v2),)
         if name == "Rotate":
             return (self._rotation(image, amount),)
         if name.startswith("Shear"):
-            degrees = math.degrees(math.atan(amount))
+            degrees = _degrees_of_slope(amount)
             shear = (degrees, 0.0) if name == "ShearX" else (0.0, degrees)
             return (self._affine(image, shear=shear, center=[0, 0]),)
         if name.startswith("Translate"):
-            return (
-                self._affine(image, shift=(int(amount), 0) if name == "TranslateX" else (0, int(amount))),
-            )
+            pixels = truncated(amount)
+            return (self._affine(image, shift=(pixels, 0) if name == "TranslateX" else (0, pixels)),)
         return ()
+
+
+def _degrees_of_slope(slope: Numbers) -> Numbers:
+    if type(slope) is np.ndarray:  # NumPy's arc tangent may differ in the last bit.
+        return np.array(list(map(_degrees_of_slope, slope.tolist())))
+    return math.degrees(math.atan(slope))
 
 
 class RandAugment(_Policy):
@@ -87,16 +98,17 @@ class RandAugment(_Policy):
         require(is_valid, "its magnitude is not one of its bins")
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        generator, space = random.torch, self._space(image.height, image.width)
-        operations: list[Operation] = []
+        draw, operations = partial(self._draw_one, self._space_of(image)), list[Operation]()
         for _ in range(self._count):
-            name = self._names[generator.below(len(space))]
-            (amounts, is_signed), amount = space[name], 0.0
-            if amounts:
-                amount = amounts[generator.below(len(amounts)) if self._bin is None else self._bin]
-            sign = self._draw_sign(generator) if is_signed else 1
-            operations.extend(self._operation(image, name, sign * amount))
+            operations += branch(random.torch.below(len(self._names)), draw, image, random)
         return operations
+
+    def _draw_one(self, space: Any, choice: int, image: Geometry, random: Generators) -> Operations:
+        generator, name = random.torch, self._names[choice]
+        (amounts, is_signed), amount = space[name], 0.0
+        if amounts:
+            amount = pick(amounts, generator.below(len(amounts)) if self._bin is None else self._bin)
+        return self._operation(image, name, self._draw_sign(generator) * amount if is_signed else amount)
 
 
 class AutoAugment(_Policy):
@@ -106,17 +118,26 @@ class AutoAugment(_Policy):
         require(all(len(policy) == 2 for policy in self._policies), "a policy is not two operations")
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        generator, space = random.torch, self._space(image.height, image.width)
-        policy = self._policies[generator.below(len(self._policies))]
+        draw = partial(self._draw_policy, self._space_of(image))
+        return branch(random.torch.below(len(self._policies)), draw, image, random)
+
+    def _draw_policy(self, space: Any, choice: int, image: Geometry, random: Generators) -> Operations:
+        generator, policy = random.torch, self._policies[choice]
+        rolls = signs = [None] * len(policy)
         if not self.is_v2:  # v1 draws everything first, and v2 only what it comes to need.
             rolls = [generator.random() for _ in policy]
-            signs = [1 if generator.below(2) else -1 for _ in policy]
+            signs = [where(generator.below(2), 1, -1) for _ in policy]
         operations: list[Operation] = []
-        for position, (name, chance, level) in enumerate(policy):
-            if (generator.random() if self.is_v2 else rolls[position]) <= float(np.float32(chance)):
-                amounts, is_signed = space[name]
-                amount = amounts[level] if amounts and level is not None else 0.0
-                if is_signed:
-                    amount *= self._draw_sign(generator) if self.is_v2 else signs[position]
-                operations.extend(self._operation(image, name, amount))
+        for (name, chance, level), roll, sign in zip(policy, rolls, signs):
+            applies = (generator.random() if self.is_v2 else roll) <= float(np.float32(chance))
+            operations += when(applies, partial(self._draw_one, space, name, level), image, random, sign)
         return operations
+
+    def _draw_one(
+        self, space: Any, name: str, level: int | None, image: Geometry, random: Generators, sign: Numbers
+    ) -> Operations:
+        amounts, is_signed = space[name]
+        amount = amounts[level] if amounts and level is not None else 0.0
+        if is_signed:
+            amount = amount * (self._draw_sign(random.torch) if self.is_v2 else sign)
+        return self._operation(image, name, amount)

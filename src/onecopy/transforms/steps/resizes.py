@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from onecopy.transforms import operations
-from onecopy.transforms.elementwise import Numbers, everywhere, rounded, truncated, where
+from onecopy.transforms.elementwise import Numbers, everywhere, pick, rounded, truncated, where
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.resize import MODES, kernel_matches_pillow
@@ -53,16 +54,18 @@ class _Resizing(Step):
             require(not image.is_tensor, "a fused resize of a tensor would round otherwise")
             require(kernel_matches_pillow(), "an exact resize needs the C extension and stock Pillow")
 
-    def _draw_mode(self, random: Generators) -> str:
+    def _draw_mode(self, random: Generators) -> Any:
         if not self._picks_mode:
             return self._modes[0]
         choice = random.python.below(len(self._modes))
-        require(type(choice) is int, "each image of a batch has an interpolation of its own")
-        return str(self._modes[choice])
+        if type(choice) is int:
+            return self._modes[choice]
+        require(all(mode in FILTERS for mode in self._modes), "only its library has one of its filters")
+        return pick([FILTERS[mode] for mode in self._modes], choice)
 
     def _resize(self, height: Numbers, width: Numbers, random: Generators) -> Operations:
         mode = self._draw_mode(random)
-        mask_mode = mode if mode == "nearest-exact" else "nearest"
+        mask_mode = mode if type(mode) is str and mode == "nearest-exact" else "nearest"
         return (operations.Resize(height, width, mode, mask_mode, self._is_fixed and not self._picks_mode),)
 
 

@@ -5,24 +5,29 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
 from PIL import Image
 
+from onecopy.transforms.branching import branch, when
+from onecopy.transforms.elementwise import Numbers, at_least, at_most, pick, truncated, where
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging import color, geometry
+from onecopy.transforms.imaging import geometry
+from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
+from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, NEAREST
 from onecopy.transforms.operations import Adjust, Operation
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, obstacle_in, require
 from onecopy.transforms.steps.recognition import UNKNOWN, is_known
 
 _FULL_MAGNITUDE = 10.0
-_MODES = {
-    Image.Resampling.NEAREST: "nearest",
-    Image.Resampling.BILINEAR: "bilinear",
-    Image.Resampling.BICUBIC: "bicubic",
+_FILTERS = {
+    Image.Resampling.NEAREST: NEAREST,
+    Image.Resampling.BILINEAR: BILINEAR,
+    Image.Resampling.BICUBIC: BICUBIC,
 }
 
 
@@ -33,58 +38,62 @@ class _Context(NamedTuple):
     generator: Generator
     op: LibraryTransform
 
-    def signed(self, amount: float) -> float:
-        return -amount if self.generator.random() > 0.5 else amount
+    def signed(self, amount: Numbers) -> Numbers:
+        return where(self.generator.random() > 0.5, -amount, amount)
 
-    def increasing(self, level: float) -> float:
-        return max(0.1, 1.0 + self.signed(level * 0.9))
+    def increasing(self, level: Numbers) -> Numbers:
+        return at_least(1.0 + self.signed(level * 0.9), 0.1)
 
-    def fraction(self, level: float) -> float:
+    def fraction(self, level: Numbers) -> Numbers:
         return self.signed(level * self.op.hparams.get("translate_pct", 0.45))
 
-    def pixels(self, level: float) -> float:
+    def pixels(self, level: Numbers) -> Numbers:
         return self.signed(level * self.op.hparams["translate_const"])
 
-    def warp(self, *matrix: float) -> Operation:
-        mode = self.op.kwargs["resample"]
-        if isinstance(mode, list | tuple):
-            mode = mode[self.generator.below(len(mode))]
-        return Adjust(geometry.warp, (matrix, _MODES[mode], tuple(self.op.kwargs["fillcolor"])))
+    def warp(self, *matrix: Numbers) -> Operation:
+        modes = self.op.kwargs["resample"]
+        if isinstance(modes, list | tuple):
+            filter = pick([_FILTERS[mode] for mode in modes], self.generator.below(len(modes)))
+        else:
+            filter = _FILTERS[modes]
+        return Adjust(Kind.WARP, (filter, *(self.op.kwargs["fillcolor"] * 3)[:3], *matrix))
 
-    def rotate(self, degrees: float) -> Operation:
+    def rotate(self, degrees: Numbers) -> Operation:
         return self.warp(*geometry.affine((self.image.width / 2, self.image.height / 2), -degrees))
 
 
-def _between(low: float, high: float, level: float) -> float:
-    return min(high, low + (high - low) * level)
+def _between(low: float, high: float, level: Numbers) -> Numbers:
+    return at_most(low + (high - low) * level, high)
 
 
-def _posterize(bits: int) -> Operation:
-    return Adjust(color.posterize, (max(0, min(bits, 8)),))
+def _posterize(bits: Numbers) -> Operation:
+    return Adjust(Kind.POSTERIZE, (at_least(at_most(bits, 8), 0),))
 
 
-_OPERATIONS: dict[str, Callable[[float, _Context], Operation]] = {
-    "AutoContrast": lambda level, at: Adjust(color.autocontrast),
-    "Equalize": lambda level, at: Adjust(color.equalize),
-    "Invert": lambda level, at: Adjust(color.invert),
-    "Posterize": lambda level, at: _posterize(int(level * 4)),
-    "PosterizeIncreasing": lambda level, at: _posterize(4 - int(level * 4)),
-    "PosterizeOriginal": lambda level, at: _posterize(4 + int(level * 4)),
-    "Solarize": lambda level, at: Adjust(color.solarize, (min(256, int(level * 256)),)),
-    "SolarizeIncreasing": lambda level, at: Adjust(color.solarize, (256 - min(256, int(level * 256)),)),
-    "SolarizeAdd": lambda level, at: Adjust(color.lighten_shadows, (min(128, int(level * 110)),)),
-    "Color": lambda level, at: Adjust(color.saturation, (level * 1.8 + 0.1,)),
-    "Contrast": lambda level, at: Adjust(color.contrast, (level * 1.8 + 0.1,)),
-    "Brightness": lambda level, at: Adjust(color.brightness, (level * 1.8 + 0.1,)),
-    "Sharpness": lambda level, at: Adjust(color.sharpness, (level * 1.8 + 0.1,)),
-    "ColorIncreasing": lambda level, at: Adjust(color.saturation, (at.increasing(level),)),
-    "ContrastIncreasing": lambda level, at: Adjust(color.contrast, (at.increasing(level),)),
-    "BrightnessIncreasing": lambda level, at: Adjust(color.brightness, (at.increasing(level),)),
-    "SharpnessIncreasing": lambda level, at: Adjust(color.sharpness, (at.increasing(level),)),
-    "Desaturate": lambda level, at: Adjust(color.saturation, (1 - _between(0.5, 1.0, level),)),
-    "GaussianBlur": lambda level, at: Adjust(color.box_blur, (_between(0.1, 2.0, level),)),
+_OPERATIONS: dict[str, Callable[[Numbers, _Context], Operation]] = {
+    "AutoContrast": lambda level, at: Adjust(Kind.AUTOCONTRAST),
+    "Equalize": lambda level, at: Adjust(Kind.EQUALIZE),
+    "Invert": lambda level, at: Adjust(Kind.INVERT),
+    "Posterize": lambda level, at: _posterize(truncated(level * 4)),
+    "PosterizeIncreasing": lambda level, at: _posterize(4 - truncated(level * 4)),
+    "PosterizeOriginal": lambda level, at: _posterize(4 + truncated(level * 4)),
+    "Solarize": lambda level, at: Adjust(Kind.SOLARIZE, (at_most(truncated(level * 256), 256),)),
+    "SolarizeIncreasing": lambda level, at: Adjust(
+        Kind.SOLARIZE, (256 - at_most(truncated(level * 256), 256),)
+    ),
+    "SolarizeAdd": lambda level, at: Adjust(Kind.LIGHTEN_SHADOWS, (at_most(truncated(level * 110), 128),)),
+    "Color": lambda level, at: Adjust(Kind.SATURATION, (level * 1.8 + 0.1,)),
+    "Contrast": lambda level, at: Adjust(Kind.CONTRAST, (level * 1.8 + 0.1,)),
+    "Brightness": lambda level, at: Adjust(Kind.BRIGHTNESS, (level * 1.8 + 0.1,)),
+    "Sharpness": lambda level, at: Adjust(Kind.SHARPNESS, (level * 1.8 + 0.1,)),
+    "ColorIncreasing": lambda level, at: Adjust(Kind.SATURATION, (at.increasing(level),)),
+    "ContrastIncreasing": lambda level, at: Adjust(Kind.CONTRAST, (at.increasing(level),)),
+    "BrightnessIncreasing": lambda level, at: Adjust(Kind.BRIGHTNESS, (at.increasing(level),)),
+    "SharpnessIncreasing": lambda level, at: Adjust(Kind.SHARPNESS, (at.increasing(level),)),
+    "Desaturate": lambda level, at: Adjust(Kind.SATURATION, (1 - _between(0.5, 1.0, level),)),
+    "GaussianBlur": lambda level, at: Adjust(Kind.BOX_BLUR, (_between(0.1, 2.0, level),)),
     "GaussianBlurRand": lambda level, at: Adjust(
-        color.box_blur, (at.generator.uniform(0.1, 2 * min(level, 1)),)
+        Kind.BOX_BLUR, (at.generator.uniform(0.1, 2 * at_most(level, 1)),)
     ),
     "Rotate": lambda level, at: at.rotate(at.signed(level * 30)),
     "ShearX": lambda level, at: at.warp(1, at.signed(level * 0.3), 0, 0, 1, 0),
@@ -97,6 +106,8 @@ _OPERATIONS: dict[str, Callable[[float, _Context], Operation]] = {
 
 
 class _Policy(Step):
+    draws_batches = True
+
     def __init__(self, transform: LibraryTransform, ops: Iterable[LibraryTransform]) -> None:
         super().__init__(transform)
         timm = sys.modules[type(transform).__module__]
@@ -109,7 +120,7 @@ class _Policy(Step):
             modes, fill = op.kwargs["resample"], op.kwargs["fillcolor"]
             modes = modes if isinstance(modes, list | tuple) else [modes]
             require(
-                all(mode in _MODES for mode in modes), "it has an interpolation that Pillow cannot warp by"
+                all(mode in _FILTERS for mode in modes), "it has an interpolation that Pillow cannot warp by"
             )
             is_color = isinstance(fill, tuple) and all(
                 type(value) is int and 0 <= value <= 255 for value in fill
@@ -122,20 +133,20 @@ class _Policy(Step):
         require(self._fill_depths <= {image.channels}, "its fill is not a byte for each channel")
         return image
 
-    def _draw_all(self, ops: Iterable[LibraryTransform], image: Geometry, generator: Generator) -> Operations:
-        """Each op's settings are read now, since training scripts change them as they go."""
-        operations = []
-        for op in ops:
-            if op.prob < 1.0 and generator.random() > op.prob:
-                continue
-            magnitude = op.magnitude
-            if op.magnitude_std == math.inf:
-                magnitude = generator.uniform(0, magnitude)
-            elif op.magnitude_std > 0:
-                magnitude = generator.gauss(magnitude, op.magnitude_std)
-            level = max(0.0, min(magnitude, op.magnitude_max or _FULL_MAGNITUDE)) / _FULL_MAGNITUDE
-            operations.append(_OPERATIONS[op.name](level, _Context(image, generator, op)))
-        return operations
+
+def _draw_op(op: LibraryTransform, image: Geometry, random: Generators) -> Operations:
+    """Its settings are read now, since training scripts change them as they go."""
+    return when(op.prob >= 1.0 or random.python.random() <= op.prob, partial(_draw_level, op), image, random)
+
+
+def _draw_level(op: LibraryTransform, image: Geometry, random: Generators) -> Operations:
+    generator, magnitude = random.python, op.magnitude
+    if op.magnitude_std == math.inf:
+        magnitude = generator.uniform(0, magnitude)
+    elif op.magnitude_std > 0:
+        magnitude = generator.gauss(magnitude, op.magnitude_std)
+    level = at_least(at_most(magnitude, op.magnitude_max or _FULL_MAGNITUDE), 0.0) / _FULL_MAGNITUDE
+    return (_OPERATIONS[op.name](level, _Context(image, generator, op)),)
 
 
 def _is_as_shipped(op: LibraryTransform, timm: ModuleType) -> bool:
@@ -162,7 +173,10 @@ class RandAugment(_Policy):
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
         chosen = random.numpy.several(len(self._ops), self._count, self._weights)
-        return self._draw_all([self._ops[index] for index in chosen], image, random.python)
+        return [operation for choice in chosen for operation in branch(choice, self._draw_one, image, random)]
+
+    def _draw_one(self, choice: int, image: Geometry, random: Generators) -> Operations:
+        return _draw_op(self._ops[choice], image, random)
 
 
 class AutoAugment(_Policy):
@@ -172,5 +186,7 @@ class AutoAugment(_Policy):
         require(self._policies, "it has no policies")
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        generator = random.python
-        return self._draw_all(self._policies[generator.below(len(self._policies))], image, generator)
+        return branch(random.python.below(len(self._policies)), self._draw_policy, image, random)
+
+    def _draw_policy(self, choice: int, image: Geometry, random: Generators) -> Operations:
+        return [operation for op in self._policies[choice] for operation in _draw_op(op, image, random)]

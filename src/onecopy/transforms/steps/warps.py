@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
 
+from onecopy.transforms.elementwise import anywhere
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging import geometry
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import Fill, Perspective, Warp
+from onecopy.transforms.operations import WARP_FILTERS, Fill, Warp
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import (
     LibraryTransform,
@@ -36,7 +37,7 @@ class Warping(Step):
         self._mode, self._fill = mode_name(transform.interpolation), Fill(transform.fill)
         self._library = v2_functional if self.is_v2 else v1_functional
         self._center = getattr(transform, "center", None)
-        require(self._mode in geometry.WARP_MODES, f"it interpolates by {self._mode}")
+        require(self._mode in WARP_FILTERS, f"it interpolates by {self._mode}")
 
     def output_type(self, image: ImageType) -> ImageType:
         require_movable(image, self._fill)
@@ -50,7 +51,7 @@ class Warping(Step):
         )
         if fades and min(image.height, image.width) < _SMALL_SIDE:
             return True
-        if angle % 180 == 90:  # Every pixel may be a tie.
+        if anywhere(angle % 180 == 90):  # Every pixel may be a tie.
             return True
         # What is moved without blending may be a mask: gray, or a PIL image with a colour for each class.
         return (
@@ -128,4 +129,4 @@ class RandomPerspective(Warping):
         ]
         corners = [[0, 0], [width - 1, 0], [width - 1, height - 1], [0, height - 1]]
         arguments = {"startpoints": corners, "endpoints": targets}
-        return (Perspective(None, self._mode, self._fill, self._library, "perspective", arguments),)
+        return (Warp(None, self._mode, self._fill, self._library, "perspective", arguments),)

@@ -1,5 +1,5 @@
 """Whole batches as tables for the compiled kernel, with next to no Python for each sample.
 
-They serve samples of one image, with or without a mask, whose steps merge into one pass. The result is that
+They serve samples of one image, with or without a mask, whose steps all draw for batches. The result is that
 of reading each.
 """

@@ -1,23 +1,23 @@
-"""Drawing the crops and flips of many samples at once, into one table."""
+"""Drawing for many samples at once, into one table."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 from torchvision.transforms import Compose
 
 from onecopy.datasets.leaf import Indices
 from onecopy.loader.batching.fusing import Pipelines
-from onecopy.loader.batching.routes import Route, Routes
+from onecopy.loader.batching.routes import Route, RoutedSamples, Routes
 from onecopy.loader.batching.tables.finding import FoundImages, ImageFinder, has_images
 from onecopy.loader.batching.tables.record_images import Unfit
-from onecopy.loader.batching.tables.rendering import RenderTable, TablePart
+from onecopy.loader.batching.tables.rendering import Masks, RenderTable, TablePart
 from onecopy.loader.batching.task import BatchTask
 from onecopy.memory.stores.views import Dropped, Views
+from onecopy.transforms.elementwise import as_one
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.table import ROW
 from onecopy.transforms.pipeline import Pipeline
@@ -40,21 +40,23 @@ class _Drawer:
         return parts[0] if len(parts) == 1 else Pipeline(Compose([part.transform for part in parts]))
 
     def draw(self, found: FoundImages, key: bytes, positions: Indices) -> TablePart | None:
-        """Complete the rows found. Returns None unless the steps merge, and give tensors of one size."""
+        """Complete the rows found. Returns None unless the steps draw for batches, and give tensors of one size."""
         rows, form = found.rows.T, found.form
         images = self._pipeline.draw_batch(
             form.image_type, rows[0]["height"], rows[0]["width"], key, positions, with_masks=len(rows) > 1
         )
         if images is None or not images.type.is_tensor or not all(size := _size(images)):
             return None
-        images.write_rows(rows[0])
-        part = TablePart(found.mapping, self._route.target_transform, images.type, size, form.paths)
+        rows[0]["channels"] = form.image_type.channels
+        edits = images.write_rows(rows[0])
+        part = TablePart(found.mapping, edits, self._route.target_transform, images.type, size, form.paths)
         if (masks := images.masks) is None:
             return part
         if (dtype := masks.dtype) is None or _size(masks) != size:
             return None
-        masks.write_rows(rows[1])
-        return part._replace(mask=((*form.mask_axes, *size), dtype))
+        return part._replace(
+            mask=Masks((*form.mask_axes, *size), dtype), mask_edits=masks.write_rows(rows[1])
+        )
 
 
 class Tables:
@@ -73,7 +75,7 @@ class Tables:
         if not self.may_serve:
             return None
         indices = list(chain.from_iterable(task.indices for task in tasks))
-        parts = list(islice(self._routes.locate(indices), len(indices) // _LEAST_SAMPLES))
+        parts = _by_route(islice(self._routes.locate(indices), len(indices) // _LEAST_SAMPLES))
         drawers = [drawer for part in parts if (drawer := self._drawers.get(part.route)) and drawer.tries]
         if len(drawers) < len(parts) or sum(len(part.slots) for part in parts) < len(indices):
             return None
@@ -91,7 +93,7 @@ class Tables:
                 return None
             source = drawer.draw(found, tasks[0].key, in_pass[positions])
             drawer.tries = drawer.tries - 1 if source is None else _TRIES
-            if source is None or (sources and not source.fits(sources[0])):
+            if source is None or (sources and source.form != sources[0].form):
                 return None
             own, samples = found.rows, found.rests
             if len(parts) == 1:
@@ -102,12 +104,24 @@ class Tables:
         return RenderTable(rows, sources, rests.tolist())
 
 
+def _by_route(parts: Iterable[RoutedSamples]) -> list[RoutedSamples]:
+    """Join the parts of a dataset that is concatenated with itself, or of its subsets."""
+    alike: dict[Route, list[RoutedSamples]] = {}
+    for part in parts:
+        alike.setdefault(part.route, []).append(part)
+    return [own[0] if len(own) == 1 else _joined(own) for own in alike.values()]
+
+
+def _joined(parts: list[RoutedSamples]) -> RoutedSamples:
+    routes, positions, slots, labels = zip(*parts)
+    order = np.concatenate(positions).argsort()
+    joined = None if labels[0] is None else list(chain.from_iterable(labels))
+    in_order = joined and [joined[at] for at in order.tolist()]
+    return RoutedSamples(routes[0], np.concatenate(positions)[order], np.concatenate(slots)[order], in_order)
+
+
 def _size(geometry: Geometry) -> tuple[int, int]:
-    return _the_same(geometry.height), _the_same(geometry.width)
-
-
-def _the_same(numbers: Any) -> int:
-    """Return the one number that all images have, or 0."""
-    if isinstance(numbers, np.ndarray):
-        return int(numbers[0]) if (numbers == numbers[0]).all() else 0
-    return int(numbers)
+    """A side in which the images differ is 0."""
+    sides = as_one(geometry.height), as_one(geometry.width)
+    height, width = (0 if type(side) is np.ndarray else int(side) for side in sides)
+    return height, width

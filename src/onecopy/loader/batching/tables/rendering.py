@@ -19,6 +19,7 @@ from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.collating import collate
 from onecopy.memory.libc import Bytes
 from onecopy.samples import Path, replace_at
+from onecopy.transforms.imaging.edits import NO_EDITS
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.render import render
 
@@ -26,19 +27,29 @@ _LEAST_CALL_NANOSECONDS = 400_000  # Handing a shorter call to a thread costs mo
 _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_ENCODED_BYTE = 0.5, 8
 
 
+class Masks(NamedTuple):
+    """What a sample's mask is after the transform."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
 class TablePart(NamedTuple):
     """One cache's part in a table."""
 
     mapping: Bytes
+    edits: NDArray[np.void]
     target_transform: Transform | None
     image_type: ImageType  # after the transform
     size: tuple[int, int]  # likewise
     paths: tuple[Path, ...]  # to the image in a sample, and then to its mask if it has one
-    mask: tuple[tuple[int, ...], np.dtype[Any]] | None = None  # its shape and dtype, after the transform
+    mask: Masks | None = None
+    mask_edits: NDArray[np.void] = NO_EDITS
 
-    def fits(self, other: TablePart) -> bool:
-        ours, theirs = self.image_type, other.image_type
-        return (ours.channels, ours.dtype, *self[3:]) == (theirs.channels, theirs.dtype, *other[3:])
+    @property
+    def form(self) -> tuple[object, ...]:
+        """What all parts of a table have in common."""
+        return self.image_type.channels, self.image_type.dtype, self.size, self.paths, self.mask
 
 
 class RenderTable:
@@ -47,6 +58,7 @@ class RenderTable:
         self.sources = sources
         self.rests = rests  # each sample, with a placeholder for its image
         self.encoded_bytes = int(rows["nbytes"].sum()) // len(rows)  # of a mean image
+        self.passes = 1 + sum(len(source.edits) for source in sources) / len(rows)  # over a mean image
         self.labels: NDArray[np.int64] | None = None  # if each sample is an image and an int
         self.has_target_transforms = any(source.target_transform is not None for source in sources)
         if sources[0].paths == ((0,),) and set(map(type, rests)) <= {tuple, list}:
@@ -63,10 +75,11 @@ class TableBatch:
         first, rows = table.sources[0], table.rows[start:stop]
         self._table, self._part = table, slice(start, stop)
         self._column = column = ImageColumn(first.image_type, *first.size, len(rows), memory)
-        self._masks = first.mask and memory.take((len(rows), *first.mask[0]), first.mask[1])
+        self._masks = first.mask and memory.take((len(rows), *first.mask.shape), first.mask.dtype)
         rows["slot"] = np.arange(len(rows))[:, None]
         each = (
-            column.sample_bytes * _NANOSECONDS_PER_BYTE + table.encoded_bytes * _NANOSECONDS_PER_ENCODED_BYTE
+            column.sample_bytes * table.passes * _NANOSECONDS_PER_BYTE
+            + table.encoded_bytes * _NANOSECONDS_PER_ENCODED_BYTE
         )
         self.is_short = len(rows) * each < _LEAST_CALL_NANOSECONDS
         size = math.ceil(len(rows) / max(1, min(threads, len(rows) * each // _LEAST_CALL_NANOSECONDS)))
@@ -107,16 +120,16 @@ class TableBatch:
 
     def _render_from(self, source: TablePart, rows: NDArray[np.void]) -> bool:
         if self._masks:
-            _render_masks(rows[:, 1], source.mapping, self._masks[0])
-        return self._column.render(rows[:, 0], source.mapping, source.image_type.floats)
+            _render_masks(rows[:, 1], source, self._masks[0])
+        return self._column.render(rows[:, 0], source.edits, source.mapping, source.image_type.floats)
 
 
-def _render_masks(rows: NDArray[np.void], mapping: Bytes, masks: NDArray[Any]) -> None:
+def _render_masks(rows: NDArray[np.void], source: TablePart, masks: NDArray[Any]) -> None:
     planes = masks.reshape(len(masks), 1, *masks.shape[-2:])
     if masks.dtype == np.uint8:
-        render(rows, (mapping,), planes)
+        render(rows, (source.mapping,), planes, edits=source.mask_edits)
         return
     own, as_bytes = rows.copy(), np.empty((len(rows), *planes.shape[1:]), np.uint8)
     own["slot"] = np.arange(len(rows))
-    render(own, (mapping,), as_bytes)
+    render(own, (source.mapping,), as_bytes, edits=source.mask_edits)
     planes[rows["slot"]] = as_bytes
