@@ -35,8 +35,7 @@ INLINE void convert_period(Dtype dtype, const uint8_t *restrict bytes, int count
     for (int k = 0; k < count; k++)
         values[k] = conversion->values[k % 3][bytes[k]];
     for (int k = 0; dtype != FLOAT32 && k < count; k++)
-        ((uint16_t *)target)[k] =
-            dtype == FLOAT16 ? to_float16(values[k]) : to_bfloat16(values[k]);
+        ((uint16_t *)target)[k] = dtype == FLOAT16 ? to_float16(values[k]) : to_bfloat16(values[k]);
 }
 
 INLINE void convert_to(Dtype dtype, const uint8_t *bytes, int count, const Conversion *conversion,

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.transforms.imaging import extension, library_kernels
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, decode_with_library
-from onecopy.transforms.imaging.floats import Floats
 from onecopy.transforms.imaging.edits import EDIT, NO_EDITS, Edit
+from onecopy.transforms.imaging.floats import Floats
 from onecopy.transforms.imaging.patches import normal_quantiles
 from onecopy.transforms.imaging.table import BILINEAR, ROW
 
@@ -51,7 +51,13 @@ def render(
     """
     if rows.dtype != ROW or edits.dtype != EDIT:
         raise ValueError(f"rows and edits must have the dtypes ROW and EDIT, not {rows.dtype}, {edits.dtype}")
-    options = channels_last, floats and floats.table, _is_large(out), edits, normal_quantiles() if len(edits) else b""
+    options = (
+        channels_last,
+        floats and floats.table,
+        _is_large(out),
+        edits,
+        normal_quantiles() if len(edits) else b"",
+    )
     failures = {}
     for position in _run(np.ascontiguousarray(rows), tuple(sources), out, options):
         try:

@@ -40,7 +40,7 @@ class _Drawer:
         return parts[0] if len(parts) == 1 else Pipeline(Compose([part.transform for part in parts]))
 
     def draw(self, found: FoundImages, key: bytes, positions: Indices) -> TablePart | None:
-        """Complete the rows found. Returns None unless the steps draw for batches, and give tensors of one size."""
+        """Complete the rows found. Returns None unless batch draws give tensors of one size."""
         rows, form = found.rows.T, found.form
         images = self._pipeline.draw_batch(
             form.image_type, rows[0]["height"], rows[0]["width"], key, positions, with_masks=len(rows) > 1
