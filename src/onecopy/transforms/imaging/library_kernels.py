@@ -99,14 +99,15 @@ def _edited(pixels: Bytes, kind: Kind, manner: Manner, values: list[float]) -> B
     from onecopy.transforms.imaging import color, geometry  # They import torchvision.
 
     if kind is Kind.REFRAME:
-        _check_frame(*pixels.shape[:2], frame := list(map(int, values)))
+        _check_frame(pixels.shape[0], pixels.shape[1], frame := list(map(int, values)))
         return _framed(pixels, frame)
     if kind is Kind.ERASE:
         top, left, height, width, *fill = map(int, values[: 4 + pixels.shape[2]])
         pixels = pixels.copy()
         pixels[top : top + height, left : left + width] = fill
         return pixels
-    return (color if kind < Kind.WARP else geometry).apply(kind, manner, values, np.ascontiguousarray(pixels))
+    apply = color.apply if kind < Kind.WARP else geometry.apply
+    return apply(kind, manner, values, np.ascontiguousarray(pixels))
 
 
 def _framed(pixels: Bytes, frame: Sequence[int]) -> Bytes:

@@ -22,4 +22,4 @@ def mixed(counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def uniform(counters: NDArray[np.uint64]) -> NDArray[np.float64]:
     """Return numbers in [0, 1)."""
-    return (mixed(counters) >> _11).view(np.int64) * 2**-53
+    return np.multiply((mixed(counters) >> _11).view(np.int64), 2**-53, dtype=np.float64)

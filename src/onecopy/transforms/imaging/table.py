@@ -47,7 +47,7 @@ ROW = np.dtype(
         ("edit_count", np.int64),
     ]
 )
-FRAME = slice(*(ROW.fields[name][1] // 8 for name in ("top", "slot")))  # type: ignore[index]
+FRAME = slice(9, 25)  # the numbers from "top" to "fill"
 
 
 def frames_of(rows: NDArray[np.void]) -> NDArray[np.int64]:

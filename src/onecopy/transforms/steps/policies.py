@@ -123,7 +123,8 @@ class AutoAugment(_Policy):
 
     def _draw_policy(self, space: Any, choice: int, image: Geometry, random: Generators) -> Operations:
         generator, policy = random.torch, self._policies[choice]
-        rolls = signs = [None] * len(policy)
+        rolls: list[Numbers] = [None] * len(policy)
+        signs = rolls
         if not self.is_v2:  # v1 draws everything first, and v2 only what it comes to need.
             rolls = [generator.random() for _ in policy]
             signs = [where(generator.below(2), 1, -1) for _ in policy]
