@@ -29,9 +29,13 @@ typedef struct {
     bool bypass_cache; /* The batch is too large to stay in the CPU's cache. Call `flush` at the end. */
 } Conversion;
 
+typedef struct ColorKernels ColorKernels; /* in color.h */
+extern const ColorKernels portable_color_kernels, avx2_color_kernels;
+
 typedef struct {
     const char *name;
     const JpegKernels *jpeg;
+    const ColorKernels *color;
 
     /* Between three planes and interleaved pixels. */
     void (*split)(const uint8_t *pixels, int count, uint8_t *planes, size_t pitch);

@@ -373,6 +373,7 @@ AVX2 static void resize_down(const uint8_t *const *lines, const int32_t *weights
 static const Kernels avx2_kernels = {
     .name = "AVX2",
     .jpeg = &avx2_jpeg_kernels,
+    .color = &avx2_color_kernels,
     .split = split,
     .merge = merge,
     .reverse = reverse,

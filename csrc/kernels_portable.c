@@ -178,6 +178,7 @@ TAP_BY_TAP static void resize_down(const uint8_t *const *lines, const int32_t *w
 const Kernels portable_kernels = {
     .name = "portable",
     .jpeg = &portable_jpeg_kernels,
+    .color = &portable_color_kernels,
     .split = split,
     .merge = merge,
     .reverse = reverse,

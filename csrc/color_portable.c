@@ -1,0 +1,4 @@
+/* The colour loops for any CPU. */
+#include "color_loops.h"
+
+const ColorKernels portable_color_kernels = COLOR_KERNELS;
