@@ -31,7 +31,9 @@ class Kind(IntEnum):
     SHARPNESS = 12  # factor
     BLUR = 13  # width, height and sigma of torchvision's Gaussian kernel
     BOX_BLUR = 14  # radius of Pillow's `GaussianBlur`
-    WARP = 15  # filter, 3 bytes of fill, and the 6 numbers that take a point of the result to its source
+    # filter, 3 bytes of fill, the 6 numbers that take a point of the result to its source, and whether a fill
+    # was given: torchvision fades the edge of a tensor into a fill of 0 otherwise than into one of None
+    WARP = 15
     PERSPECTIVE = 16  # the same with 8 numbers
     REFRAME = 17  # a further crop, resize, pad and flip: the fields `FRAME` of a row
     EXTEND = 18  # one of `EXTENDING_MODES` by its place, and the lines added left, above, right and below
