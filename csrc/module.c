@@ -5,7 +5,6 @@
 
 #include "jpeg_index.h"
 #include "recipe.h"
-#include "warp.h"
 
 static const Kernels *kernels;
 static bool like_pillow_13;
@@ -218,6 +217,5 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     kernels = best_kernels();
-    warp_init();
     return PyModule_Create(&definition);
 }

@@ -1,171 +1,397 @@
+/* Affine and perspective warps, with the pixels of Pillow or of torch's `grid_sample`.
+ *
+ * Where a pixel lies on a tie, or a level on a whole number, the last bit decides. So every sum here has the
+ * precision and the order of the library's, and none may be rearranged.
+ */
 #include "warp.h"
 
-#ifdef __x86_64__
 #include <math.h>
 
+#ifdef __x86_64__
 #include "avx2.h"
+#endif
 
-/* The four taps of a warp, each four times over, in units of 2^-14. There are some for each phase, which is
- * a position between two pixels. */
-enum { WARP_PHASES = 256 };
-typedef struct {
-    _Alignas(32) int16_t values[16];
-} WarpWeights;
+/* ---- Where the pixels of a line come from ---- */
 
-/* A straight run of positions in an image. They are those of the first tap, in units of 2^-32 pixels. */
-typedef struct {
-    const int16_t *samples; /* four for each pixel: its channels times 128, and zeros */
-    size_t pitch;
-    const WarpWeights *weights;
-    int64_t x, y, step_x, step_y;
-} WarpLine;
+/* A fused multiply-add, which torch uses. On an old CPU `fmaf` would take a hundred times as long. */
+INLINE float fused(float a, float b, float c) { return (float)((double)a * b + c); }
 
-enum { WARP_NUDGE = 3 }; /* Pillow cuts a fraction off. These 32nds keep our rounding from losing a level. */
-
-INLINE const int16_t *first_tap(const WarpLine *line, int64_t x, int64_t y) {
-    return line->samples + (y >> 32) * line->pitch + (x >> 32) * 4;
-}
-INLINE const int16_t *weights_at(const WarpLine *line, int64_t position) {
-    return line->weights[(uint32_t)position >> 24].values;
+/* The position of a coordinate of torch's, which runs from -1 to 1. */
+INLINE double from_grid(float coordinate, int size, Filter filter) {
+    double at = fused(coordinate + 1, (float)size / 2, -0.5F);
+    return (filter == NEAREST ? at + 0x1.8p52 - 0x1.8p52 : at) + 0.5; /* That sum rounds a tie to even. */
 }
 
-enum { BORDER = 2 }; /* the copies of an edge pixel that the filter can reach */
+INLINE void locate_like_torch(const Warp *warp, int row, int axis, double *positions) {
+    const double *m = warp->matrix + 3 * (size_t)axis;
+    int width = warp->width, size = axis ? warp->height : width;
+    /* An affine warp is worked out about the middle of the image. */
+    double left = warp->is_perspective ? 0 : width * 0.5, top = warp->is_perspective ? 0 : warp->height * 0.5;
+    float half = (float)size / 2, a = (float)m[0] / half, b = (float)m[1] / half;
+    float c = (float)(m[0] * left + m[1] * top - (axis ? top : left) + m[2]) / half;
+    float g = (float)warp->matrix[6], h = (float)warp->matrix[7];
+    float start = (float)(0.5 - left), y = (float)(row + 0.5 - top);
+    Filter filter = warp->filter;
+    if (warp->is_perspective)
+        for (int i = 0; i < width; i++) {
+            float x = start + (float)i;
+            positions[i] = from_grid((fused(y, b, x * a) + c) / (fused(y, h, x * g) + 1) - 1, size, filter);
+        }
+    else
+        for (int i = 0; i < width; i++)
+            positions[i] = from_grid(fused(y, b, (start + (float)i) * a) + c, size, filter);
+}
 
-static bool is_available;
-static WarpWeights tables[2][WARP_PHASES];
+INLINE void locate_like_pillow(const Warp *warp, int row, int axis, double *positions) {
+    const double *m = warp->matrix + 3 * (size_t)axis;
+    double a = m[0], down = m[1] * (row + 0.5), c = m[2];
+    double g = warp->matrix[6], depth = warp->matrix[7] * (row + 0.5);
+    if (warp->is_perspective)
+        for (int i = 0; i < warp->width; i++)
+            positions[i] = (a * (i + 0.5) + down + c) / (g * (i + 0.5) + depth + 1);
+    else
+        for (int i = 0; i < warp->width; i++)
+            positions[i] = a * (i + 0.5) + down + c;
+}
+
+/* Pillow's nearest affine warp adds up steps, along a line and from one line's start to the next. */
+typedef struct {
+    double start, across, down;
+    bool is_fixed; /* All three are whole 65536ths, so that no sum is rounded. */
+} Walk;
+
+static double to_fixed(double value) { return floor(value * 65536 + 0.5) / 65536; }
+
+static Walk start_walk(const Warp *warp, int axis) {
+    const double *m = warp->matrix;
+    bool is_fixed = m[1] != 0 || m[3] != 0;
+    for (int i = 0; i < 8; i++) {
+        const double *line = i & 4 ? m + 3 : m;
+        int x = i & 1 ? warp->width : 0, y = i & 2 ? warp->height : 0;
+        is_fixed &= fabs(x * line[0] + y * line[1] + line[2]) < 32768;
+    }
+    m += 3 * (size_t)axis;
+    if (is_fixed)
+        return (Walk){to_fixed(m[2] + m[0] * 0.5 + m[1] * 0.5), to_fixed(m[0]), to_fixed(m[1]), true};
+    return (Walk){m[2] + m[1] * 0.5 + m[0] * 0.5, m[0], m[1], false};
+}
+
+INLINE void walk_line(Walk *walk, int row, int width, double *positions) {
+    double at = walk->start, step = walk->across;
+    walk->start += walk->down;
+    if (walk->is_fixed || step == 0)
+        for (int i = 0; i < width; i++)
+            positions[i] = at + i * step;
+    else if (row == 0 || walk->down != 0)
+        for (int i = 0; i < width; i++) {
+            positions[i] = at;
+            at += step;
+        }
+}
+
+/* ---- One pixel ---- */
+
+INLINE double linear(double first, double second, double fraction) {
+    return first + (second - first) * fraction;
+}
 
 /* Pillow's warp has a sharper cubic than its resize. */
-static double filter_at(Filter filter, double distance) {
-    double x = fabs(distance);
-    if (filter == BILINEAR)
-        return fmax(1 - x, 0);
-    return x < 1 ? (x - 2) * x * x + 1 : ((5 - x) * x - 8) * x + 4;
-}
+#define CUBIC(before, first, second, after, fraction)                                                        \
+    ((first) + (fraction) * (((second) - (before)) +                                                         \
+                             (fraction) * ((2 * ((before) - (first)) + (second) - (after)) +                 \
+                                           (fraction) * ((first) - (before) - (second) + (after)))))
 
-void warp_init(void) {
-    is_available = has_avx2();
-    for (Filter filter = BILINEAR; filter <= BICUBIC; filter++)
-        for (int phase = 0; phase < WARP_PHASES; phase++)
-            for (int k = 0; k < 16; k++) {
-                int tap = k / 4;
-                double weight = filter_at(filter, tap - 1 - (double)phase / WARP_PHASES);
-                tables[filter][phase].values[k] = (int16_t)lround(weight * (1 << 14));
-            }
-}
+INLINE uint8_t cut_to_byte(double level) { return (uint8_t)clamp((int)level, 0, 255); }
+INLINE int floor_of(double value) { return (int)value - (value < (int)value); }
 
-bool warp_is_possible(const Warp *warp) {
-    double reach = 0;
-    for (int i = 0; i < 6; i++)
-        reach += fabs(warp->matrix[i]) * (i % 3 == 0 ? warp->width + 1 : i % 3 == 1 ? warp->height + 1 : 1);
-    return is_available && reach < 0x1p29; /* This is false for NaN. */
-}
-
-static int64_t fixed(double value) { return llround(value * 0x1p32); }
-
-/* Make the samples of a WarpLine from interleaved pixels. */
-AVX2 static void spread(const uint8_t *pixels, int count, int channels, int16_t *samples) {
-    /* Each byte goes into the upper half of its sample. */
-    __m256i order = _mm256_setr_epi8(-1, 0, -1, 1, -1, 2, -1, -1, -1, 3, -1, 4, -1, 5, -1, -1, -1, 6, -1, 7,
-                                     -1, 8, -1, -1, -1, 9, -1, 10, -1, 11, -1, -1);
-    size_t i = 0;
-    for (; channels == 3 && i + 6 <= (size_t)count; i += 4) {
-        __m256i bytes = _mm256_broadcastsi128_si256(load16(pixels + 3 * i));
-        store32(samples + 4 * i, _mm256_srli_epi16(_mm256_shuffle_epi8(bytes, order), 1));
+INLINE void sample_like_pillow(const Warp *warp, double x, double y, uint8_t *pixel) {
+    int left = floor_of(x - 0.5), top = floor_of(y - 0.5);
+    double dx = x - 0.5 - left, dy = y - 0.5 - top, rows[TAPS][4];
+    const uint8_t *taps = warp->samples + 4 * place_of(warp, left - 1, top - 1);
+    if (warp->filter == BILINEAR) {
+        const uint8_t *upper = taps + 4 * warp->pitch, *lower = upper + 4 * warp->pitch;
+        for (int c = 0; c < 3; c++)
+            pixel[c] = (uint8_t)linear(linear(upper[4 + c], upper[8 + c], dx),
+                                       linear(lower[4 + c], lower[8 + c], dx), dy);
+        return;
     }
-    for (; i < (size_t)count; i++)
-        for (size_t c = 0; c < 4; c++)
-            samples[4 * i + c] = (int16_t)(c < (size_t)channels ? pixels[channels * i + c] * 128 : 0);
+    for (int row = 0; row < TAPS; row++, taps += 4 * warp->pitch)
+        for (int c = 0; c < 4; c++)
+            rows[row][c] = CUBIC(taps[c], taps[4 + c], taps[8 + c], taps[12 + c], dx);
+    for (int c = 0; c < 4; c++)
+        pixel[c] = cut_to_byte(CUBIC(rows[0][c], rows[1][c], rows[2][c], rows[3][c], dy));
 }
 
-/* The four columns under a position, each summed down and weighted. */
-AVX2 INLINE __m256i warp_columns(const WarpLine *line, int64_t x, int64_t y) {
-    const int16_t *samples = first_tap(line, x, y), *down = weights_at(line, y);
-    __m256i sums = _mm256_setzero_si256();
-    for (size_t tap = 0; tap < 4; tap++) {
-        __m256i weight = _mm256_broadcastq_epi64(_mm_loadl_epi64((const __m128i *)(down + 4 * tap)));
-        sums = add16(sums, _mm256_mulhrs_epi16(load32(samples + tap * line->pitch), weight));
+/* torchvision takes zeros for what lies outside, and then blends the fill in by a warped image of ones. */
+INLINE void sample_like_torch(const Warp *warp, double x, double y, uint8_t *pixel) {
+    int left = floor_of(x - 0.5), top = floor_of(y - 0.5);
+    float dx = (float)(x - 0.5 - left), dy = (float)(y - 0.5 - top), levels[3] = {0}, cover = 0;
+    for (int row = top; row < top + 2; row++)
+        for (int column = left; column < left + 2; column++) {
+            if (row < 0 || row >= warp->height || column < 0 || column >= warp->width)
+                continue;
+            float weight = (row == top ? 1 - dy : dy) * (column == left ? 1 - dx : dx);
+            for (int c = 0; c < 3; c++)
+                levels[c] = fused(warp->samples[4 * place_of(warp, column, row) + c], weight, levels[c]);
+            cover += weight;
+        }
+    for (int c = 0; c < 3; c++) {
+        float level = levels[c], fill = warp->fill[c];
+        if (warp->has_fill)
+            level =
+                warp->manner == LIKE_V1 ? level * cover + (1 - cover) * fill : (level - fill) * cover + fill;
+        pixel[c] = cut_to_byte(level + 0x1.8p23F - 0x1.8p23F);
     }
-    return _mm256_mulhrs_epi16(sums, load32(weights_at(line, x)));
 }
 
-/* Write four pixels of three channels, and four bytes more. */
-AVX2 INLINE void warp_four(const WarpLine *line, int64_t step_x, int64_t step_y, uint8_t *pixels) {
-    __m128i pairs[2], tight = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
-    int64_t x = line->x, y = line->y;
-    for (int pair = 0; pair < 2; pair++, x += 2 * step_x, y += 2 * step_y) {
-        __m256i a = warp_columns(line, x, y), b = warp_columns(line, x + step_x, y + step_y);
-        __m256i halves = add16(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
-        __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
-        pairs[pair] = _mm_srai_epi16(_mm_add_epi16(sums, _mm_set1_epi16(WARP_NUDGE)), 5);
-    }
-    store16(pixels, _mm_shuffle_epi8(_mm_packus_epi16(pairs[0], pairs[1]), tight));
+INLINE void sample(const Warp *warp, double x, double y, uint8_t *planes, size_t pitch) {
+    uint8_t pixel[4];
+    double edge = warp->manner == LIKE_PILLOW || warp->filter == NEAREST ? 0 : 0.5;
+    if (!(x >= -edge && x < warp->width + edge && y >= -edge && y < warp->height + edge))
+        memcpy(pixel, warp->fill, 4);
+    else if (warp->filter == NEAREST)
+        memcpy(pixel, warp->samples + 4 * place_of(warp, (int)x, (int)y), 4);
+    else if (warp->manner == LIKE_PILLOW)
+        sample_like_pillow(warp, x, y, pixel);
+    else
+        sample_like_torch(warp, x, y, pixel);
+    for (int c = 0; c < warp->channels; c++)
+        planes[c * pitch] = pixel[c];
 }
 
-AVX2 static void warp_line(WarpLine line, int count, uint8_t *pixels) {
-    for (; count >= 4; count -= 4, pixels += 12, line.x += 4 * line.step_x, line.y += 4 * line.step_y)
-        warp_four(&line, line.step_x, line.step_y, pixels);
-    for (; count; count--, pixels += 3, line.x += line.step_x, line.y += line.step_y)
-        warp_four(&line, 0, 0, pixels); /* A position past the last may lie outside the source. */
-}
+/* ---- Any warp ---- */
 
-/* Copy the source, with a border, as WarpLine wants it. */
-static void spread_source(const Warp *warp, int16_t *samples, size_t pitch) {
-    size_t width = warp->width, size = 4 * sizeof *samples;
-    for (int y = -BORDER; y < warp->height + BORDER; y++, samples += pitch) {
-        const uint8_t *pixels = warp->source + clamp(y, 0, warp->height - 1) * width * warp->channels;
-        int16_t *first = samples + (size_t)4 * BORDER, *last = first + 4 * (width - 1);
-        spread(pixels, warp->width, warp->channels, first);
-        for (size_t i = 1; i <= BORDER; i++) {
-            memcpy(first - 4 * i, first, size);
-            memcpy(last + 4 * i, last, size);
+INLINE void lay_out_samples(const Warp *warp, const Canvas *canvas) {
+    int width = warp->width;
+    size_t plane = plane_size(canvas);
+    for (size_t row = 0; row < TAPS; row++)
+        for (size_t column = 0; column < TAPS; column++)
+            memcpy(warp->samples + 4 * (row * warp->pitch + column), warp->fill, 4);
+    for (int row = -BORDER; row < warp->height + BORDER; row++) {
+        const uint8_t *red = canvas->pixels + (size_t)clamp(row, 0, warp->height - 1) * width;
+        uint32_t *restrict line = (uint32_t *)warp->samples + place_of(warp, 0, row);
+        if (warp->channels == 3)
+            for (int i = 0; i < width; i++)
+                line[i] = red[i] | red[plane + i] << 8 | red[2 * plane + i] << 16;
+        else
+            for (int i = 0; i < width; i++)
+                line[i] = red[i];
+        for (int i = 1; i <= BORDER; i++) {
+            line[-i] = line[0];
+            line[width - 1 + i] = line[width - 1];
         }
     }
 }
 
-static bool is_inside(const Warp *warp, int64_t x, int64_t y) {
-    return x >= 0 && y >= 0 && x >> 32 < warp->width && y >> 32 < warp->height;
+INLINE bool warp_freely(Warp warp, Canvas *canvas, Estimate *estimate) {
+    int width = warp.width;
+    warp.pitch = (size_t)width + 2 * (size_t)BORDER;
+    size_t pitch = round_up(width, SLACK) + SLACK, size = 4 * place_of(&warp, 0, warp.height + BORDER);
+    warp.samples = malloc(size);
+    double *xs = allocate_zeroed(pitch * (2 * sizeof(double) + sizeof(int) + 3));
+    bool has_memory = warp.samples && xs;
+    if (has_memory) {
+        double *ys = xs + pitch;
+        int *doubts = (int *)(ys + pitch);
+        uint8_t *planes = (uint8_t *)(doubts + pitch);
+        Walk walks[2] = {start_walk(&warp, 0), start_walk(&warp, 1)};
+        lay_out_samples(&warp, canvas);
+        for (int row = 0; row < warp.height; row++) {
+            for (int axis = 0; axis < 2; axis++)
+                if (warp.manner != LIKE_PILLOW)
+                    locate_like_torch(&warp, row, axis, axis ? ys : xs);
+                else if (warp.filter != NEAREST || warp.is_perspective)
+                    locate_like_pillow(&warp, row, axis, axis ? ys : xs);
+                else
+                    walk_line(walks + axis, row, width, axis ? ys : xs);
+            bool is_estimated = estimate && size <= INT32_MAX;
+            int count = is_estimated ? estimate(&warp, xs, ys, planes, pitch, doubts) : width;
+            for (int i = 0; i < count; i++) {
+                int column = is_estimated ? doubts[i] : i;
+                sample(&warp, xs[column], ys[column], planes + column, pitch);
+            }
+            for (int c = 0; c < warp.channels; c++)
+                memcpy(canvas->spare + c * plane_size(canvas) + (size_t)row * width, planes + c * pitch,
+                       width);
+        }
+    }
+    free(warp.samples);
+    free(xs);
+    return has_memory;
 }
 
-bool warp_image(const Warp *warp) {
-    const double *m = warp->matrix;
-    size_t channels = warp->channels, line_bytes = warp->width * channels;
-    size_t pitch = 4 * (size_t)(warp->width + 2 * BORDER), lines = warp->height + 2 * BORDER;
-    int16_t *samples = malloc(lines * pitch * sizeof *samples);
-    uint8_t *pixels = malloc(3 * (size_t)warp->width + SLACK);
-    if (samples && pixels)
-        spread_source(warp, samples, pitch);
-    for (int row = 0; samples && pixels && row < warp->height; row++) {
-        int64_t x = fixed(m[0] * 0.5 + m[1] * (row + 0.5) + m[2]), step_x = fixed(m[0]);
-        int64_t y = fixed(m[3] * 0.5 + m[4] * (row + 0.5) + m[5]), step_y = fixed(m[3]);
-        uint8_t *target = warp->target + row * line_bytes;
-        /* A straight line is inside the source for one stretch, so it is enough to check from both ends. */
-        int left = 0, right = warp->width;
-        for (; left < right && !is_inside(warp, x + left * step_x, y + left * step_y); left++)
-            for (size_t c = 0; c < channels; c++)
-                target[left * channels + c] = warp->fill[c];
-        for (; left < right && !is_inside(warp, x + (right - 1) * step_x, y + (right - 1) * step_y); right--)
-            for (size_t c = 0; c < channels; c++)
-                target[(right - 1) * channels + c] = warp->fill[c];
+/* ---- Shifts and shears, which are most of what the policies ask for ---- */
 
-        /* From the image's corner to the first tap, which is 1.5 pixels before, and to the nearest phase. */
-        int64_t shift = fixed(BORDER - 1.5 + 0.5 / WARP_PHASES);
-        WarpLine line = {
-            samples, pitch, tables[warp->filter], x + left * step_x + shift, y + left * step_y + shift,
-            step_x,  step_y};
-        warp_line(line, right - left, pixels);
-        if (channels == 3)
-            memcpy(target + left * channels, pixels, (right - left) * channels);
-        else
-            for (size_t i = 0; i < (size_t)(right - left); i++)
-                target[left + i] = pixels[3 * i];
+enum { STEP = 32 }; /* the pixels that are copied or blended at once */
+
+static bool only_shifts_or_shears(const Warp *warp) {
+    const double *m = warp->matrix;
+    bool is_near = fabs(m[1]) + fabs(m[3]) <= 16 && fabs(m[2]) + fabs(m[5]) <= MAX_SIDE; /* for an int */
+    return !warp->is_perspective && m[0] == 1 && m[4] == 1 && is_near;
+}
+
+/* Write a line of the result: `pixels` from `left` to `right`, and the fill around them. */
+static void write_line(const Warp *warp, Canvas *canvas, int channel, int row, const uint8_t *pixels,
+                       int left, int right) {
+    uint8_t *line = canvas->spare + channel * plane_size(canvas) + (size_t)row * warp->width;
+    memset(line, warp->fill[channel], left);
+    memcpy(line + left, pixels, right - left);
+    memset(line + right, warp->fill[channel], warp->width - right);
+}
+
+INLINE const uint8_t *line_of(const Canvas *canvas, int channel, int row) {
+    return canvas->pixels + channel * plane_size(canvas) +
+           (size_t)clamp(row, 0, canvas->height - 1) * canvas->width;
+}
+
+static void shift_by_whole_pixels(const Warp *warp, Canvas *canvas) {
+    int dx = (int)warp->matrix[2], dy = (int)warp->matrix[5], width = warp->width;
+    int left = clamp(-dx, 0, width), right = clamp(width - dx, 0, width);
+    for (int c = 0; c < warp->channels; c++)
+        for (int row = 0; row < warp->height; row++) {
+            bool is_inside = row + dy >= 0 && row + dy < warp->height;
+            const uint8_t *pixels = line_of(canvas, c, row + dy) + clamp(dx, 0, width);
+            write_line(warp, canvas, c, row, pixels, left, is_inside ? right : left);
+        }
+}
+
+/* Return the first pixel whose position has passed `limit`, by a search from where it was a line before. */
+INLINE int crossing(int guess, int width, double slope, double offset, double limit) {
+    while (guess > 0 && (slope * (guess - 0.5) + offset >= limit) != (slope < 0))
+        guess--;
+    while (guess < width && (slope * (guess + 0.5) + offset >= limit) == (slope < 0))
+        guess++;
+    return guess;
+}
+
+INLINE void blend_taps(Filter filter, const uint8_t *const *taps, const double *fractions, int left,
+                       int right, uint8_t *restrict blended) {
+    const uint8_t *before = taps[0], *first = taps[1], *second = taps[2], *after = taps[3];
+    size_t end = left + round_up(right - left, STEP);
+    if (filter == BILINEAR)
+        for (size_t i = left; i < end; i++)
+            blended[i] = (uint8_t)(int)(first[i] + (second[i] - first[i]) * fractions[i]);
+    else
+        for (size_t i = left; i < end; i++)
+            blended[i] = to_byte((int16_t)(int)CUBIC(before[i], first[i], second[i], after[i], fractions[i]));
+}
+
+/* Each line slides along itself, or each column does, so Pillow's blend along the other axis changes nothing.
+ * The whole pixels of a slide are made by copying. Rounding may leave a fraction of 1, which has the same
+ * result as Pillow's 0 from the next pixel. */
+INLINE bool slide(const Warp *warp, Canvas *canvas, bool is_vertical) {
+    const double *m = warp->matrix;
+    int width = warp->width, size = is_vertical ? warp->height : width, enters = 0, leaves = 0, runs = 0;
+    size_t pitch = round_up(width, STEP) + 3 * STEP;
+    double *fractions = allocate_zeroed(pitch * (sizeof(double) + 2 * sizeof(int) + (size_t)3 * TAPS + 1));
+    if (!fractions)
+        return false;
+    int *drops = (int *)(fractions + pitch), *starts = drops + pitch; /* of columns, and of runs of them */
+    uint8_t *blended = (uint8_t *)(starts + pitch), *lines = blended + pitch;
+    for (int i = 0; is_vertical && i < width; i++) {
+        drops[i] = floor_of(m[3] * (i + 0.5) + m[5]);
+        if (i == 0 || drops[i] != drops[i - 1] || i == starts[runs - 1] + STEP)
+            starts[runs++] = i;
     }
-    bool allocated = samples && pixels;
-    free(samples);
-    free(pixels);
-    return allocated;
+    for (int row = is_vertical ? 1 - TAPS : 0; row < warp->height; row++) {
+        for (int run = 0; run < runs; run++) { /* The last TAPS lines are kept, in a ring. */
+            int start = starts[run];
+            uint8_t *newest = lines + (row + TAPS + 3) % TAPS * pitch + start;
+            const uint8_t *pixels = line_of(canvas, 0, row + 2 + drops[start]) + start;
+            for (int c = 0; c < warp->channels; c++)
+                memcpy(newest + (size_t)c * TAPS * pitch, pixels + c * plane_size(canvas), STEP);
+        }
+        if (row < 0)
+            continue;
+        double slope = is_vertical ? m[3] : 1;
+        double offset = is_vertical ? row + 0.5 + m[5] : m[1] * (row + 0.5) + m[2];
+        enters = crossing(enters, width, slope, offset, slope < 0 ? size : 0);
+        leaves = crossing(leaves, width, slope, offset, slope < 0 ? 0 : size);
+        int shift = floor_of(offset);
+        if (is_vertical)
+            for (int i = enters; i < leaves; i++)
+                fractions[i] = slope * (i + 0.5) + offset - 0.5 - (row + drops[i]);
+        else
+            for (int i = enters; i < leaves; i++)
+                fractions[i] = i + 0.5 + offset - 0.5 - (i + shift);
+        for (int c = 0; c < warp->channels; c++) {
+            const uint8_t *taps[TAPS];
+            for (int tap = 0; tap < TAPS; tap++)
+                taps[tap] = is_vertical ? lines + (c * TAPS + (row + tap) % TAPS) * pitch : lines + tap;
+            if (!is_vertical && enters < leaves) {
+                const uint8_t *pixels = line_of(canvas, c, row);
+                int first = clamp(1 - shift, 0, width + TAPS), last = min(width + 1 - shift, width + TAPS);
+                memset(lines + max(first - BORDER, 0), pixels[0], BORDER);
+                memcpy(lines + first, pixels + first + shift - 1, last - first);
+                memset(lines + last, pixels[width - 1], BORDER);
+            }
+            blend_taps(warp->filter, taps, fractions, enters, leaves, blended);
+            write_line(warp, canvas, c, row, blended + enters, enters, leaves);
+        }
+    }
+    free(fractions);
+    return true;
+}
+
+/* ---- The edit ---- */
+
+/* Write the result to the spare buffer. Return false if memory ran out. */
+INLINE bool make_warp(const Warp *warp, Canvas *canvas, Estimate *estimate) {
+    const double *m = warp->matrix;
+    if (only_shifts_or_shears(warp)) {
+        if (m[1] == 0 && m[3] == 0 && m[2] == (int)m[2] && m[5] == (int)m[5]) {
+            shift_by_whole_pixels(warp, canvas);
+            return true;
+        }
+        bool has_one_motion = (m[1] != 0) + (m[2] != 0) + (m[3] != 0) + (m[5] != 0) == 1;
+        if (has_one_motion && warp->manner == LIKE_PILLOW && warp->filter != NEAREST)
+            return slide(warp, canvas, m[3] != 0 || m[5] != 0);
+    }
+    return warp_freely(*warp, canvas, estimate);
+}
+
+static bool warp_portably(const Warp *warp, Canvas *canvas) { return make_warp(warp, canvas, NULL); }
+
+#ifdef __x86_64__
+AVX2 static bool warp_quickly(const Warp *warp, Canvas *canvas) {
+    return make_warp(warp, canvas, __builtin_cpu_supports("fma") ? estimate_avx2 : NULL);
 }
 #else
-void warp_init(void) {}
-bool warp_is_possible(const Warp *warp __attribute__((unused))) { return false; }
-bool warp_image(const Warp *warp __attribute__((unused))) { return false; }
+#define warp_quickly warp_portably
 #endif
+
+static bool is_whole_up_to(double value, int most) {
+    return value >= 0 && value <= most && value == (int)value;
+}
+
+Outcome edit_warp(const Kernels *kernels, const Edit *edit, Canvas *canvas) {
+    const double *values = edit->values;
+    bool is_known =
+        (edit->kind == WARP || edit->kind == PERSPECTIVE) && is_whole_up_to(edit->manner, LIKE_V2);
+    if (!is_known || !is_whole_up_to(values[0], NEAREST) ||
+        (values[0] == BICUBIC && edit->manner != LIKE_PILLOW))
+        return BAD_EDIT;
+    int count = edit->kind == WARP ? 6 : 8;
+    Warp warp = {.filter = (Filter)values[0],
+                 .manner = (Manner)edit->manner,
+                 .is_perspective = edit->kind == PERSPECTIVE,
+                 .has_fill = values[4 + count] != 0,
+                 .channels = canvas->channels,
+                 .height = canvas->height,
+                 .width = canvas->width};
+    for (int c = 0; c < 3; c++) {
+        if (!is_whole_up_to(values[1 + c], 255))
+            return BAD_EDIT;
+        warp.fill[c] = c < canvas->channels ? (uint8_t)values[1 + c] : 0;
+        warp.has_fill |= warp.fill[c] != 0;
+    }
+    for (int i = 0; i < count; i++) {
+        if (!isfinite(values[4 + i]))
+            return BAD_EDIT;
+        warp.matrix[i] = values[4 + i];
+    }
+    if (!(kernels == &portable_kernels ? warp_portably(&warp, canvas) : warp_quickly(&warp, canvas)))
+        return OUT_OF_MEMORY;
+    swap_buffers(canvas);
+    return RENDERED;
+}

@@ -1,25 +1,38 @@
-/* An affine warp with Pillow's bilinear or bicubic filter and its hard edge. It is exact to about one level.
+/* A checked warp, and the part of it that a CPU may have a quick way for.
+ *
+ * A position in an image is measured from its corner, so the middle of the first pixel is (0.5, 0.5).
  */
 #pragma once
 
-#include "common.h"
-#include "weights.h"
+#include "edit.h"
+
+enum { BORDER = 2 }; /* the copies of an edge pixel that a filter can reach */
+enum { TAPS = 4 };
 
 typedef struct {
-    const uint8_t *source; /* interleaved pixels, with no gaps */
-    uint8_t *target;       /* of the same size */
-    int height, width, channels;
-    double matrix[6]; /* takes a point (x, y, 1) of the target to the source, both measured from the corner */
     Filter filter;
-    uint8_t fill[3];
+    Manner manner;
+    bool is_perspective, has_fill;
+    uint8_t fill[4];
+    double matrix[8]; /* takes a position in the result to its source */
+    int channels, height, width;
+
+    /* The source with its border, as four bytes for each pixel. Before it lie TAPS lines that begin with a
+     * square of the fill, which is the source of every pixel that has none. */
+    uint8_t *samples;
+    size_t pitch; /* in pixels */
 } Warp;
 
-/* Call it once, before any warp. */
-void warp_init(void);
+/* Where in `samples` a pixel of the source lies. */
+INLINE size_t place_of(const Warp *warp, int x, int y) {
+    return (size_t)(y + TAPS + BORDER) * warp->pitch + (size_t)(x + BORDER);
+}
 
-/* Tell whether the CPU has AVX2, without which OpenCV's warp is quicker, and every position fits the
- * fixed point. `warp_image` trusts a warp that passes. */
-bool warp_is_possible(const Warp *warp);
+/* Write a line of the result from its positions, into planes that lie `pitch` apart. List the pixels that
+ * may be wrong in `doubts`, and return their number. Every array has SLACK spare elements. */
+typedef int Estimate(const Warp *warp, const double *xs, const double *ys, uint8_t *planes, size_t pitch,
+                     int *doubts);
 
-/* Return false if memory ran out. */
-bool warp_image(const Warp *warp);
+#ifdef __x86_64__
+Estimate estimate_avx2;
+#endif

@@ -9,7 +9,6 @@
 
 #include "jpeg_index.h"
 #include "render.h"
-#include "warp.h"
 
 enum { MOST_PIXELS = 1 << 18 }; /* A larger image finds no other fault, and takes long. */
 
@@ -123,19 +122,10 @@ static void try_pixels(const uint8_t *settings, Bytes bytes) {
         row.channel_stride = (int64_t)height * width;
     }
     free(rendered_by_all(settings, row, pixels, channels, &out_size));
-
-    uint8_t *warped = malloc(size);
-    Warp warp = {pixels.data,      warped, height, width, channels, .filter = (Filter)(row.filter % 2),
-                 .fill = {1, 2, 3}};
-    for (int i = 0; i < 6; i++)
-        warp.matrix[i] = (settings[13 + i] - 128) / (i % 3 == 2 ? 4.0 : 64.0);
-    require(!warp_is_possible(&warp) || warp_image(&warp), "a small warp is made");
-    free(warped);
 }
 
 int LLVMFuzzerInitialize(int *count, char ***arguments) {
     (void)count, (void)arguments;
-    warp_init();
     return 0;
 }
 

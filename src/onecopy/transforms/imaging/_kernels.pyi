@@ -1,6 +1,5 @@
 """The C extension, built from csrc/. Call it through the modules beside this one."""
 
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -1,6 +1,6 @@
 /* Eight pixels of a warp at a time, in float32. Only a level that lies within its error of a step between
  * two bytes is in doubt, which is about one in a thousand. */
-#include "warping.h"
+#include "warp.h"
 
 #ifdef __x86_64__
 #include "avx2.h"
