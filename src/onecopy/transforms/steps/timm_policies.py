@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from onecopy.transforms.branching import branch, when
@@ -134,19 +135,36 @@ class _Policy(Step):
         return image
 
 
-def _draw_op(op: LibraryTransform, image: Geometry, random: Generators) -> Operations:
-    """Its settings are read now, since training scripts change them as they go."""
-    return when(op.prob >= 1.0 or random.python.random() <= op.prob, partial(_draw_level, op), image, random)
+def _draw_op(
+    ops: Sequence[LibraryTransform], choice: Numbers, image: Geometry, random: Generators
+) -> Operations:
+    """Draw for the chosen op. Its settings are read now, since training scripts change them as they go."""
+    if type(choice) is not np.ndarray:
+        return _draw_chance(ops, choice, image, random, choice)
+    # Ops with equal settings, as most are, draw their chances and levels together.
+    settings = [(op.prob, op.magnitude, op.magnitude_std, op.magnitude_max) for op in ops]
+    alike = pick([settings.index(each) for each in settings], choice)
+    return branch(alike, partial(_draw_chance, ops), image, random, choice)
 
 
-def _draw_level(op: LibraryTransform, image: Geometry, random: Generators) -> Operations:
-    generator, magnitude = random.python, op.magnitude
-    if op.magnitude_std == math.inf:
-        magnitude = generator.uniform(0, magnitude)
-    elif op.magnitude_std > 0:
-        magnitude = generator.gauss(magnitude, op.magnitude_std)
-    level = at_least(at_most(magnitude, op.magnitude_max or _FULL_MAGNITUDE), 0.0) / _FULL_MAGNITUDE
-    return (_OPERATIONS[op.name](level, _Context(image, generator, op)),)
+def _draw_chance(
+    ops: Sequence[LibraryTransform], alike: int, image: Geometry, random: Generators, choice: Numbers
+) -> Operations:
+    op = ops[alike]
+
+    def draw_level(image: Geometry, random: Generators, choice: Numbers) -> Operations:
+        magnitude = op.magnitude
+        if op.magnitude_std == math.inf:
+            magnitude = random.python.uniform(0, magnitude)
+        elif op.magnitude_std > 0:
+            magnitude = random.python.gauss(magnitude, op.magnitude_std)
+        level = at_least(at_most(magnitude, op.magnitude_max or _FULL_MAGNITUDE), 0.0) / _FULL_MAGNITUDE
+        return branch(choice, draw_rest, image, random, level)
+
+    def draw_rest(choice: int, image: Geometry, random: Generators, level: Numbers) -> Operations:
+        return (_OPERATIONS[ops[choice].name](level, _Context(image, random.python, ops[choice])),)
+
+    return when(op.prob >= 1.0 or random.python.random() <= op.prob, draw_level, image, random, choice)
 
 
 def _is_as_shipped(op: LibraryTransform, timm: ModuleType) -> bool:
@@ -173,10 +191,7 @@ class RandAugment(_Policy):
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
         chosen = random.numpy.several(len(self._ops), self._count, self._weights)
-        return [operation for choice in chosen for operation in branch(choice, self._draw_one, image, random)]
-
-    def _draw_one(self, choice: int, image: Geometry, random: Generators) -> Operations:
-        return _draw_op(self._ops[choice], image, random)
+        return [operation for choice in chosen for operation in _draw_op(self._ops, choice, image, random)]
 
 
 class AutoAugment(_Policy):
@@ -189,4 +204,4 @@ class AutoAugment(_Policy):
         return branch(random.python.below(len(self._policies)), self._draw_policy, image, random)
 
     def _draw_policy(self, choice: int, image: Geometry, random: Generators) -> Operations:
-        return [operation for op in self._policies[choice] for operation in _draw_op(op, image, random)]
+        return [each for op in self._policies[choice] for each in _draw_op((op,), 0, image, random)]
