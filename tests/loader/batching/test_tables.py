@@ -14,10 +14,18 @@ from onecopy.loader.batching.tables.drawing import Tables
 from onecopy.transforms.imaging import extension
 
 NORMALIZE = v1.Normalize([0.4, 0.5, 0.6], [0.2, 0.25, 0.3])
+JITTER = v2.ColorJitter(0.4, 0.4, 0.4, 0.1)
 RECIPES = {
     "imagenet": [v1.RandomResizedCrop(24), v1.RandomHorizontalFlip(), v1.ToTensor(), NORMALIZE],
     "cifar": [v1.RandomCrop(32, padding=4), v1.RandomHorizontalFlip(), v1.PILToTensor()],
     "validation": [v2.Resize(40), v2.CenterCrop(32), v2.ToImage(), v2.ToDtype(torch.bfloat16, scale=True)],
+    "colours": [v1.RandomResizedCrop(24), v1.RandomApply([JITTER]), v1.Grayscale(), v1.ToTensor()],
+    "policy": [
+        v2.RandomResizedCrop(24),
+        v2.TrivialAugmentWide(),
+        v1.ToTensor(),
+        v1.RandomErasing(value="random"),
+    ],
 }
 CENTER = v1.Compose([v1.CenterCrop(32), v1.ToTensor()])
 
@@ -110,11 +118,22 @@ WITH_MASKS = {
     "floats": ([*CROP_AND_FLIPS, to_dtype(torch.float32)], "deep", True),
     "booleans": ([*CROP_AND_FLIPS, to_dtype(torch.bool)], "pair", False),
     "stored as long": (CROP_AND_FLIPS, "long", False),
-    "flipped first": ([v2.RandomHorizontalFlip(), *CROP_AND_FLIPS], "pair", False),
+    "flipped first": ([v2.RandomHorizontalFlip(), *CROP_AND_FLIPS], "pair", True),
+    "colours": (
+        [v2.RandomCrop(56), v2.RandomApply([JITTER]), *CROP_AND_FLIPS, v2.RandomErasing()],
+        "pair",
+        True,
+    ),
+    "by chance": (
+        [v2.RandomApply([v2.Pad(9, padding_mode="reflect"), JITTER]), *CROP_AND_FLIPS],
+        "deep",
+        True,
+    ),
+    "turned": ([v2.RandomRotation(20), *CROP_AND_FLIPS], "pair", False),
 }
 
 
-@pytest.mark.filterwarnings("ignore:scale=True")
+@pytest.mark.filterwarnings("ignore:scale=True", "ignore:RandomErasing")
 @pytest.mark.parametrize("case", WITH_MASKS)
 def test_masks_go_through_tables_with_their_images(case, name, by_tables):
     steps, shape, fits = WITH_MASKS[case]
@@ -150,6 +169,16 @@ def test_tables_reach_through_subsets_concatenations_and_wrappers(photos, name, 
     warm(whole, progress=False)
     assert_like_stock(whole, 32)
     assert by_tables == [True] * 2
+
+
+def test_the_parts_of_one_leaf_in_a_concatenation_keep_their_own_draws_and_labels(photos, by_tables):
+    leaf = ImageFolder(photos, v1.Compose(RECIPES["colours"]))
+    warm(leaf, progress=False)
+    whole = data.ConcatDataset([leaf, data.Subset(leaf, range(47, 15, -1)), leaf])
+    mixed = data.Subset(whole, torch.randperm(128).tolist())
+    batches = list(Loader(mixed, 64, seed=3))
+    assert by_tables == [True] * 2
+    assert_same(batches, one_by_one(mixed, 64), exact=True)
 
 
 def test_a_batch_with_a_miss_or_an_odd_file_is_read_one_by_one(photos, by_tables):
