@@ -24,69 +24,86 @@ TARGET static void smooth(const uint8_t *plane, int height, int width, uint8_t *
         }
 }
 
-/* Add STEP floats from each line by the weights. `lines` points at the middle line. */
-TARGET INLINE void add_weighted(const float *const *lines, int x, Taps taps, float start, F32 sums[4]) {
+/* Weigh the lines around each of lines[0] to lines[3], at one vector. The four share most of their loads. */
+TARGET INLINE void weigh_four(const float *const *lines, size_t at, Taps taps, float start, F32 sums[4]) {
+    F32 before[4], after[4];
     UNROLLED for (int i = 0; i < 4; i++) {
-        sums[i] = fused_short((F32)load(lines[0] + x + i * LANES), all(taps.weights[0]), all(start));
+        before[i] = after[i] = (F32)load(lines[i] + at);
+        sums[i] = fused_short(before[i], all(taps.weights[0]), all(start));
     }
-    for (int tap = 1; tap <= taps.reach; tap++) {
-        const float *before = lines[-tap] + x, *after = lines[tap] + x;
+    for (ptrdiff_t tap = 1; tap <= taps.reach; tap++) {
+        UNROLLED for (int i = 0; i < 3; i++) {
+            before[3 - i] = before[2 - i];
+            after[i] = after[i + 1];
+        }
+        before[0] = (F32)load(lines[-tap] + at);
+        after[3] = (F32)load(lines[3 + tap] + at);
         UNROLLED for (int i = 0; i < 4; i++) {
-            F32 pair = (F32)load(before + i * LANES) + (F32)load(after + i * LANES);
-            sums[i] = fused_short(pair, all(taps.weights[tap]), sums[i]);
+            sums[i] = fused_short(before[i] + after[i], all(taps.weights[tap]), sums[i]);
         }
     }
 }
 
-TARGET INLINE void store_floats(float *to, const F32 values[4]) {
-    UNROLLED for (int i = 0; i < 4; i++) store(to + i * LANES, (U8)values[i], STEP);
+/* A line of floats is dealt into four parts, with pixel x in part x % 4. Its columns are then like lines:
+ * columns[x] points at the pixels x, x + 4, x + 8 and so on. */
+TARGET INLINE void deal(const uint8_t *bytes, int width, int reach, float *const *columns) {
+    float *parts[4] = {columns[0], columns[1], columns[2], columns[3]};
+    for (int i = 1; i <= reach; i++)
+        *columns[-i] = bytes[i];
+    for (size_t x = 0; x < (size_t)width; x += STEP) {
+        U32 fours = (U32)load(bytes + x);
+        UNROLLED for (int i = 0; i < 4; i++) {
+            store(parts[i] + x / 4, (U8)to_floats((I32)(fours >> 8 * i & 255)), STEP);
+        }
+    }
+    for (int x = width; x < width + reach; x++)
+        columns[x & 3][x >> 2] = bytes[2 * (width - 1) - x];
 }
 
-/* `line` has room for the taps on either side, and for a last vector. */
-TARGET INLINE void load_reflected(const uint8_t *bytes, int width, int reach, float *line) {
-    for (int x = 0; x < width; x += STEP) {
-        F32 values[4];
-        load_floats(bytes + x, values);
-        store_floats(line + x, values);
-    }
-    for (int i = 1; i <= reach; i++) {
-        line[-i] = bytes[i];
-        line[width - 1 + i] = bytes[width - 1 - i];
+TARGET INLINE void blur_across(const float *const *columns, size_t width, Taps taps, float *blurred) {
+    for (size_t x = 0; x < width; x += STEP) {
+        F32 sums[4];
+        weigh_four(columns, x / 4, taps, 0, sums);
+        UNROLLED for (int i = 0; i < 4; i++) store(blurred + x + i * LANES, (U8)sums[i], STEP);
     }
 }
 
-/* Each line is blurred across into a ring, which holds the lines that the taps down reach. Both reaches
- * must be less than their sides. */
+/* Write up to four lines. */
+TARGET INLINE void blur_down(const float *const *lines, size_t width, int count, Taps taps, uint8_t *bytes) {
+    for (size_t x = 0; x < width; x += STEP) {
+        U32 fours[4] = {{0}};
+        UNROLLED for (int part = 3; part >= 0; part--) {
+            F32 sums[4];
+            weigh_four(lines, x + part * LANES, taps, 0.5F, sums);
+            UNROLLED for (int i = 0; i < 4; i++) fours[i] = fours[i] << 8 | (U32)truncated(sums[i]);
+        }
+        UNROLLED for (int i = 0; i < 4; i++) {
+            if (i < count)
+                store(bytes + i * width + x, (U8)fours[i], width - x);
+        }
+    }
+}
+
+/* Each line is blurred across into a ring, which holds the lines that the taps down reach. The edges are
+ * reflected, so both reaches must be less than their sides. */
 TARGET static bool blur(uint8_t *plane, int height, int width, Taps across, Taps down) {
-    size_t pitch = round_up(width, STEP), margin = round_up(across.reach, STEP);
-    int ring_size = min(2 * down.reach + 1, height);
-    float *ring = allocate_zeroed(((ring_size + 1) * pitch + 2 * margin) * sizeof *ring);
-    const float **pointers =
-        (const float **)malloc((size_t)2 * (across.reach + down.reach + 1) * sizeof *pointers);
+    size_t pitch = round_up(width, STEP), margin = round_up(across.reach, STEP), part = (pitch + 2 * margin) / 4;
+    int ring_size = min(2 * down.reach + 4, height), last = height - 1;
+    float *ring = allocate_zeroed((ring_size * pitch + 4 * part) * sizeof *ring);
+    float **pointers = (float **)malloc((size_t)2 * (across.reach + down.reach + 4) * sizeof *pointers);
     bool has_memory = ring && pointers;
     if (has_memory) {
-        float *line = ring + ring_size * pitch + margin;
-        const float **columns = pointers + across.reach, **lines = columns + across.reach + 1 + down.reach;
-        for (int i = -across.reach; i <= across.reach; i++)
-            columns[i] = line + i;
-        F32 sums[4];
-        for (int y = 0, loaded = 0; y < height; y++) {
-            for (; loaded <= min(y + down.reach, height - 1); loaded++) {
-                load_reflected(plane + (size_t)loaded * width, width, across.reach, line);
-                float *blurred = ring + loaded % ring_size * pitch;
-                for (int x = 0; x < width; x += STEP) {
-                    add_weighted(columns, x, across, 0, sums);
-                    store_floats(blurred + x, sums);
-                }
+        float **columns = pointers + across.reach, **lines = columns + across.reach + 4 + down.reach;
+        for (int x = -across.reach; x < across.reach + 4; x++)
+            columns[x] = ring + ring_size * pitch + (x & 3) * part + (margin + x) / 4;
+        for (int y = 0, loaded = 0; y < height; y += 4) {
+            for (; loaded <= min(y + 3 + down.reach, last); loaded++) {
+                deal(plane + (size_t)loaded * width, width, across.reach, columns);
+                blur_across((const float **)columns, width, across, ring + loaded % ring_size * pitch);
             }
-            for (int i = -down.reach; i <= down.reach; i++) {
-                int reflected = height - 1 - abs(height - 1 - abs(y + i));
-                lines[i] = y && i < down.reach ? lines[i + 1] : ring + reflected % ring_size * pitch;
-            }
-            for (int x = 0; x < width; x += STEP) {
-                add_weighted(lines, x, down, 0.5F, sums);
-                store(plane + (size_t)y * width + x, narrow(sums), width - x);
-            }
+            for (int i = -down.reach; i < down.reach + 4; i++)
+                lines[i] = ring + abs(last - abs(last - abs(y + i))) % ring_size * pitch;
+            blur_down((const float **)lines, width, min(height - y, 4), down, plane + (size_t)y * width);
         }
     }
     free((void *)pointers);

@@ -103,7 +103,7 @@ TARGET static void look_up(uint8_t *bytes, size_t count, const uint8_t table[256
     for (; at + STEP <= count; at += STEP) {
         U8 levels = load(bytes + at), index = levels & 127;
         __m256i dark = {0}, light = {0};
-        _Pragma("GCC unroll 8") for (int row = 0; row < 8; row++, index -= 16) {
+        UNROLLED for (int row = 0; row < 8; row++, index -= 16) {
             dark ^= _mm256_shuffle_epi8(changes[row], (__m256i)index);
             light ^= _mm256_shuffle_epi8(changes[8 + row], (__m256i)index);
         }

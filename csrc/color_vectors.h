@@ -25,7 +25,7 @@ typedef uint32_t U32 __attribute__((vector_size(STEP)));
 typedef int32_t I32 __attribute__((vector_size(STEP)));
 typedef float F32 __attribute__((vector_size(STEP)));
 
-#define UNROLLED _Pragma("GCC unroll 4")
+#define UNROLLED _Pragma("GCC unroll 8")
 
 TARGET INLINE U8 load(const void *from) {
     U8 bytes;
