@@ -4,7 +4,7 @@ PEERS := .venv-peers/bin
 KERNELS := build/kernels-built
 
 C_FILES := $(wildcard csrc/*.[ch] fuzz/*.[ch])
-FUZZED := $(filter-out csrc/module.c,$(wildcard csrc/*.c)) fuzz/kernels.c
+FUZZED := $(filter-out csrc/module.c,$(wildcard csrc/*.c)) fuzz/kernels.c fuzz/edits.c
 C_OPTIONS := -std=gnu11 -ffp-contract=off -Icsrc
 WARNINGS := -Werror -Wall -Wextra -Wshadow -Wstrict-prototypes -Wvla -Wundef -Wconversion -Wno-sign-conversion
 SANITIZERS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv

@@ -87,7 +87,8 @@ TARGET INLINE void blur_down(const float *const *lines, size_t width, int count,
 /* Each line is blurred across into a ring, which holds the lines that the taps down reach. The edges are
  * reflected, so both reaches must be less than their sides. */
 TARGET static bool blur(uint8_t *plane, int height, int width, Taps across, Taps down) {
-    size_t pitch = round_up(width, STEP), margin = round_up(across.reach, STEP), part = (pitch + 2 * margin) / 4;
+    size_t pitch = round_up(width, STEP), margin = round_up(across.reach, STEP),
+           part = (pitch + 2 * margin) / 4;
     int ring_size = min(2 * down.reach + 4, height), last = height - 1;
     float *ring = allocate_zeroed((ring_size * pitch + 4 * part) * sizeof *ring);
     float **pointers = (float **)malloc((size_t)2 * (across.reach + down.reach + 4) * sizeof *pointers);

@@ -14,14 +14,14 @@ enum { MOST_PIXELS = 1 << 18 }; /* A larger image finds no other fault, and take
 
 uint64_t digest, images_decoded;
 
-static void require(bool condition, const char *promise) {
+void require(bool condition, const char *promise) {
     if (!condition) {
         fprintf(stderr, "broken: %s\n", promise);
         abort();
     }
 }
 
-static void add_to_digest(const uint8_t *bytes, size_t size) {
+void add_to_digest(const uint8_t *bytes, size_t size) {
     for (size_t i = 0; i < size; i++)
         digest = (digest ^ bytes[i]) * 0x100000001B3;
 }
@@ -124,16 +124,12 @@ static void try_pixels(const uint8_t *settings, Bytes bytes) {
     free(rendered_by_all(settings, row, pixels, channels, &out_size));
 }
 
-int LLVMFuzzerInitialize(int *count, char ***arguments) {
-    (void)count, (void)arguments;
-    return 0;
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size > SETTINGS) {
         Bytes payload = {data + SETTINGS, size - SETTINGS};
         try_jpeg(data, payload);
         try_pixels(data, payload);
+        try_edits(data, payload);
     }
     return 0;
 }

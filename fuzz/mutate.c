@@ -34,7 +34,6 @@ static void try_damaged(const uint8_t *file, size_t size) {
 
 int main(int count, char **arguments) {
     static uint8_t file[1 << 20];
-    LLVMFuzzerInitialize(&count, &arguments);
     for (int i = 2; i < count; i++) {
         FILE *stream = fopen(arguments[i], "rb");
         size_t size = stream ? fread(file, 1, sizeof file, stream) : 0;
