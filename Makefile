@@ -118,6 +118,7 @@ bench: .venv/.installed-dev
 	-$(if $(wildcard .venv-peers/.installed),$(PEERS),$(BIN))/python benchmarks/loader.py "$(DATA)" --plot docs/loader.png
 	-$(if $(wildcard .venv-peers/.installed),$(PEERS),$(BIN))/python benchmarks/kernels.py "$(DATA)"
 	-$(BIN)/python benchmarks/recipes.py "$(DATA)"
+	-$(if $(wildcard .venv-peers/.installed),$(PEERS)/python benchmarks/recipes.py "$(DATA)" jitter)
 	-$(BIN)/python benchmarks/fidelity.py "$(DATA)"
 	-$(BIN)/python benchmarks/accuracy.py "$(DATA)"
 	-$(BIN)/python benchmarks/fill.py "$(DATA)" --disk "$(DISK)" --network "$(NETWORK)"
@@ -132,10 +133,10 @@ bench: .venv/.installed-dev
 	-$(BIN)/python benchmarks/diagnostics.py
 	-$(BIN)/python benchmarks/memory_chart.py
 
-# FFCV compiles against libopencv-dev and libturbojpeg0-dev, and brings a second OpenCV wheel.
+# FFCV compiles against libopencv-dev and libturbojpeg0-dev, and brings a second OpenCV wheel. SPDL needs ffmpeg.
 peers:
 	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install --quiet --editable ".[plot]" numba ffcv turboloader nvidia-dali-cuda130 kornia-rs
+	$(PEERS)/pip install --quiet --editable ".[plot]" numba ffcv turboloader nvidia-dali-cuda130 spdl kornia-rs
 	$(PEERS)/pip uninstall --quiet --yes opencv-python opencv-python-headless
 	$(PEERS)/pip install --quiet opencv-python-headless
 	touch .venv-peers/.installed

@@ -1,4 +1,4 @@
-"""Loader beside stock DataLoader and, where they are installed, FFCV, TurboLoader and DALI.
+"""Loader beside stock DataLoader and, where they are installed, FFCV, TurboLoader, DALI and SPDL.
 
     python benchmarks/loader.py PHOTOS [CASE ...] [--rounds 3] [--plot FILE]
 
@@ -6,7 +6,6 @@ Each contender has a process of its own. They take turns, and each figure is the
 """
 
 import argparse
-import importlib.util
 import multiprocessing
 import os
 import statistics
@@ -27,11 +26,10 @@ CASES = {
     "pixels": ("bytes", PIXELS, 40, {("ffcv", "raw"): 3}),
     "pixels-float": ("floats", PIXELS, 40, {("turboloader", "raw"): 2}),
     "jpeg": ("bytes", {"size": 256, "store": "jpeg"}, 10, {("ffcv", "jpg"): 1}),
-    "file": ("bytes", {}, 3.5, {("dali", "files"): 1}),
+    "file": ("bytes", {}, 3.5, {("dali", "files"): 1, ("spdl", "files"): 1}),
     "file-float": ("floats", {}, 3.5, {("turboloader", "tar"): 1}),
     "all-unknown": ("all-unknown", {}, 1, {}),
 }
-MODULES = {"ffcv": "ffcv", "turboloader": "turboloader", "dali": "nvidia.dali"}
 
 _epoch = None
 
@@ -175,26 +173,20 @@ def release():
 def race(contenders, rounds, folder):
     with ExitStack() as stack:
         pools = {name: stack.enter_context(own_process()) for name in contenders}
-        for name, pool in pools.items():
-            pool.submit(prepare, *contenders[name]).result(timeout=900)
+        preparing = {pool: pool.submit(prepare, *contenders[name]) for name, pool in pools.items()}
+        for pool, prepared in preparing.items():
+            prepared.result(timeout=900)
             stack.callback(pool.submit, release)
         read_all(folder)
         rates = [{name: pool.submit(measure).result() for name, pool in pools.items()} for _ in range(rounds)]
     return {name: statistics.median(rate[name] for rate in rates) for name in contenders}
 
 
-def installed(peer):
-    try:
-        return importlib.util.find_spec(MODULES[peer]) is not None
-    except ModuleNotFoundError:
-        return False
-
-
 def run_case(case, folder, scratch, rounds):
     name, options, target, rivals = CASES[case]
     contenders = {"stock": (stock, folder, name), "onecopy": (ours, folder, name, options)}
     contenders |= {
-        peer: (getattr(peers, peer), folder, scratch, mode) for peer, mode in rivals if installed(peer)
+        peer: (getattr(peers, peer), folder, scratch, mode) for peer, mode in rivals if peers.installed(peer)
     }
     rates = race(contenders, rounds, folder)
     print(f"       {case}: " + ", ".join(f"{who} {rate:,.0f}" for who, rate in rates.items()) + " images/s")
@@ -264,7 +256,7 @@ def run_arrays(folder, rounds):
 def plot(results, path):
     import matplotlib.pyplot as plt
 
-    titles = {"ffcv": "FFCV", "turboloader": "TurboLoader", "dali": "DALI (CPU)", "onecopy": "onecopy"}
+    titles = {"ffcv": "FFCV", "turboloader": "TurboLoader", "dali": "DALI (CPU)", "spdl": "SPDL"}
     cases = {
         "pixels": 'store="pixels", uint8',
         "pixels-float": 'store="pixels", float32',
@@ -273,13 +265,17 @@ def plot(results, path):
         "file-float": 'store="file", float32',
     }
     figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    shown = [case for case in cases if case in results]
-    for row, case in enumerate(shown):
-        for offset, who in enumerate(name for name in results[case] if name != "stock"):
-            times, place = results[case][who] / results[case]["stock"], row + 0.38 * offset - 0.19
-            axes.barh(place, times, 0.36, color="#b0b7c0" if offset else "#1f6fb2")
-            axes.text(times + 0.2, place, f"{times:.1f}  {titles[who]}", va="center", fontsize=9)
-    axes.set_yticks(range(len(shown)), [cases[case] for case in shown])
+    place, ticks = 0, {}
+    for case in filter(results.get, cases):
+        names = [name for name in results[case] if name != "stock"]
+        ticks[place + (len(names) - 1) / 2] = cases[case]
+        for who in names:
+            times = results[case][who] / results[case]["stock"]
+            axes.barh(place, times, 0.95, color="#b0b7c0" if who in titles else "#1f6fb2")
+            axes.text(times + 0.2, place, f"{times:.1f}  {titles.get(who, who)}", va="center", fontsize=9)
+            place += 1
+        place += 0.6
+    axes.set_yticks(list(ticks), list(ticks.values()))
     axes.set_xlabel("Images/s, as a multiple of stock ImageFolder + DataLoader")
     axes.invert_yaxis()
     axes.margins(x=0.2)

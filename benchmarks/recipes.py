@@ -3,6 +3,7 @@
     python benchmarks/recipes.py PHOTOS [CASE ...] [--rounds 3] [--images 640]
 
 Each contender has a process of its own. They take turns, and each figure is the median of its rounds.
+FFCV, DALI and SPDL join the case `jitter` where they are installed.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import peers
 import psutil
 import torch
 from common import check, copy_photos, finish, in_own_process
@@ -134,15 +136,20 @@ CASES = {
 }
 OWN_DATASETS = {"masks": Segmentation, "albumentations": ReadByOpenCV}
 COLLATE_FNS = {"collate-floats": stack_floats, "collate-bytes": stack_bytes}
+PEERS = {
+    "FFCV, from pixels at 256, without hue": ("ffcv", "raw"),
+    "DALI on the CPU, from the original JPEGs": ("dali", "files"),
+    "SPDL, from the original JPEGs, with FFmpeg's eq and hue": ("spdl", "files"),
+}
 
 
-def epochs(folder, case, is_ours):
+def epochs(folder, case, is_ours, size=256):
     transform, is_cached = CASES[case][0](), is_ours and case != "uncached"
     if case in OWN_DATASETS:
         dataset = OWN_DATASETS[case](folder, transform)
         dataset = onecopy.cache(dataset, f"benchmark-{case}") if is_cached else dataset
     elif is_cached:
-        dataset = onecopy.ImageFolder(folder, transform, size=256)
+        dataset = onecopy.ImageFolder(folder, transform, size=size)
     else:
         dataset = datasets.ImageFolder(folder, transform)
     if is_cached:
@@ -153,15 +160,30 @@ def epochs(folder, case, is_ours):
     return lambda: sum(len(batch[1]) for batch in loader)
 
 
-def run_case(case, folder, rounds):
+def rivals(folder, scratch):
+    """Two of the peers decode the original files, so ours runs that way too."""
+    found = {
+        label: (getattr(peers, peer), folder, scratch, mode, True)
+        for label, (peer, mode) in PEERS.items()
+        if peers.installed(peer)
+    }
+    return found and {**found, "onecopy, from the original JPEGs": (epochs, folder, "jitter", True, None)}
+
+
+def run_case(case, folder, scratch, rounds):
+    others = rivals(folder, scratch) if case == "jitter" else {}
     contenders = {"stock": (epochs, folder, case, False), "onecopy": (epochs, folder, case, True)}
-    rates, target = race(contenders, rounds, folder), CASES[case][1]
+    rates, target = race(contenders | others, rounds, folder), CASES[case][1]
     ratio = rates["onecopy"] / rates["stock"]
     figure = f"{ratio:.1f} times stock, {rates['onecopy']:,.0f} and {rates['stock']:,.0f} images/s"
     if target is None:
         print(f"       {case}: {figure}", flush=True)
     else:
         check(case, figure, ratio >= target, target)
+    for label in others:
+        print(
+            f"         {label}: {rates[label] / rates['stock']:.1f} times stock, {rates[label]:,.0f} images/s"
+        )
 
 
 def cpu_micros(folder, case, rounds):
@@ -210,12 +232,12 @@ if __name__ == "__main__":
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     with tempfile.TemporaryDirectory() as scratch:
-        images = copy_photos(args.photos, scratch, args.images)
+        images = copy_photos(args.photos, f"{scratch}/images", args.images)
         if "masks" in args.cases:
             write_masks(images)
         for case in args.cases:
             if case == "gil":
                 run_gil(images, args.rounds)
             else:
-                run_case(case, images, args.rounds)
+                run_case(case, images, scratch, args.rounds)
     finish()
