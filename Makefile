@@ -127,6 +127,7 @@ bench: .venv/.installed-dev
 	-$(BIN)/python benchmarks/memoize.py
 	-$(BIN)/python benchmarks/memoize.py warm --photos "$(DATA)" --disk "$(DISK)" --network "$(NETWORK)"
 	-$(BIN)/python benchmarks/epochs.py
+	-$(BIN)/python benchmarks/rows.py
 	-$(BIN)/python benchmarks/metadata.py
 	-$(BIN)/python benchmarks/huge_list.py
 	-$(BIN)/python benchmarks/cluster.py

@@ -116,7 +116,7 @@ def _descend(
         for part in dataset.datasets:
             yield from _descend((*way, part), indices, positions, plain_only)
     elif kind is ConcatDataset and indices is not None:
-        for part, inside, chosen in _in_parts(dataset, indices):
+        for part, inside, chosen in in_parts(dataset, indices):
             among = chosen if positions is None else positions[chosen]
             yield from _descend((*way, part), inside, among, plain_only)
 
@@ -152,7 +152,7 @@ def _in_subset(subset: Subset[Any], indices: Indices | None) -> Indices | None:
     return _checked(chosen, subset.dataset)
 
 
-def _in_parts(whole: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[Any, Indices, Indices]]:
+def in_parts(whole: ConcatDataset[Any], indices: Indices) -> Iterator[tuple[Any, Indices, Indices]]:
     """Yield each part that some indices fall into, what they are in it, and their positions in `indices`."""
     ends = whole.cumulative_sizes
     if len(indices) < len(ends):  # A batch over thousands of parts must not pay for all of them.

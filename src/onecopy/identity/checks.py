@@ -79,6 +79,15 @@ class Checks:
         self._loader_pid = os.getpid()
         return _noting_traces(state)
 
+    def accept(self, is_same: Callable[[], bool], state: memoryview) -> bool:
+        """Check a hit in the caller's own way, which cannot hang or draw. If that says no, `confirm` it."""
+        started = time.monotonic()
+        if self._are_on and not is_same():
+            return False
+        state[State.HIT], self._hits = 1, 0
+        self._rest_after(started)
+        return True
+
     def confirm(
         self, what: str, read: Load, load: Load, state: memoryview, drop: Callable[[int], bool]
     ) -> bool:
@@ -97,7 +106,7 @@ class Checks:
             answers.append(answer)
             if answer.digest == stored:
                 break
-        self._not_before = time.monotonic() + (time.monotonic() - started) / _TIME_SHARE
+        self._rest_after(started)
         if answers[-1].digest == stored:
             return True
         if not any(answer.digest for answer in answers):
@@ -108,6 +117,9 @@ class Checks:
         if drop(drops + 1):
             _warn_of_difference(what, is_last=drops + 1 >= MOST_DROPS)
         return False
+
+    def _rest_after(self, started: float) -> None:
+        self._not_before = time.monotonic() + (time.monotonic() - started) / _TIME_SHARE
 
     def _answers(self, load: Load, state: memoryview) -> Iterator[_Answer]:
         """Load in one way and then, if asked, in the other.

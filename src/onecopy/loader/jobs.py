@@ -25,7 +25,7 @@ from onecopy.loader.batching.routes import Routes, obstacle_to_threads
 from onecopy.loader.batching.swaps import PassTransforms, Settings
 from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.pools import Pool, Pools, Submit, new_pool, submitting
-from onecopy.loader.prefetch import Prefetch, batches_for_threads, batches_for_workers
+from onecopy.loader.prefetch import Prefetch, batches_for_threads, batches_for_workers, rows_ahead
 from onecopy.loader.randomness.held import HeldGenerators
 from onecopy.loader.randomness.origins import Origins
 from onecopy.loader.randomness.seeds import follow_held, has_workers
@@ -62,7 +62,7 @@ class Jobs:
     def explain(self, loader: DataLoader[Any]) -> str:
         passes.look_at(loader.dataset)
         routes = Routes(loader.dataset, self._pipelines)
-        return explanation(routes, obstacle_to_threads(loader, routes), loader.num_workers, self.destination)
+        return explanation(loader, routes, self.destination)
 
     def batches(
         self, loader: DataLoader[Any], tasks: Iterator[BatchTask], setup: PassSetup, stack: ExitStack
@@ -84,13 +84,14 @@ class Jobs:
         if on_threads and routes.checked and (first := next(tasks, None)) is not None:
             tasks = itertools.chain([first], tasks)
             on_threads = routes.confirm(first.indices)  # Otherwise all samples are misses again.
+        reads_caches = on_threads and not routes.rows.is_plain
         self._prefetch.begin(
-            batches_for_threads(loader, CHUNK) if on_threads else batches_for_workers(loader)
+            batches_for_threads(loader, CHUNK) if reads_caches else batches_for_workers(loader)
         )
         tasks, origins = self._prefetch.noting(tasks), setup.origins
         if on_threads:
             threads = stack.enter_context(closing(self._threads(loader, routes, transforms, setup, stack)))
-            sent = self._sent(threads.jobs(_keyed(tasks, origins)))
+            sent = self._sent(threads.jobs(_keyed(tasks, origins, with_arrays=True), rows_ahead(loader)))
         elif loader.num_workers:
             follow_held(loader, origins)
             pool = self._pools.for_pass(loader, self._maker(loader, origins, in_workers=True), origins, stack)
@@ -119,6 +120,8 @@ class Jobs:
             routes.pipelines = Pipelines.of_copies(
                 each for route in routes.all for _, each in route.transforms
             )
+            if has_workers(loader):
+                routes.rows.freeze()
             if relabellers and has_workers(loader):
                 setup.relabelling = Settings(relabellers)
             if relabellers:
@@ -197,6 +200,9 @@ class Jobs:
         return self._one_more_ahead(send, futures)
 
 
-def _keyed(tasks: Iterator[BatchTask], origins: Origins) -> Iterator[BatchTask]:
-    keys = origins.keys()
-    return (BatchTask(task.indices, task.position, *keys) for task in tasks)
+def _keyed(tasks: Iterator[BatchTask], origins: Origins, *, with_arrays: bool = False) -> Iterator[BatchTask]:
+    key, held_keys = origins.keys()
+    return (
+        BatchTask(indices, position, key, held_keys, array if with_arrays else None)
+        for indices, position, _, _, array in tasks
+    )

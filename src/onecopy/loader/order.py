@@ -12,24 +12,21 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from onecopy.datasets.leaf import Indices
 from onecopy.errors import ArgumentError
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.loader.batching.task import BatchTask
-from onecopy.loader.samplers.distributed import DistributedSampler, Progress
+from onecopy.loader.samplers.distributed import DistributedSampler
 
 
 class Order(ABC):
     """One pass over a sampler. The position moves with `advance`, not with reading ahead."""
 
-    def __init__(self, batches: Iterable[list[Any]], position: int, count: int = 0) -> None:
-        self.position, self.count = position, count  # in samples, and in batches
-        self._batches = batches
+    position = count = 0  # in samples, and in batches
 
+    @abstractmethod
     def tasks(self) -> Iterator[BatchTask]:
-        position = self.position
-        for indices in self._batches:
-            yield BatchTask(indices, position)
-            position += len(indices)
+        """Yield the batches from the position on."""
 
     def advance(self, task: BatchTask) -> None:
         self.position += len(task.indices)
@@ -46,9 +43,15 @@ class ComputedOrder(Order):
     def __init__(self, sampler: DistributedSampler, batch_size: int, drop_last: bool) -> None:
         self._sampler = sampler
         self._progress = sampler._begin()
-        start = self._progress.steps
-        indices = chain.from_iterable(sampler._lists(Progress(start)))
-        super().__init__(_grouped(indices, batch_size, drop_last), start, -(-start // batch_size))
+        self.position = start = self._progress.steps
+        self.count = -(-start // batch_size)
+        self._batches = _grouped(sampler._blocks(start), batch_size, drop_last)
+
+    def tasks(self) -> Iterator[BatchTask]:
+        position = self.position
+        for array in self._batches:
+            yield BatchTask(array.tolist(), position, b"", (), array)
+            position += len(array)
 
     def advance(self, task: BatchTask) -> None:
         super().advance(task)
@@ -73,7 +76,7 @@ class ReplayedOrder(Order):
             self._start["globals"] = {
                 k: v for (k, v), now in zip(before.items(), _global_states().values()) if v != now
             }
-            super().__init__(map(list, chain(first, source)), 0)
+            self._batches: Iterator[list[Any]] = map(list, chain(first, source))
             return
         self._start = saved["start"]
         for sampler, state in zip(samplers, self._start["samplers"]):
@@ -81,7 +84,6 @@ class ReplayedOrder(Order):
         with GeneratorWatch():
             _restore_globals(self._start["globals"])
             source = map(list, batches)
-            super().__init__(source, 0)
             for indices in islice(source, saved["batches"]):
                 self.advance(BatchTask(indices, 0))
             self._batches = chain(list(islice(source, 1)), source)
@@ -91,6 +93,12 @@ class ReplayedOrder(Order):
                 "state was saved.",
                 remedy="Load each rank's own state, seed the sampler, or use onecopy.DistributedSampler.",
             )
+
+    def tasks(self) -> Iterator[BatchTask]:
+        position = self.position
+        for indices in self._batches:
+            yield BatchTask(indices, position)
+            position += len(indices)
 
     def advance(self, task: BatchTask) -> None:
         super().advance(task)
@@ -106,9 +114,18 @@ class ReplayedOrder(Order):
         return {"replay": {"start": self._start, **position}}
 
 
-def _grouped(indices: Iterator[int], size: int, drop_last: bool) -> Iterator[list[int]]:
-    while (batch := list(islice(indices, size))) and not (drop_last and len(batch) < size):
-        yield batch
+def _grouped(blocks: Iterator[Indices], size: int, drop_last: bool) -> Iterator[Indices]:
+    waiting, count = [], 0
+    for block in blocks:
+        waiting.append(block)
+        count += len(block)
+        if count >= size:
+            indices = np.concatenate(waiting, dtype=np.int64)
+            batches, count = divmod(count, size)
+            waiting = [indices[batches * size :]]
+            yield from indices[: batches * size].reshape(batches, size)
+    if count and not drop_last:
+        yield np.concatenate(waiting, dtype=np.int64)
 
 
 def _sampler_state(sampler: object) -> dict[str, Any]:

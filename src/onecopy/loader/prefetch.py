@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from torch.utils.data import DataLoader
 
+from onecopy.attributes import package_of
 from onecopy.loader.batching.device import Destination, HostBytes
 from onecopy.loader.batching.task import BatchTask
 from onecopy.memory.budget import InFlight
@@ -27,6 +28,8 @@ _BESIDE = _WITH_THE_LOOP + 1  # And one batch's samples are not yet stacked.
 _UNSEEN_BATCH_BYTES = 256 << 20  # What a worker is thought to need until a batch has been measured.
 _READ_AHEAD_SAMPLES = 4 * READS_IN_FLIGHT
 _READ_AHEAD_BYTES = 64 << 20
+_GATHERED_ROWS = 8192  # NumPy's cost for each call is then small beside its cost for each row.
+_STEADY_PACKAGES = "torch", "numpy", "onecopy", "accelerate"
 _PINNED_COPIES = _WITH_THE_LOOP + 1  # Only the next batch is sent ahead, and torch recycles the blocks.
 
 
@@ -48,6 +51,16 @@ def batches_for_workers(loader: DataLoader[object]) -> Wanted:
     """Want what `DataLoader` does, but only one batch for each worker until the size of one is known."""
     workers, each = loader.num_workers, loader.prefetch_factor or 1
     return lambda _, batch_bytes: workers * each if batch_bytes else max(0, workers - 1)
+
+
+def rows_ahead(loader: DataLoader[object]) -> int:
+    """Return how many small rows to gather at once. A user's sampler may choose by the latest losses."""
+    sampler: object = loader.batch_sampler
+    while package_of(type(sampler)) in _STEADY_PACKAGES:
+        if (inner := getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))) is None:
+            return _GATHERED_ROWS
+        sampler = inner
+    return _GATHERED_ROWS if type(sampler) in (list, tuple, range) else _READ_AHEAD_SAMPLES
 
 
 class Prefetch:

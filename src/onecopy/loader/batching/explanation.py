@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader, default_collate
 
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.loader.batching.device import Destination
-from onecopy.loader.batching.routes import Route, Routes
+from onecopy.loader.batching.routes import Route, Routes, obstacle_to_threads
+from onecopy.loader.randomness.seeds import has_workers
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.views import Views
 from onecopy.results.cached.leaf import CachedSource
@@ -19,22 +22,36 @@ from onecopy.transforms.imaging import extension
 _CACHES_MEASURED, _SAMPLES_MEASURED = 64, 256  # the latter in each cache
 
 
-def explanation(routes: Routes, obstacle: str, workers: int, destination: Destination) -> str:
+def explanation(loader: DataLoader[Any], routes: Routes, destination: Destination) -> str:
+    obstacle, workers, rows = obstacle_to_threads(loader, routes), loader.num_workers, routes.rows
+    is_collated = loader.batch_sampler is not None and loader.collate_fn is default_collate
+    is_gathered = is_collated and (
+        rows.is_plain or (not obstacle and rows.seems_to_serve(len(routes.dataset)))
+    )
     if not workers:
         place = "in the training loop's own thread (num_workers=0)"
     else:
         place = f"in {workers} worker processes" if obstacle else f"on up to {workers} threads"
     if obstacle:
         lines = [f"Samples are made {place}, because {printable(obstacle)}."]
+    elif is_gathered:
+        large = f", or {place} where a batch is large" if workers else ""
+        lines = [f"Every step is fused: rows are gathered as whole batches, by the loop's own thread{large}."]
+        if has_workers(loader) and rows.private_bytes:
+            lines.append(
+                f"Each pass reads a copy of {format_size(rows.private_bytes)}, since num_workers keeps "
+                "edits out of it. Shared data needs none."
+            )
     else:
         lines = [f"Every step is fused: samples are written straight into their batch, {place}."]
     alike = defaultdict(list)
     for route in routes.all:
-        alike[_title(route), _remark(route) + _steps(route)].append(route.cache)
+        steps = " indexed for many rows at once" if is_gathered and rows.is_plain else _steps(route)
+        alike[_title(route), _remark(route) + steps].append(route.cache)
     lines += [_block(title, steps, caches) for (title, steps), caches in alike.items()]
     if not destination.is_host:
         lines.append(f"Batches are copied to {destination.device}, one ahead of the loop.")
-    if extension.kernels is None:
+    if extension.kernels is None and not is_gathered:
         lines.append("The compiled kernels are not in use, so slower ones run. `onecopy doctor` says why.")
     return "\n".join(lines)
 

@@ -21,6 +21,7 @@ from onecopy.loader.batching.readers import BatchReads, Miss, SampleReader, read
 from onecopy.loader.batching.routes import Routes
 from onecopy.loader.batching.task import BatchTask
 from onecopy.loader.randomness.held import HeldGenerators, Verdicts
+from onecopy.memory.stores.views import Views
 from onecopy.transforms.lazy_image import finished
 from onecopy.transforms.random_source import RandomSource
 from onecopy.workers.worker import check_cancelled
@@ -59,6 +60,9 @@ class BatchMaker:
                 passes.reach_worker(self.dataset)
             self._routes = Routes(self.dataset, self.pipelines)
         self._latest = task.key, task.position
+        is_plain = self.is_batched and self.collate_fn is default_collate and self._routes.rows.is_plain
+        if is_plain and (taken := self._routes.rows.take([task], Views())) is not None:
+            return taken.batch()
         RandomSource(task.key, task.position).seed_globals()
         self._held.seed(task.held_keys, task.position)
         with FusingCaller(self.pipelines).in_place():

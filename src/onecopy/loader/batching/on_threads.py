@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from onecopy.errors import SampleError
@@ -17,6 +17,7 @@ from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.fusing import FusingCaller
 from onecopy.loader.batching.readers import BatchReads, Detour, SampleReader, ThreadReader, read_ahead
 from onecopy.loader.batching.routes import Routes
+from onecopy.loader.batching.rows.forms import Columns
 from onecopy.loader.batching.swaps import PassTransforms, Settings
 from onecopy.loader.batching.tables.drawing import Tables
 from onecopy.loader.batching.tables.rendering import RenderTable, TableBatch
@@ -67,34 +68,65 @@ class ThreadedBatches:
         self._threads = threads
         self._pool = ThreadPool(1)
         self._ahead = read_ahead(routes)
-        self._tables = Tables(routes)
+        self._rows = routes.rows
         self._has_target_transforms = any(route.target_transform is not None for route in routes.all)
 
-    def jobs(self, tasks: Iterator[BatchTask]) -> Iterator[Job]:
-        """Start each task's batch as its job is taken."""
-        group: list[BatchTask] = []
-        samples = 0
-        try:
-            for task in tasks:
-                self._routes.confirm(task.indices)
-                group.append(task)
-                samples += len(task.indices)
-                if samples >= _TABLE_SAMPLES or not (task.indices and self._tables.may_serve):
-                    whole, group, samples = group, [], 0
-                    yield from self._start(whole)
-        except Exception:  # A sampler's error comes after the batches that it gave before.
+    def jobs(self, tasks: Iterator[BatchTask], most_rows: int) -> Iterator[Job]:
+        """Start each task's batch as its job is taken. Small rows are gathered up to `most_rows` ahead."""
+        if self._rows.may_serve:
+            for group in _groups(tasks, partial(self._rows.has_enough, most_rows)):
+                yield from self._gather(group)
+                if not self._rows.may_serve:
+                    break
+        for group in _groups(tasks, lambda samples: samples >= _TABLE_SAMPLES or not self._tables.may_serve):
+            self._confirm(group)
             yield from self._start(group)
-            raise
-        yield from self._start(group)
 
     def close(self) -> None:
         self._pool.stop()
         self._ahead.close()
         self._pool.close()
 
+    @cached_property
+    def _tables(self) -> Tables:
+        return Tables(self._routes)
+
+    def _confirm(self, tasks: list[BatchTask]) -> None:
+        if self._routes.checked:
+            self._routes.confirm(*[task.indices for task in tasks])
+
+    def _gather(self, tasks: list[BatchTask]) -> Iterator[Job]:
+        self._confirm(tasks)
+        views, rows, first = Views(), self._rows, tasks[0]
+        if len(tasks) == 1 and self._threads and rows.is_large(len(first.indices)):
+            self._pool.grow(self._threads)
+            results = self._spread([partial(rows.take, tasks, views)])
+            yield lambda: self._whole(first, results()[0], views)
+        elif rows.is_live:
+            yield lambda: self._whole(first, rows.take(tasks, views), None)
+        elif (taken := rows.take(tasks, views)) is not None:
+            start = 0
+            for task in tasks:
+                yield partial(self._part, task, taken, start, views)
+                start += len(task.indices)
+        elif len(tasks) > 1:
+            for task in tasks:
+                yield from self._gather([task])
+        else:
+            yield from self._start(tasks)
+
+    def _whole(self, task: BatchTask, taken: Columns | None, views: Views | None) -> Any:
+        if taken is None or (views is not None and not views.are_whole):
+            return self._one_by_one(task, None)()
+        return taken.batch()
+
+    def _part(self, task: BatchTask, taken: Columns, start: int, views: Views) -> Any:
+        # The rows are copies by now, but a check that drops them has found that they may be wrong.
+        return taken.batch_of(start, len(task.indices)) if views.are_whole else self._one_by_one(task, None)()
+
     def _start(self, tasks: list[BatchTask]) -> Iterator[Job]:
         views = Views()
-        table = self._tables.of(tasks, views) if tasks and tasks[-1].indices else None
+        table = self._tables.of(tasks, views) if tasks[-1].indices else None
         start = 0
         for task in tasks:
             if table is not None:
@@ -202,3 +234,22 @@ class ThreadedBatches:
                 remedy="Check the storage, or raise timeout.",
             )
         return [future.result() for future in futures]
+
+
+def _groups(tasks: Iterator[BatchTask], is_enough: Callable[[int], bool]) -> Iterator[list[BatchTask]]:
+    """Join consecutive tasks until they have enough samples. An empty task ends its group."""
+    group: list[BatchTask] = []
+    samples = 0
+    try:
+        for task in tasks:
+            group.append(task)
+            samples += len(task.indices)
+            if is_enough(samples) or not task.indices:
+                yield group
+                group, samples = [], 0
+    except Exception:  # A sampler's error comes after the batches that it gave before.
+        if group:
+            yield group
+        raise
+    if group:
+        yield group

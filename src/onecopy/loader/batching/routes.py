@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,10 @@ from onecopy.datasets.tree import NO_INDICES, Branch, Wrapper, cached_branches, 
 from onecopy.errors import OnecopyError
 from onecopy.loader.batching.fusing import Pipelines, transforms_in
 from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
+from onecopy.loader.batching.rows.gathering import Gatherer
+from onecopy.loader.randomness.seeds import has_workers
 from onecopy.memory.libc import Bytes
+from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.views import Dropped, Views
 from onecopy.results.cached.leaf import CachedSource
 from onecopy.transforms.imaging.forms import RGB, ImageType
@@ -30,8 +34,10 @@ from onecopy.transforms.sample import describe
 
 _SLOTS_TRIED = 64  # in the search for a cached sample
 _SAMPLES_CHECKED = 2000  # to tell whether nearly all are cached
+_MOST_COUNTED = 100_000  # Counting all slots is then quicker than finding a few.
 _SAMPLES_PER_COUNT = 256  # Looking for hits in each of many small batches would cost more than the checks.
 _MOST_AWAITED = 16
+_MOST_FROZEN_BYTES = 128 << 20  # Copying as much takes about as long as forking workers does.
 
 
 class Route:
@@ -87,7 +93,7 @@ class Route:
             transforms = [each for each in transforms if each[0] is not self.stages[0]]
         for transform in {id(value): value for value in transforms_in(as_written)}.values():
             yield self._pipelines.of(transform), (RGB,), {}
-        sample = self.example
+        sample = self.example if transforms else None
         for stage, transform in transforms:
             pipeline = self._pipelines.of(transform)
             positional, named = ((sample,), {}) if type(sample) is ImageType else stage.arguments(sample)
@@ -150,6 +156,10 @@ class Routes:
                 self._unsafe.add(cache.store)
 
     @cached_property
+    def rows(self) -> Gatherer:
+        return Gatherer(self.dataset)
+
+    @cached_property
     def reads_batches(self) -> bool:
         """Whether the user's dataset has a `__getitems__` that `DataLoader` would reach."""
         first = next(branch for branch in self._branches if branch.kind is not Subset)
@@ -160,11 +170,12 @@ class Routes:
         """Whether a cache that threads cannot fill has dropped any since the pass began."""
         return not self._unsafe.are_whole
 
-    def confirm(self, indices: Sequence[Any]) -> bool:
-        """Have the hits among some samples checked, where that is due. Return False if one has differed."""
-        self._uncounted += len(indices)
+    def confirm(self, *batches: Sequence[Any]) -> bool:
+        """Have the hits in some batches checked, where that is due. Return False if one has differed."""
+        self._uncounted += sum(map(len, batches))
         if not self.checked or not (self._unconfirmed or self._uncounted >= _SAMPLES_PER_COUNT):
             return True
+        indices = list(islice(chain(*batches), None if self._unconfirmed else _SAMPLES_PER_COUNT))
         weight, self._uncounted, is_same = self._uncounted // max(len(indices), 1), 0, True
         for route, _, slots, _ in self.locate(indices):
             if (cache := route.cache) in self.checked and cache is not None:
@@ -204,13 +215,33 @@ def obstacle_to_threads(loader: DataLoader[Any], routes: Routes) -> str:
     """Return why a loader's next pass cannot run on threads, or nothing if it can."""
     if loader.batch_sampler is None:
         return "batch_size is None"
+    if routes.rows.is_plain:
+        return _obstacle_to_plain_rows(loader, routes.rows)
     if obstacle := next(filter(None, map(Route.obstacle, routes.all)), ""):
         return obstacle
     if routes.reads_batches:
         return "its source has its own __getitems__"
     if loader.collate_fn is not default_collate:
         return _users_function("collate_fn", loader.collate_fn)
-    return "" if all(cache.thread_safe for cache in routes.caches) else _misses_that_need_workers(loader)
+    return "" if all(map(_needs_no_workers, routes.caches)) else _misses_that_need_workers(loader)
+
+
+def _needs_no_workers(cache: SampleCache) -> bool:
+    store = cache.store
+    return cache.thread_safe or (len(store) <= _MOST_COUNTED and store.count()[0] == len(store))
+
+
+def _obstacle_to_plain_rows(loader: DataLoader[Any], rows: Gatherer) -> str:
+    if loader.collate_fn is not default_collate:
+        return _users_function("collate_fn", loader.collate_fn)
+    if loader.num_workers and loader.worker_init_fn is not None:  # It may change the worker's dataset.
+        return _users_function("worker_init_fn", loader.worker_init_fn)
+    if has_workers(loader) and rows.private_bytes > _MOST_FROZEN_BYTES:
+        return (
+            f"num_workers keeps edits out of a pass, and {format_size(rows.private_bytes)} are too much to "
+            "copy for that; onecopy.share the data, or leave num_workers out"
+        )
+    return ""
 
 
 def _users_function(argument: str, function: object) -> str:

@@ -12,7 +12,10 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from PIL import Image
+from torch.utils.data import TensorDataset
 
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.errors import SampleError, StorageError, warn
@@ -93,6 +96,12 @@ def spent_store(identity: Identity) -> RecordStore:
     store = RecordStore.open(identity, Placement.of())
     store.drop(MOST_DROPS)
     return store
+
+
+def _only_indexes(source: object) -> bool:
+    """Tell a source whose loads run no code but torch's or NumPy's indexing."""
+    tables = source.tensors if type(source) is TensorDataset else (source,)
+    return all(type(table) in (torch.Tensor, np.ndarray) for table in tables)
 
 
 class SourceCache(SampleCache):
@@ -375,9 +384,18 @@ class SourceCache(SampleCache):
         with self.lock():
             if not self._is_current(slot):  # Only a pass of `Loader` reads on, as a worker would.
                 return True
+            if _only_indexes(self.source) and self.checks.accept(partial(self._has_bytes, slot), store.state):
+                return True
             is_same = self.checks.confirm(self.describe(slot), read, load, store.state, store.drop)
             self.inputs.absorb(slot)
         return is_same
+
+    def _has_bytes(self, slot: int) -> bool:
+        """Tell whether a slot holds, byte for byte, what the source gives now."""
+        with suppress(Exception):
+            payload = self.store.read(slot)
+            return payload is not None and payload.tobytes() == b"".join(codec.encode(self.source[slot]))  # type: ignore[arg-type]
+        return False
 
     def lock(self) -> AbstractContextManager[object]:
         local = self._own_state()
