@@ -41,7 +41,8 @@ class Cached:
     def __getitem__(self, index):
         store, read, load = self.store, lambda: self.read(index), lambda: self.logged(index)
         if store.has(index) and (
-            not self.checks.is_due(0) or self.checks.confirm("it", read, load, store.state, store.drop)
+            not self.checks.is_due(0)
+            or self.checks.confirm("it", read, load, store.state, store.drop, store.segment.identity)
         ):
             return read()
         with self.checks.loading(store.state):

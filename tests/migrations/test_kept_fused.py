@@ -1,10 +1,12 @@
 """Keys count a fused module by its original. Those of the second release held our objects, and are found."""
 
+import warnings
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from PIL import Image, ImageOps
 from support import photo
 from support import user_code as user
 from support.cached_datasets import ROOT, use
@@ -16,7 +18,7 @@ from torchvision.transforms import v2
 
 import onecopy
 
-HELD = None
+HELD = FLOATS = None
 
 
 class Own(torch.nn.Module):
@@ -222,6 +224,8 @@ def assert_found(calls, project, second_release, today):
         (project / f"kept/{number}").mkdir()
     written = second_release(keep, *calls)
     assert all(loaded for loaded, _ in written.values())
+    # A source's transform runs after the cache, and so with today's rounding.
+    written |= {each: today(call, *each) for each in calls if each[0] == "cache of a transform"}
     with no_second_copy(project):
         for _ in range(2):  # The first run claims the files.
             assert today(keep, *calls) == {each: (set(), results) for each, (_, results) in written.items()}
@@ -243,6 +247,28 @@ def test_another_module_is_not_served_what_was_kept(how, second_release, today):
     _, theirs = second_release(call, how, "own module", "RGB", 20)
     loaded, ours = today(call, how, "own module", "RGB", 21)
     assert loaded and ours != theirs
+
+
+def fused_floats(path):
+    return FLOATS(user.open_rgb(path))
+
+
+def keep_floats():
+    global FLOATS
+    FLOATS = onecopy.fuse(T.Compose([T.Resize((20, 20)), T.ToTensor(), T.Normalize([0.5], [0.2])]))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return *cache(user.Files(read=fused_floats)), [str(each.message) for each in caught]
+
+
+def test_rounding_is_all_that_kept_results_of_fused_steps_may_differ_by(project, second_release, today):
+    _, before, _ = second_release(keep_floats)
+    assert today(keep_floats) == (set(), before, [])
+    for path in (project / "data/photos").glob("*/*.jpg"):
+        ImageOps.invert(Image.open(path)).save(path)
+    _, after, (warning,) = today(keep_floats)
+    assert "differs from what was stored" in warning
+    assert not any(old == new for old, new in zip(before, after))
 
 
 ORIGINALS = MAIN | {

@@ -16,13 +16,15 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from onecopy.errors import warn
 from onecopy.identity import passes
 from onecopy.identity.draws.generators import get_state, global_generators, set_state
 from onecopy.identity.hashing import fingerprint
-from onecopy.memory.segments.header import MOST_DROPS, State, is_first
+from onecopy.identity.rounding import or_stored
+from onecopy.memory.segments.header import FORMAT_VERSION, MOST_DROPS, Identity, State, is_first
 from onecopy.system import forking
 from onecopy.system.processes import is_worker
 
@@ -89,7 +91,13 @@ class Checks:
         return True
 
     def confirm(
-        self, what: str, read: Load, load: Load, state: memoryview, drop: Callable[[int], bool]
+        self,
+        what: str,
+        read: Load,
+        load: Load,
+        state: memoryview,
+        drop: Callable[[int], bool],
+        held: Identity,
     ) -> bool:
         """Tell whether a hit may be served. `read` gives it, and raises `LookupError` if it is gone."""
         state[State.HIT], self._hits = 1, 0
@@ -98,9 +106,12 @@ class Checks:
         started, drops = time.monotonic(), state[State.DROPS]  # First, or one difference could count twice.
         passes.notice_data_loaders()
         try:
-            stored = fingerprint(read())
+            stored = fingerprint(value := read())
         except LookupError:
             return False
+        if held.format_version < FORMAT_VERSION:
+            load = partial(or_stored, load, value)
+        del value
         answers = []
         for answer in self._answers(load, state):
             answers.append(answer)

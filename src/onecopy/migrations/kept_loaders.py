@@ -9,6 +9,7 @@ from functools import partial
 
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import digest_of
+from onecopy.identity.rounding import calls_fuse
 from onecopy.memory.segments.segment import BUILD_BYTE, Segment
 from onecopy.migrations.format_2.evidence import Evidence
 from onecopy.migrations.format_2.readings import Readings
@@ -33,6 +34,11 @@ def is_same(
         if ours and not old_evidence(segment.fd):
             os.pwrite(segment.fd, bytes.fromhex(ours), OLD_EVIDENCE_OFFSET)
         return old_evidence(segment.fd) == (ours or "")
+
+
+def rounds_anew(loader: Callable[[str], object], paths: tuple[str, ...]) -> bool:
+    """Tell whether the loader calls `fuse`. The noted digests then say nothing, and its evidence decides."""
+    return map_in_child(calls_fuse, [lambda: [digest_of(loader, path) for path in paths]]) == [True]
 
 
 def _matches(loader: Callable[[str], object], noted: str, paths: tuple[str, ...]) -> bool:

@@ -11,6 +11,7 @@ from typing import TypeVar
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.large_values import without_limits
 from onecopy.identity.probes import digest_of, probe_indices
+from onecopy.identity.rounding import calls_fuse
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
 from onecopy.migrations.format_2.evidence import Evidence
@@ -24,6 +25,7 @@ from onecopy.results.cached.split.stand_ins import quiet_transforms, shallow_cop
 from onecopy.results.cached.tables import table_digests, tables
 from onecopy.samples import Source
 from onecopy.system.forking import Lost, NeedsParent, map_in_child
+from onecopy.system.patches import storing
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ def _find(opener: Opener, identity: Identity, trial: Trial, reading: Reading) ->
         files = older_files(placement.directory, identity.key)
     if not files:
         return None
-    for probes, layout in _layouts(opener, identity, trial, {held.format_version for _, held, _ in files}):
+    for probes, layout in _layouts(opener, identity, trial, [held for _, held, _ in files]):
         wanted = replace(identity, probes=probes, evidence="")
         alike = [file for file in files if wanted.matches(replace(file[1], evidence=""))]
         if not alike:
@@ -71,20 +73,32 @@ def _old_key(opener: Opener, identity: Identity, trial: Trial, reading: Reading)
 
 
 def _layouts(
-    opener: Opener, identity: Identity, trial: Trial, formats: set[int]
+    opener: Opener, identity: Identity, trial: Trial, files: list[Identity]
 ) -> Iterator[tuple[tuple[str | None, ...], Trial]]:
     yield identity.probes, trial
     findings = trial.findings
     is_unsplit = findings.split and not (
         findings.split.is_random or findings.randomness or opener.options.images
     )
-    if 1 in formats and is_unsplit:  # Format 1 split only random transforms, and holds other samples whole.
+    # Format 1 split only random transforms, and holds other samples whole.
+    if is_unsplit and any(held.format_version == 1 for held in files):
         yield (
             _in_child(partial(_whole_digests, opener)),
             replace(trial, findings=replace(findings, split=None)),
         )
     if not findings.randomness:
         yield _in_child(partial(_old_digests, opener)), trial
+    # Fused steps were rounded otherwise, so the evidence and the checks decide, unless only probes could.
+    if len(files) == 1 and files[0].format_version == 2 and _in_child(partial(_stores_fused, opener)):
+        yield files[0].probes, trial
+
+
+def _stores_fused(opener: Opener) -> bool:
+    options = opener.options
+    prober = Prober(opener.rows, opener.length, options.images, allow_random=options.allow_random)
+    with storing():
+        prober.run()
+        return calls_fuse(lambda: list(map(prober.load, probe_indices(opener.length))))
 
 
 @without_limits()

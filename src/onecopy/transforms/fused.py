@@ -9,6 +9,7 @@ from typing import Any
 from onecopy.attributes import is_a
 from onecopy.errors import UnsupportedError
 from onecopy.identity.hashing import qualified_name
+from onecopy.identity.rounding import has_fused
 from onecopy.stored_names import public
 from onecopy.text import Explanation
 from onecopy.transforms.imaging import deferred
@@ -61,6 +62,7 @@ class FusedTransform(Precompiled):
         vars(self).update(__wrapped__=transform, _pipeline=Pipeline(transform))
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        has_fused.set(True)
         return self._pipeline(*args, **kwargs)
 
     def explain(self, *example: object) -> Explanation:

@@ -386,7 +386,9 @@ class SourceCache(SampleCache):
                 return True
             if _only_indexes(self.source) and self.checks.accept(partial(self._has_bytes, slot), store.state):
                 return True
-            is_same = self.checks.confirm(self.describe(slot), read, load, store.state, store.drop)
+            is_same = self.checks.confirm(
+                self.describe(slot), read, load, store.state, store.drop, store.segment.identity
+            )
             self.inputs.absorb(slot)
         return is_same
 

@@ -153,7 +153,8 @@ class CallCache:
             context.gather()
             return codec.as_stored(self._resized(result))
 
-        return self._checks.confirm(f"a result of {self.name}", read, load, self.store.state, self.store.drop)
+        what, store = f"a result of {self.name}", self.store
+        return self._checks.confirm(what, read, load, store.state, store.drop, store.segment.identity)
 
     def _locate(self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look) -> Address:
         parameters = self._parameters[instance is not UNBOUND]

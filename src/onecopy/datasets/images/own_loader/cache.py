@@ -137,9 +137,10 @@ class CustomLoaderCache(ImageCache):
             return self.decode(slot, codec.join(self._encode(self._guard.check(self._loader, path))))
 
         self.follow()
+        held = (store.keyed if isinstance(store, ListedStore) else store).segment.identity
         # Changes are looked for here, since the check's thread lacks this one's thread-local values.
         return self.store is store and self._run(
-            self._checks.confirm, self.describe(slot), read, load, store.verdicts, store.drop
+            self._checks.confirm, self.describe(slot), read, load, store.verdicts, store.drop, held
         )
 
     def decode(self, slot: int, payload: Bytes) -> object:

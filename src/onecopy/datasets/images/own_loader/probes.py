@@ -104,14 +104,14 @@ class LoaderProbes:
         digests = dict(zip(paths, ours.digests))
         # One failed read must not make a second cache.
         compared = [digests[path] == digest for path, digest in noted.items() if digests[path]]
-        if not (compared and all(compared)):
-            return False
-        if is_older:
+        if compared and is_older:
             from onecopy.migrations import kept_loaders
 
+            if not (all(compared) or kept_loaders.rounds_anew(self.loader, paths)):
+                return False
             digest = None if self.evidence.opaque else self.evidence.digest
             return kept_loaders.is_same(self.loader, paths, theirs["evidence"], digest, store)
-        return bool(self.evidence.digest == theirs["evidence"])
+        return bool(compared and all(compared) and self.evidence.digest == theirs["evidence"])
 
     def _trial(self, paths: tuple[str, ...]) -> _Trial:
         if paths not in self._trials:
