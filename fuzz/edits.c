@@ -1,9 +1,9 @@
-/* Gives colour edits and warps any values, on canvases of any small size, and checks that the kernels agree.
- */
+/* Gives edits any values, alone and in chains, on small canvases, and checks that the kernels agree. */
 #include <math.h>
 
-#include "edit.h"
 #include "kernels_fuzzer.h"
+#include "patch.h"
+#include "recipe.h"
 
 enum { EDITS = 3, MOST_HEIGHT = 24, MOST_WIDTH = 80 };
 
@@ -113,4 +113,91 @@ void try_edits(const uint8_t *settings, Bytes bytes) {
     free(best.spare);
     free(portable.pixels);
     free(portable.spare);
+}
+
+static Edit box_edit(int kind, const Canvas *shape) {
+    int top = below(shape->height), left = below(shape->width);
+    Edit edit = {.kind = kind, .values = {top, left}};
+    edit.values[2] = 1 + below(shape->height - top);
+    edit.values[3] = 1 + below(shape->width - left);
+    for (int i = 4; i < 11; i++)
+        edit.values[i] = below(3) ? between(0, 255) : 0;
+    return edit;
+}
+
+/* Return an edit of any kind but PATCH, and change `shape` as it would. */
+static Edit next_edit(Canvas *shape) {
+    Edit edit;
+    switch (below(5)) {
+    case 0:
+        edit = box_edit(REFRAME, shape);
+        for (int i = 4; i < EDIT_VALUES; i++)
+            edit.values[i] = i == 6 || i == 7 ? below(9) - 4 : i < 10 ? 1 + below(40) : below(3);
+        shape->height = (int)edit.values[8];
+        shape->width = (int)edit.values[9];
+        return edit;
+    case 1:
+        edit = (Edit){.kind = EXTEND};
+        for (int i = 0; i < 5; i++)
+            edit.values[i] = below(i ? 12 : 3);
+        shape->width += (int)(edit.values[1] + edit.values[3]);
+        shape->height += (int)(edit.values[2] + edit.values[4]);
+        return edit;
+    case 2:
+        return box_edit(ERASE, shape);
+    default:
+        edit = edit_for(shape);
+        if (edit.kind == GRAY)
+            shape->channels = edit.values[0] == 1 ? 1 : 3;
+        return edit.kind == REFRAME ? box_edit(ERASE, shape) : edit;
+    }
+}
+
+/* Return the batch, or NULL if the row was refused. */
+static uint8_t *followed(const Kernels *kernels, Batch *batch, Dtype dtype, Row row, Bytes source,
+                         Bytes edits) {
+    static float quantiles[QUANTILES] = {1, -2, 0.5F};
+    static ChannelFloats floats[3] = {{.values = {1}}, {.values = {0, 2}}, {.values = {[255] = 3}}};
+    set_conversions(kernels, batch, dtype, floats);
+    batch->data = malloc((size_t)batch->channels * batch->height * batch->width * size_of(dtype));
+    Renderer renderer = {kernels, batch, &source,
+                         1,       edits, .quantiles = {(void *)quantiles, sizeof quantiles}};
+    Outcome outcome = render_recipe(&renderer, &row);
+    require(outcome == (renderer.fault ? BAD_EDIT : RENDERED), "a small recipe is made, or says why not");
+    close_renderer(&renderer);
+    if (outcome == RENDERED)
+        return batch->data;
+    free(batch->data);
+    return NULL;
+}
+
+/* It goes on with the stream of `try_edits`. */
+void try_recipe(Bytes bytes) {
+    Canvas shape = {.channels = 1 + 2 * below(2)};
+    shape.height = 1 + below(MOST_HEIGHT);
+    shape.width = 1 + below(MOST_WIDTH);
+    Row row = {.channels = shape.channels, .stride = below(4), .edit_count = 1 + below(5)};
+    row.height = row.box_height = row.resized_height = row.window_height = shape.height;
+    row.width = row.box_width = row.resized_width = row.window_width = shape.width;
+    Edit *edits = malloc(row.edit_count * sizeof *edits);
+    for (int i = 0, patches = below(3); i < row.edit_count; i++)
+        edits[i] = i < row.edit_count - patches ? next_edit(&shape) : box_edit(PATCH, &shape);
+    if (!below(4)) { /* Any size that is in range would take too much memory. */
+        double value = odd_value(), *values = edits[below((int)row.edit_count)].values;
+        values[below(EDIT_VALUES)] = value > 300 && value <= MAX_SIDE ? -value : value;
+    }
+    Batch batch = {.count = 1, .channels = shape.channels, .height = shape.height, .width = shape.width};
+    batch.channels_last = below(2);
+    Dtype dtype = (Dtype)below(4);
+    Bytes table = {(void *)edits, row.edit_count * sizeof *edits};
+    uint8_t *best = followed(best_kernels(), &batch, dtype, row, bytes, table);
+    uint8_t *portable = followed(&portable_kernels, &batch, dtype, row, bytes, table);
+    size_t size = shape.channels * plane_size(&shape) * size_of(dtype);
+    require(best ? portable && !memcmp(best, portable, size) : !portable,
+            "all kernels follow a recipe alike");
+    if (best)
+        add_to_digest(best, size);
+    free(best);
+    free(portable);
+    free(edits);
 }

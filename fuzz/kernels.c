@@ -130,6 +130,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         try_jpeg(data, payload);
         try_pixels(data, payload);
         try_edits(data, payload);
+        try_recipe(payload);
     }
     return 0;
 }
