@@ -7,7 +7,8 @@
 
 enum { EDITS = 3, MOST_HEIGHT = 24, MOST_WIDTH = 80 };
 
-/* All choices come from one stream, which the settings seed. */
+/* All choices come from one stream, which the settings seed. Compilers order the operands of an
+ * expression differently, so no two of them may draw. */
 static uint64_t state;
 
 static int below(int count) {
@@ -20,8 +21,8 @@ static double between(double low, double high) { return low + (high - low) * bel
 static double odd_value(void) {
     static const double limits[] = {0,      0.5,    1,     8,    255,   256,      0x1p31,
                                     0x1p63, 1e-320, 1e-42, 3e38, 1e308, INFINITY, NAN};
-    double value =
-        below(2) ? limits[below(sizeof limits / sizeof *limits)] : ldexp(between(1, 2), below(80) - 40);
+    int exponent = below(80) - 40;
+    double value = below(2) ? limits[below(sizeof limits / sizeof *limits)] : ldexp(between(1, 2), exponent);
     return below(2) ? value : -value;
 }
 
@@ -47,10 +48,8 @@ static double usual_value(int kind, int place, const Canvas *canvas) {
     case PERSPECTIVE:
         if (place < 4)
             return below(place ? 256 : 3);
-        return identity[place] + below(3) * between(-1, 1) *
-                                     (place == 6 || place == 9 ? 20
-                                      : place > 9              ? 0.02
-                                                               : 0.5);
+        double spread = place == 6 || place == 9 ? 20 : place > 9 ? 0.02 : 0.5;
+        return identity[place] + (below(3) ? between(-spread, spread) : 0);
     default:
         return between(0, 3);
     }
