@@ -1,5 +1,6 @@
 """Each of torchvision's steps against its fused version under one seed: the same draws and pixels."""
 
+import numpy as np
 import pytest
 import torch
 from support.transforms import IMAGES, INPUTS, assert_like_library, wholly_fused
@@ -14,7 +15,24 @@ from onecopy.transforms.steps import known
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
+COLOR_STEPS = {
+    "brightness": lambda t: t.ColorJitter(brightness=0.5),
+    "contrast": lambda t: t.ColorJitter(contrast=0.5),
+    "saturation": lambda t: t.ColorJitter(saturation=0.5),
+    "hue": lambda t: t.ColorJitter(hue=0.5),
+    "jitter": lambda t: t.ColorJitter(0.4, 0.4, 0.4, 0.1),
+    "gray": lambda t: t.RandomGrayscale(0.5),
+    "gray_1": lambda t: t.Grayscale(),
+    "gray_3": lambda t: t.Grayscale(3),
+    "sharpen": lambda t: t.RandomAdjustSharpness(2),
+    "autocontrast": lambda t: t.RandomAutocontrast(),
+    "equalize": lambda t: t.RandomEqualize(),
+    "invert": lambda t: t.RandomInvert(),
+    "posterize": lambda t: t.RandomPosterize(3),
+    "solarize": lambda t: t.RandomSolarize(128),
+}
 STEPS = {
+    **COLOR_STEPS,
     "random_resized_crop": lambda t: t.RandomResizedCrop((48, 56)),
     "crop_bicubic": lambda t: t.RandomResizedCrop(70, (0.3, 1), interpolation=Mode.BICUBIC),
     "crop_fallback_wide": lambda t: t.RandomResizedCrop(60, (9, 9), (2, 3)),
@@ -48,22 +66,8 @@ STEPS = {
     "shift": lambda t: t.RandomAffine(0, (0.2, 0.2)),
     "perspective": lambda t: t.RandomPerspective(0.6, 0.8, fill=30),
     "perspective_nearest": lambda t: t.RandomPerspective(0.3, 1, Mode.NEAREST),
-    "brightness": lambda t: t.ColorJitter(brightness=0.5),
-    "contrast": lambda t: t.ColorJitter(contrast=0.5),
-    "saturation": lambda t: t.ColorJitter(saturation=0.5),
-    "hue": lambda t: t.ColorJitter(hue=0.5),
-    "jitter": lambda t: t.ColorJitter(0.4, 0.4, 0.4, 0.1),
-    "gray": lambda t: t.RandomGrayscale(0.5),
-    "gray_1": lambda t: t.Grayscale(),
-    "gray_3": lambda t: t.Grayscale(3),
     "blur": lambda t: t.GaussianBlur(23),
     "blur_narrow": lambda t: t.GaussianBlur((3, 9), (1.5, 3.0)),
-    "sharpen": lambda t: t.RandomAdjustSharpness(2),
-    "autocontrast": lambda t: t.RandomAutocontrast(),
-    "equalize": lambda t: t.RandomEqualize(),
-    "invert": lambda t: t.RandomInvert(),
-    "posterize": lambda t: t.RandomPosterize(3),
-    "solarize": lambda t: t.RandomSolarize(128),
     "apply": lambda t: t.RandomApply([t.RandomInvert(), t.RandomVerticalFlip()], 0.7),
     "choice": lambda t: t.RandomChoice([t.RandomInvert(), t.Resize(30), t.Pad(3)]),
     "weighted_choice": lambda t: t.RandomChoice([t.RandomInvert(), t.Resize(30), t.Pad(3)], [5, 2, 3]),
@@ -109,13 +113,15 @@ ENDINGS = {
 @pytest.mark.parametrize("kind", INPUTS)
 @pytest.mark.parametrize("case", STEPS)
 def test_a_step_gives_torchvisions_draws_and_pixels(module, kind, case):
-    assert_like_library(STEPS[case](module), map(INPUTS[kind], IMAGES))
+    worst = 0 if case in COLOR_STEPS else 0.003 if case.startswith("blur") else 4
+    assert_like_library(STEPS[case](module), map(INPUTS[kind], IMAGES), worst=worst)
 
 
 @pytest.mark.parametrize("kind", INPUTS)
 @pytest.mark.parametrize("case", V2_STEPS)
 def test_a_step_that_only_v2_has_gives_its_draws_and_pixels(kind, case):
-    assert_like_library(V2_STEPS[case], map(INPUTS[kind], IMAGES))
+    worst = 0 if case in ("photometric", "channels", "rgb") else 4
+    assert_like_library(V2_STEPS[case], map(INPUTS[kind], IMAGES), worst=worst)
 
 
 @pytest.mark.parametrize("module", [v1, v2])
@@ -125,7 +131,8 @@ def test_a_step_that_only_v2_has_gives_its_draws_and_pixels(kind, case):
 )
 @pytest.mark.parametrize("case", POLICIES)
 def test_a_policy_gives_torchvisions_draws_and_pixels(module, kind, options, case):
-    assert_like_library(POLICIES[case](module, **options), map(INPUTS[kind], IMAGES), seeds=12)
+    worst = 4 if extension.kernels is None else 0.003 if options else 0
+    assert_like_library(POLICIES[case](module, **options), map(INPUTS[kind], IMAGES), seeds=12, worst=worst)
 
 
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor")
@@ -178,11 +185,18 @@ def test_the_preset_of_pretrained_weights_is_fused_and_follows_edits(kind):
     assert_like_library(preset, images, fast=fast, seeds=1, level=1 / 255 / 0.229)
 
 
+@pytest.mark.parametrize("module", [v1, v2])
 @pytest.mark.parametrize("kind", ["pil", "tensor"])
-@pytest.mark.parametrize("case", ["contrast", "saturation", "gray_3"])
-def test_blends_with_gray_round_as_the_library_does(kind, case):
-    """Equalizing afterwards would make a difference of one level large."""
-    assert_like_library(STEPS[case](v2), map(INPUTS[kind], IMAGES), mean=0.05, worst=0.1)
+@pytest.mark.parametrize("bits", [0, 2.0, 2.5])
+def test_odd_bits_get_the_result_or_the_error_of_torchvision(module, kind, bits):
+    def outcome(transform):
+        try:
+            return np.asarray(transform(INPUTS[kind](IMAGES[0]))).tobytes()
+        except (TypeError, ValueError) as error:
+            return repr(error)
+
+    posterize = module.RandomPosterize(bits, 1)
+    assert outcome(onecopy.fuse(posterize)) == outcome(posterize)
 
 
 def test_every_known_step_of_torchvision_is_compared_here():

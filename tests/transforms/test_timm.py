@@ -12,6 +12,7 @@ from timm.data import transforms as steps
 from torchvision import transforms as v1
 
 import onecopy
+from onecopy.transforms.imaging import extension
 
 LEVEL = 1 / 255 / 0.229  # one byte, once it is normalised
 
@@ -63,7 +64,7 @@ def test_an_evaluation_transform_gives_timms_pixels(case):
 def test_each_operation_gives_timms_pixels(name, mode):
     settings = {"translate_const": 30, "img_mean": (124, 116, 104), "interpolation": mode, "magnitude_std": 3}
     policy = auto_augment.RandAugment([auto_augment.AugmentOp(name, 1.0, 7, settings)], 1)
-    assert_like_library(policy, IMAGES, seeds=2)
+    assert_like_library(policy, IMAGES, seeds=2, worst=0 if extension.kernels else 4)
 
 
 @pytest.mark.parametrize(

@@ -153,4 +153,7 @@ class SingleOperation(_Coloring):
         self._chance = transform.p
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
+        if self._operation.kind is Kind.POSTERIZE:  # Some releases refuse any others, and some do not.
+            (bits,) = self._operation.values
+            require(type(bits) is int and bits > 0, "its bits are not an int from 1 to 8")
         return only(random.torch.chance(self._chance), (self._operation,))
