@@ -16,8 +16,15 @@ TARGET INLINE I8 falls_short(U8 hue) {
            ((hue | 8) == 184);
 }
 
-/* Pillow's hue is a byte, in which 255 is a whole turn and red, green and blue are 85 apart. */
-TARGET INLINE U8 hue_of(U8 red, U8 green, U8 blue, U8 top, U8 span) {
+typedef struct {
+    U8 top, span; /* the highest channel, and how far the lowest lies below it */
+    U8 hue;       /* rounded down; 255 is a whole turn, and red, green and blue are 85 apart */
+    U8 is_whole;  /* 255 where the hue had no fraction */
+} Colors;
+
+TARGET INLINE Colors load_colors(const uint8_t *planes, size_t count) {
+    U8 red = load(planes), green = load(planes + count), blue = load(planes + 2 * count);
+    U8 top = most(red, most(green, blue)), span = top - least(red, least(green, blue));
     I8 is_red = red == top, is_green = green == top;
     U8 ahead = choose(is_red, green, choose(is_green, blue, red));
     U8 behind = choose(is_red, blue, choose(is_green, red, green));
@@ -27,42 +34,51 @@ TARGET INLINE U8 hue_of(U8 red, U8 green, U8 blue, U8 top, U8 span) {
     UNROLLED for (int odd = 0; odd < 2; odd++) {
         /* It lies 42.5 * (ahead - behind) / span from the primary. Adding 43 keeps that positive. */
         U16 below = words_of(divisor, odd) * 2;
-        U16 above = (words_of(ahead, odd) - words_of(behind, odd)) * 85 + below * 43;
+        U16 above = times(words_of(ahead, odd) - words_of(behind, odd), 85) + times(below, 43);
         offsets[odd] = quotient(above, below);
         is_whole[odd] = (U16)(offsets[odd] * below == above) >> 8;
     }
-    U8 hue = primary + bytes_of(offsets) - 43;
-    return hue + (bytes_of(is_whole) & (U8)falls_short(hue));
+    return (Colors){top, span, primary + bytes_of(offsets) - 43, bytes_of(is_whole)};
 }
 
-/* Whole numbers give the result of Pillow's floats for every colour, in a fraction of the time. */
-TARGET static void turn_like_pillow(uint8_t *planes, size_t count, uint8_t shift) {
-    for (size_t at = 0; at < count; at += STEP) {
-        U8 red = load(planes + at), green = load(planes + count + at), blue = load(planes + 2 * count + at);
-        U8 top = most(red, most(green, blue)), span = top - least(red, least(green, blue));
-        U8 hue = hue_of(red, green, blue, top, span) + shift;
+TARGET INLINE void store_colors(Colors colors, uint8_t *planes, size_t count, size_t left) {
+    U8 top = colors.top, hue = colors.hue;
+    /* Between two primaries, one channel is at the top and one at the bottom. The third lies
+     * `depth` 85ths of the way down. */
+    U8 place = least(hue, least(hue - 85, hue - 170));
+    U8 depth = most(place, 85 - place) - least(place, 85 - place), divisor = most(top, (U8){0} + 1);
+    U16 to_bottom[2], to_middle[2];
+    UNROLLED for (int odd = 0; odd < 2; odd++) {
+        U16 saturation = quotient(words_of(colors.span, odd) * 255, words_of(divisor, odd));
+        U16 drop = saturation * words_of(divisor, odd), part = words_of(depth, odd);
+        to_bottom[odd] = high_product(drop + 128, (U16){0} + 257); /* drop / 255, rounded */
+        /* drop * part / (255 * 85), a little too low. The remainder fits a word, and rounds it. */
+        U16 guess = high_product(drop, times(part, 387)) >> 7;
+        to_middle[odd] = guess - (U16)((I16)(drop * part - times(guess, 255 * 85)) > 255 * 85 / 2);
+    }
+    U8 bottom = top - bytes_of(to_bottom), middle = top - bytes_of(to_middle);
+    I8 is_early = (I8)place < 43, before_green = place == hue, before_blue = place == hue - 85;
+    U8 last = choose(is_early, top, middle), next = last ^ top ^ middle;
+    U8 red = choose(before_green, last, choose(before_blue, bottom, next));
+    U8 green = choose(before_green, next, choose(before_blue, last, bottom));
+    store(planes, red, left);
+    store(planes + count, green, left);
+    store(planes + 2 * count, red ^ green ^ top ^ middle ^ bottom, left); /* whichever is left */
+}
 
-        /* Between two primaries, one channel is at the top and one at the bottom. The third lies
-         * `depth` 85ths of the way down. */
-        U8 place = least(hue, least(hue - 85, hue - 170));
-        U8 depth = most(place, 85 - place) - least(place, 85 - place), divisor = most(top, (U8){0} + 1);
-        U16 to_bottom[2], to_middle[2];
-        UNROLLED for (int odd = 0; odd < 2; odd++) {
-            U16 saturation = quotient(words_of(span, odd) * 255, words_of(divisor, odd));
-            U16 drop = saturation * words_of(divisor, odd), part = words_of(depth, odd);
-            to_bottom[odd] = high_product(drop + 128, (U16){0} + 257); /* drop / 255, rounded */
-            /* drop * part / (255 * 85), a little too low. The remainder fits a word, and rounds it. */
-            U16 guess = high_product(drop, part * 387) >> 7;
-            to_middle[odd] = guess - (U16)((I16)(drop * part - guess * (255 * 85)) > 255 * 85 / 2);
-        }
-        U8 bottom = top - bytes_of(to_bottom), middle = top - bytes_of(to_middle);
-        I8 is_early = (I8)place < 43, before_green = place == hue, before_blue = place == hue - 85;
-        U8 last = choose(is_early, top, middle), next = last ^ top ^ middle;
-        red = choose(before_green, last, choose(before_blue, bottom, next));
-        green = choose(before_green, next, choose(before_blue, last, bottom));
-        store(planes + at, red, count - at);
-        store(planes + count + at, green, count - at);
-        store(planes + 2 * count + at, red ^ green ^ top ^ middle ^ bottom, count - at);
+/* Whole numbers give the result of Pillow's floats for every colour, in a fraction of the time. It takes
+ * three short loops, since the constants of one long loop would not fit the registers. */
+TARGET static void turn_like_pillow(uint8_t *planes, size_t count, uint8_t shift) {
+    enum { RUN = 16 };
+    Colors colors[RUN];
+    for (size_t at = 0; at < count;) {
+        size_t run = 0;
+        for (; run < RUN && at + run * STEP < count; run++)
+            colors[run] = load_colors(planes + at + run * STEP, count);
+        for (size_t i = 0; i < run; i++)
+            colors[i].hue += shift - (colors[i].is_whole & (U8)falls_short(colors[i].hue) & 1);
+        for (size_t i = 0; i < run; i++, at += STEP)
+            store_colors(colors[i], planes + at, count, count - at);
     }
 }
 

@@ -9,8 +9,9 @@ TARGET INLINE U8 luma_like_pillow(const uint8_t *planes, size_t count) {
     U16 lumas[2];
     UNROLLED for (int odd = 0; odd < 2; odd++) {
         U16 red = words_of(load(planes), odd), green = words_of(load(planes + count), odd);
-        U16 blue = words_of(load(planes + 2 * count), odd), low = red * 139 + green * 70 + blue * 47;
-        lumas[odd] = (red * 76 + green * 150 + blue * 29 + (low >> 8) + 128) >> 8;
+        U16 blue = words_of(load(planes + 2 * count), odd);
+        U16 low = times(red, 139) + times(green, 70) + times(blue, 47);
+        lumas[odd] = (times(red, 76) + times(green, 150) + times(blue, 29) + (low >> 8) + 128) >> 8;
     }
     return bytes_of(lumas);
 }

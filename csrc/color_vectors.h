@@ -51,6 +51,15 @@ TARGET INLINE I32 truncated(F32 values) { return __builtin_convertvector(values,
 TARGET INLINE U16 words_of(U8 bytes, int odd) { return odd ? (U16)bytes >> 8 : (U16)bytes & 255; }
 TARGET INLINE U8 bytes_of(const U16 words[2]) { return (U8)(words[0] | words[1] << 8); }
 
+/* GCC would make several shifts and sums of a product with a constant that it can see. */
+TARGET INLINE U16 times(U16 words, uint16_t constant) {
+    U16 factors = (U16){0} + constant;
+#ifdef __x86_64__
+    __asm__("" : "+x"(factors));
+#endif
+    return words * factors;
+}
+
 /* `mask` is the result of a comparison. */
 TARGET INLINE U8 choose(I8 mask, U8 yes, U8 no) { return no ^ ((yes ^ no) & (U8)mask); }
 TARGET INLINE F32 choose_floats(I32 mask, F32 yes, F32 no) { return (F32)choose((I8)mask, (U8)yes, (U8)no); }
