@@ -5,12 +5,14 @@
 With no folder it reads the installed releases. A folder is the result of `pip install --no-deps --target`,
 and needs no matching torch. timm's and open_clip's steps call torchvision's functions, so FOLDER:FOLDER reads
 one of their releases with one of torchvision's.
+Albumentations' folder must also hold the albucore that it pins.
 
 "Adding a release" in docs/fuse.md says what to check before you commit.
 """
 
 import importlib
 import multiprocessing
+import os
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -36,7 +38,20 @@ def class_names():
     return {name for name in names if not name.startswith("torch.")} | {"timm.data.auto_augment.AugmentOp"}
 
 
+def albumentations_digests(folder):
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+    sys.path[:0] = [folder] if folder else []
+    import albumentations.pytorch
+
+    from onecopy.transforms.albumentations_compose import classes_in
+
+    kinds = classes_in(albumentations)
+    return {recognition.full_name(kind): recognition.Libraries().digest(kind) for kind in kinds}
+
+
 def digests_in(folder, names):
+    if folder and Path(folder, "albumentations").is_dir():
+        return albumentations_digests(folder)
     for each in folder.split(":") if folder else ():
         package = next(name for name in recognition.LIBRARIES if Path(each, name).is_dir())
         for bare in BARE[package]:
@@ -52,7 +67,8 @@ def digests_in(folder, names):
     for name in names:
         module, _, attribute = name.rpartition(".")
         found[name] = getattr(importlib.import_module(module), attribute, None)
-    return {name: recognition.Libraries().digest(kind) for name, kind in found.items() if kind}
+    digests = {name: recognition.Libraries().digest(kind) for name, kind in found.items() if kind}
+    return digests if folder else digests | albumentations_digests(None)
 
 
 def main(folders):
@@ -66,6 +82,7 @@ def main(folders):
         print(f"{folder or 'installed'}: {len(new)} of {len(found)} are new", *new, sep="\n  ")
         for name in new:
             known[name].append(found[name])
+    names = sorted({*names, *(name for name in known if name.startswith("albumentations."))})
     lines = (" ".join([name, *known[name]]) + "\n" for name in names if name in known)
     Path(recognition.__file__).with_name("known.txt").write_text(HEADING + "".join(lines))
 

@@ -122,15 +122,15 @@ def is_hooked(kind: type) -> bool:
 
 def prepare() -> None:
     """Import and recognise what most programs need, so that each forked worker need not."""
-    if "torchvision" in sys.modules:
+    if present := tuple(name for name in ("torchvision", "albumentations") if name in sys.modules):
         with suppress(Exception):  # The first call meets the same fault, and reports it.
-            _prepare()
+            _prepare(present)
 
 
 @cache
-def _prepare() -> None:
-    names = "torchvision.transforms", "torchvision.transforms.v2"
-    in_use = [sys.modules[name] for name in names if name in sys.modules]  # before we import both
+def _prepare(_: tuple[str, ...]) -> None:
+    names = "torchvision.transforms", "torchvision.transforms.v2", "albumentations"
+    in_use = [sys.modules[name] for name in names if name in sys.modules]  # before we import the first two
     from onecopy.transforms.live_calls import recognise_common_steps
 
     recognise_common_steps(in_use)
@@ -147,6 +147,21 @@ def _hook(kind: type, original: Callable[..., Any]) -> Callable[..., Any]:
         return original(self, *args, **kwargs) if run is None else run(args)
 
     return call
+
+
+@PATCHES.on_import("albumentations.core.composition")
+def _hook_albumentations(module: ModuleType) -> None:
+    def hook(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(self: object, /, *args: object, **kwargs: object) -> Any:
+            if (fusing := _current.get()) is None or args or type(self).__call__ is not call:
+                return original(self, *args, **kwargs)
+            run = fusing._compile(self, kind, None)
+            return original(self, **kwargs) if run is None else run(kwargs)
+
+        return call
+
+    if isinstance(kind := vars(module).get("Compose", 0), type):
+        PATCHES.hook(kind, "__call__", hook)
 
 
 def _hook_classes(names: tuple[str, ...], module: ModuleType) -> None:

@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 from onecopy.samples import PENDING
 from onecopy.system.torch_internals import are_modules_watched
 from onecopy.tally import Tally
+from onecopy.transforms.albumentations_compose import AlbumentationsCompose, classes_in, is_compose
 from onecopy.transforms.containers import CONTAINERS, Compose, container_class
 from onecopy.transforms.imaging.resize import kernel_matches_pillow
 from onecopy.transforms.known_node import FAULT, KnownNode
@@ -55,6 +56,8 @@ class LiveCalls:
             if (known := _known_nodes(libraries(), self._is_exact)) is not self._known:
                 self._known, self._containers = known, {}
             self._has_looked = True
+        if is_compose(kind):  # It takes keywords, in a dict.
+            return partial(AlbumentationsCompose(transform).call, count=self._count if self._tally else None)
         return partial(self._run, self._containers.get(id(transform)) or self._node(transform, kind))
 
     def _pays(self, steps: object, first: object) -> bool:
@@ -153,6 +156,9 @@ def recognise_common_steps(modules: Iterable[ModuleType]) -> None:
     libraries()
     kernel_matches_pillow()
     for module in modules:
-        for name in _COMMON:
-            if hasattr(module, name):
-                is_known(getattr(module, name))
+        if module.__name__ == "albumentations":
+            kinds = classes_in(module)
+        else:
+            kinds = [getattr(module, name) for name in _COMMON if hasattr(module, name)]
+        for kind in kinds:
+            is_known(kind)

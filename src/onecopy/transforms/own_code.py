@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from onecopy.attributes import is_a, package_of, walk
+from onecopy.transforms.albumentations_compose import is_compose
 from onecopy.transforms.containers import CONTAINERS
 from onecopy.transforms.everywhere import QuietFusing, is_hooked
 from onecopy.transforms.node import Node, Trace, Transform
@@ -60,7 +61,9 @@ def held_transforms(holder: object) -> Iterator[tuple[str, Transform]]:
 
 def is_fused_when_called(value: object) -> bool:
     kind = type(value)
-    return is_a(value, Precompiled) or (is_hooked(kind) and (kind in CONTAINERS or bool(step_class(kind))))
+    if is_a(value, Precompiled) or is_compose(kind):
+        return True
+    return is_hooked(kind) and (kind in CONTAINERS or bool(step_class(kind)))
 
 
 def _may_hold_steps(value: Any) -> bool:

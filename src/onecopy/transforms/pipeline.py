@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from onecopy.attributes import is_a
 from onecopy.system.torch_internals import tree_flatten
 from onecopy.text import printable
+from onecopy.transforms.albumentations_compose import AlbumentationsCompose, is_compose
 from onecopy.transforms.containers import container_class
 from onecopy.transforms.everywhere import QuietFusing
 from onecopy.transforms.geometry import Geometry, MaskGeometry, Unfusable
@@ -59,6 +60,11 @@ class Pipeline:
         sample.find_lazy_images()
         self._root.run(sample)
         return sample.value(lazy=True)
+
+    def run_by_name(self, named: dict[str, Any]) -> Any:
+        """Apply a transform that takes keywords. Only the result may hold `LazyImage`s."""
+        root = self._root
+        return root.call(named, lazy=True) if type(root) is AlbumentationsCompose else self.transform(**named)
 
     def run_fused(self, random: Generators, /, *args: object) -> Any:
         """Like `run`, but raises `NotFused` in place of running any step as written."""
@@ -128,6 +134,8 @@ def compile_transform(transform: Transform, outer: tuple[object, ...] = ()) -> N
         transform = transform.__wrapped__  # type: ignore[attr-defined]
     if step_class(definition_of(transform)) is not None:
         return KnownNode(transform)
+    if is_compose(type(transform)):
+        return AlbumentationsCompose(transform)
     owner = transform.__self__ if type(transform) is MethodType else transform
     if any(owner is holder for holder in outer):
         return Node(transform)

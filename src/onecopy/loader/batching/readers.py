@@ -119,6 +119,8 @@ class SampleReader(Caller):
         pipeline = self._pipelines.of(transform)
         if pipeline.fuses and not named:
             return pipeline.run(self._random, *arguments)
+        if named and not arguments:
+            return pipeline.run_by_name(finished(named))
         return transform(*finished(arguments), **finished(named))
 
     def call(self, function: Transform, argument: object) -> Any:

@@ -28,10 +28,15 @@ Definition = type | FunctionType
 
 UNKNOWN = "its code is patched, or is from a release that onecopy does not know"
 
-_FOLLOWED = ("torchvision.transforms", "timm.data", "open_clip.transform")
-LIBRARIES = ("torchvision", "timm", "open_clip")
+_FOLLOWED = (
+    *("torchvision.transforms", "timm.data", "open_clip.transform", "albucore"),
+    *(f"albumentations.core.{name}" for name in ("composition", "transforms_interface", "utils")),
+    *("albumentations.augmentations", "albumentations.pytorch"),
+)
+LIBRARIES = ("torchvision", "timm", "open_clip", "albumentations")
 _PACKAGES = (*LIBRARIES, "torch", "PIL")
 _IDLE_METHODS = ("__repr__", "__annotate__", "__annotate_func__")
+_SCHEMA = "InitSchema"  # Albumentations checks arguments by it, and most of it is pydantic's making.
 _PILLOW_VERSION = "_PIL_VER"  # the one constant that differs between machines with the same release
 
 
@@ -76,6 +81,8 @@ class Libraries:
             for name, member in unhooked_members(base).items():
                 # Python adds entries such as `__slotnames__`, which differ by its version.
                 is_method = callable(member) or is_a(member, classmethod)
+                if name == _SCHEMA:
+                    continue
                 if not name.startswith("__") or (is_method and name not in _IDLE_METHODS):
                     members.setdefault(name, {})[id(member)] = member
         bases = [base.__name__ for base in kind.__mro__]
