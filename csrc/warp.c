@@ -31,15 +31,19 @@ INLINE void locate_like_torch(const Warp *warp, int row, int axis, double *posit
     float c = (float)(m[0] * left + m[1] * top - (axis ? top : left) + m[2]) / half;
     float g = (float)warp->matrix[6], h = (float)warp->matrix[7];
     float start = (float)(0.5 - left), y = (float)(row + 0.5 - top);
+    /* torch multiplies a tiny matrix by a loop of its own, which fuses nothing. */
+    bool is_tiny = (size_t)width * warp->height * 6 < 400;
+    double down = is_tiny ? y * b : (double)y * b, depth = is_tiny ? y * h : (double)y * h;
     Filter filter = warp->filter;
     if (warp->is_perspective)
         for (int i = 0; i < width; i++) {
             float x = start + (float)i;
-            positions[i] = from_grid((fused(y, b, x * a) + c) / (fused(y, h, x * g) + 1) - 1, size, filter);
+            float ratio = ((float)(down + x * a) + c) / ((float)(depth + x * g) + 1);
+            positions[i] = from_grid(ratio - 1, size, filter);
         }
     else
         for (int i = 0; i < width; i++)
-            positions[i] = from_grid(fused(y, b, (start + (float)i) * a) + c, size, filter);
+            positions[i] = from_grid((float)(down + (start + (float)i) * a) + c, size, filter);
 }
 
 INLINE void locate_like_pillow(const Warp *warp, int row, int axis, double *positions) {
@@ -96,13 +100,42 @@ INLINE double linear(double first, double second, double fraction) {
 }
 
 /* Pillow's warp has a sharper cubic than its resize. */
-#define CUBIC(before, first, second, after, fraction)                                                        \
-    ((first) + (fraction) * (((second) - (before)) +                                                         \
-                             (fraction) * ((2 * ((before) - (first)) + (second) - (after)) +                 \
-                                           (fraction) * ((first) - (before) - (second) + (after)))))
+INLINE double cubic(double before, double first, double second, double after, double fraction) {
+    double square = 2 * (before - first) + second - after, cube = first - before - second + after;
+    return first + fraction * (second - before + fraction * (square + fraction * cube));
+}
 
 INLINE uint8_t cut_to_byte(double level) { return (uint8_t)clamp((int)level, 0, 255); }
 INLINE int floor_of(double value) { return (int)value - (value < (int)value); }
+
+typedef float Floats __attribute__((vector_size(16)));
+typedef int32_t Integers __attribute__((vector_size(16)));
+
+INLINE Floats cubic_weights(float fraction) {
+    Floats cube = {-1, 1, -1, 1}, square = {2, -2, 1, -1}, slope = {-1, 0, 1, 0}, base = {0, 1, 0, 0};
+    return base + fraction * (slope + fraction * (square + fraction * cube));
+}
+
+/* Blend in float32, which is far quicker. Return false if a level lies too near a whole number for that. */
+INLINE bool estimate_cubic(const uint8_t *taps, size_t pitch, float dx, float dy, uint8_t *pixel) {
+    Floats across = cubic_weights(dx), down = cubic_weights(dy), columns[3] = {0};
+    Integers runs[TAPS], unlike = {0};
+    for (int row = 0; row < TAPS; row++) {
+        memcpy(runs + row, taps + 4 * pitch * row, sizeof *runs);
+        unlike |= runs[row] ^ runs[0][0];
+        for (int c = 0; c < 3; c++)
+            columns[c] += __builtin_convertvector(runs[row] >> 8 * c & 0xff, Floats) * down[row];
+    }
+    int varying = unlike[0] | unlike[1] | unlike[2] | unlike[3];
+    for (int c = 0; c < 3; c++) {
+        Floats terms = columns[c] * across;
+        float level = (terms[0] + terms[1]) + (terms[2] + terms[3]);
+        pixel[c] = (uint8_t)clamp((int)(level + LEVEL_ERROR), 0, 255);
+        if (UNLIKELY((int)(level - LEVEL_ERROR) != (int)(level + LEVEL_ERROR)) && varying >> 8 * c & 0xff)
+            return false;
+    }
+    return true;
+}
 
 INLINE void sample_like_pillow(const Warp *warp, double x, double y, uint8_t *pixel) {
     int left = floor_of(x - 0.5), top = floor_of(y - 0.5);
@@ -115,11 +148,13 @@ INLINE void sample_like_pillow(const Warp *warp, double x, double y, uint8_t *pi
                                        linear(lower[4 + c], lower[8 + c], dx), dy);
         return;
     }
+    if (estimate_cubic(taps, warp->pitch, (float)dx, (float)dy, pixel))
+        return;
     for (int row = 0; row < TAPS; row++, taps += 4 * warp->pitch)
         for (int c = 0; c < 4; c++)
-            rows[row][c] = CUBIC(taps[c], taps[4 + c], taps[8 + c], taps[12 + c], dx);
+            rows[row][c] = cubic(taps[c], taps[4 + c], taps[8 + c], taps[12 + c], dx);
     for (int c = 0; c < 4; c++)
-        pixel[c] = cut_to_byte(CUBIC(rows[0][c], rows[1][c], rows[2][c], rows[3][c], dy));
+        pixel[c] = cut_to_byte(cubic(rows[0][c], rows[1][c], rows[2][c], rows[3][c], dy));
 }
 
 /* torchvision takes zeros for what lies outside, and then blends the fill in by a warped image of ones. */
@@ -204,7 +239,7 @@ INLINE bool warp_freely(Warp warp, Canvas *canvas, Estimate *estimate) {
                     locate_like_pillow(&warp, row, axis, axis ? ys : xs);
                 else
                     walk_line(walks + axis, row, width, axis ? ys : xs);
-            bool is_estimated = estimate && size <= INT32_MAX;
+            bool is_estimated = estimate && size <= INT32_MAX && max(width, warp.height) < ESTIMATED_SIDE;
             int count = is_estimated ? estimate(&warp, xs, ys, planes, pitch, doubts) : width;
             for (int i = 0; i < count; i++) {
                 int column = is_estimated ? doubts[i] : i;
@@ -222,7 +257,7 @@ INLINE bool warp_freely(Warp warp, Canvas *canvas, Estimate *estimate) {
 
 /* ---- Shifts and shears, which are most of what the policies ask for ---- */
 
-enum { STEP = 32 }; /* the pixels that are copied or blended at once */
+enum { RUN = 16, STEP = 32 }; /* the pixels that are copied at once, and blended */
 
 static bool only_shifts_or_shears(const Warp *warp) {
     const double *m = warp->matrix;
@@ -264,72 +299,128 @@ INLINE int crossing(int guess, int width, double slope, double offset, double li
     return guess;
 }
 
-INLINE void blend_taps(Filter filter, const uint8_t *const *taps, const double *fractions, int left,
-                       int right, uint8_t *restrict blended) {
+/* What each tap but the first takes from a level, for each level that it is above that one, in 2^-15. */
+typedef struct {
+    int16_t *before, *second, *after;
+} Losses;
+
+INLINE void set_losses(Losses losses, Filter filter, double fraction, int left, int right) {
+    double bend = filter == BICUBIC ? fraction * (1 - fraction) : 0;
+    int before = floor_of(bend * (1 - fraction) * 0x1p15 + 0.5),
+        after = floor_of(bend * fraction * 0x1p15 + 0.5);
+    int second = floor_of(0.5 - (fraction + bend * fraction) * 0x1p15);
+    for (int i = left; i < right; i++) {
+        losses.before[i] = (int16_t)before;
+        losses.second[i] = (int16_t)second;
+        losses.after[i] = (int16_t)after;
+    }
+}
+
+INLINE int16_t magnitude(int16_t value) { return (int16_t)(value < 0 ? -value : value); }
+
+/* Blend in fixed point, and mark the levels that lie so near a whole number that they may be wrong. */
+INLINE void estimate_levels(Filter filter, const uint8_t *const *taps, Losses losses, int left, int right,
+                            uint8_t *restrict levels, uint8_t *restrict doubts) {
     const uint8_t *before = taps[0], *first = taps[1], *second = taps[2], *after = taps[3];
-    size_t end = left + round_up(right - left, STEP);
-    if (filter == BILINEAR)
-        for (size_t i = left; i < end; i++)
-            blended[i] = (uint8_t)(int)(first[i] + (second[i] - first[i]) * fractions[i]);
+    for (size_t i = left, end = i + round_up(right - left, STEP); i < end; i++) {
+        int16_t a = (int16_t)(filter == BICUBIC ? first[i] - before[i] : 0),
+                b = (int16_t)(first[i] - second[i]);
+        int16_t c = (int16_t)(filter == BICUBIC ? first[i] - after[i] : 0);
+        int gain = a * losses.before[i] + b * losses.second[i] + c * losses.after[i];
+        int16_t error = (int16_t)(magnitude(a) + magnitude(b) + magnitude(c)); /* twice the most */
+        levels[i] = to_byte((int16_t)(first[i] + (int16_t)(gain >> 15)));
+        doubts[i] = (int16_t)((gain + error) & 0x7fff) < (int16_t)(2 * error);
+    }
+}
+
+/* The line that a slide is making. The position of pixel i along the motion is slope * (i + 0.5) + offset. */
+typedef struct {
+    double slope, offset;
+    int left, right; /* the pixels that have a source */
+    int *firsts;     /* with `first` added, the tap that lies at or before each position */
+    int first;
+    Losses losses;
+    uint8_t *levels, *doubts;
+} Slide;
+
+INLINE void blend_line(Slide line, Filter filter, const uint8_t *const *taps) {
+    if (filter == BICUBIC)
+        estimate_levels(BICUBIC, taps, line.losses, line.left, line.right, line.levels, line.doubts);
     else
-        for (size_t i = left; i < end; i++)
-            blended[i] = to_byte((int16_t)(int)CUBIC(before[i], first[i], second[i], after[i], fractions[i]));
+        estimate_levels(BILINEAR, taps, line.losses, line.left, line.right, line.levels, line.doubts);
+    for (int i = line.left; i < line.right; i++) {
+        const uint8_t *doubt = memchr(line.doubts + i, 1, line.right - i);
+        if (!doubt)
+            break;
+        i = (int)(doubt - line.doubts);
+        /* Rounding may leave a fraction of 1, which has the result of Pillow's 0 from the next pixel. */
+        double fraction = line.slope * (i + 0.5) + line.offset - 0.5 - (line.first + line.firsts[i]);
+        line.levels[i] =
+            cut_to_byte(filter == BICUBIC ? cubic(taps[0][i], taps[1][i], taps[2][i], taps[3][i], fraction)
+                                          : linear(taps[1][i], taps[2][i], fraction));
+    }
+}
+
+/* Copy a line so that pixel `first` comes second, with the border that `width` pixels' taps can reach. */
+INLINE void copy_shifted(const uint8_t *pixels, int width, int first, uint8_t *line) {
+    int start = max(1 - first, 0), end = min(width + 1 - first, width + TAPS);
+    memset(line + max(start - BORDER, 0), pixels[0], BORDER);
+    memcpy(line + start, pixels + start + first - 1, end - start);
+    memset(line + end, pixels[width - 1], BORDER);
 }
 
 /* Each line slides along itself, or each column does, so Pillow's blend along the other axis changes nothing.
- * The whole pixels of a slide are made by copying. Rounding may leave a fraction of 1, which has the same
- * result as Pillow's 0 from the next pixel. */
+ * The whole pixels of the motion are made by copying, after which the taps of neighbours are neighbours. */
 INLINE bool slide(const Warp *warp, Canvas *canvas, bool is_vertical) {
+    const Canvas source = *canvas;
     const double *m = warp->matrix;
-    int width = warp->width, size = is_vertical ? warp->height : width, enters = 0, leaves = 0, runs = 0;
-    size_t pitch = round_up(width, STEP) + 3 * STEP;
-    double *fractions = allocate_zeroed(pitch * (sizeof(double) + 2 * sizeof(int) + (size_t)3 * TAPS + 1));
-    if (!fractions)
+    int width = warp->width, size = is_vertical ? warp->height : width, runs = 0;
+    size_t pitch = round_up(width, STEP) + 2 * STEP;
+    int *starts = allocate_zeroed(pitch * (2 * sizeof(int) + 3 * sizeof(int16_t) + 2 + (size_t)3 * TAPS));
+    if (!starts)
         return false;
-    int *drops = (int *)(fractions + pitch), *starts = drops + pitch; /* of columns, and of runs of them */
-    uint8_t *blended = (uint8_t *)(starts + pitch), *lines = blended + pitch;
-    for (int i = 0; is_vertical && i < width; i++) {
-        drops[i] = floor_of(m[3] * (i + 0.5) + m[5]);
-        if (i == 0 || drops[i] != drops[i - 1] || i == starts[runs - 1] + STEP)
+    int16_t *losses = (int16_t *)(starts + 2 * pitch);
+    uint8_t *bytes = (uint8_t *)(losses + 3 * pitch), *lines = bytes + 2 * pitch;
+    Slide line = {.slope = is_vertical ? m[3] : 1,
+                  .firsts = starts + pitch,
+                  .losses = {losses, losses + pitch, losses + 2 * pitch},
+                  .levels = bytes,
+                  .doubts = bytes + pitch};
+    for (int i = 0; i < width; i++) {
+        double drop = m[3] * (i + 0.5) + m[5];
+        line.firsts[i] = is_vertical ? floor_of(drop) : i;
+        if (!is_vertical)
+            continue;
+        set_losses(line.losses, warp->filter, drop - line.firsts[i], i, i + 1);
+        if (i == 0 || line.firsts[i] != line.firsts[i - 1] || i == starts[runs - 1] + RUN)
             starts[runs++] = i;
     }
     for (int row = is_vertical ? 1 - TAPS : 0; row < warp->height; row++) {
         for (int run = 0; run < runs; run++) { /* The last TAPS lines are kept, in a ring. */
-            int start = starts[run];
-            uint8_t *newest = lines + (row + TAPS + 3) % TAPS * pitch + start;
-            const uint8_t *pixels = line_of(canvas, 0, row + 2 + drops[start]) + start;
-            for (int c = 0; c < warp->channels; c++)
-                memcpy(newest + (size_t)c * TAPS * pitch, pixels + c * plane_size(canvas), STEP);
+            uint8_t *newest = lines + (row + 2 * TAPS - 1) % TAPS * pitch + starts[run];
+            const uint8_t *pixels = line_of(&source, 0, row + 2 + line.firsts[starts[run]]) + starts[run];
+            for (size_t c = 0; c < 3; c++) /* A gray canvas has room for three planes too. */
+                memcpy(newest + c * TAPS * pitch, pixels + c * plane_size(&source), RUN);
         }
         if (row < 0)
             continue;
-        double slope = is_vertical ? m[3] : 1;
-        double offset = is_vertical ? row + 0.5 + m[5] : m[1] * (row + 0.5) + m[2];
-        enters = crossing(enters, width, slope, offset, slope < 0 ? size : 0);
-        leaves = crossing(leaves, width, slope, offset, slope < 0 ? 0 : size);
-        int shift = floor_of(offset);
-        if (is_vertical)
-            for (int i = enters; i < leaves; i++)
-                fractions[i] = slope * (i + 0.5) + offset - 0.5 - (row + drops[i]);
-        else
-            for (int i = enters; i < leaves; i++)
-                fractions[i] = i + 0.5 + offset - 0.5 - (i + shift);
+        line.offset = is_vertical ? row + 0.5 + m[5] : m[1] * (row + 0.5) + m[2];
+        line.first = is_vertical ? row : floor_of(line.offset);
+        line.left = crossing(line.left, width, line.slope, line.offset, line.slope < 0 ? size : 0);
+        line.right = crossing(line.right, width, line.slope, line.offset, line.slope < 0 ? 0 : size);
+        if (!is_vertical && (row == 0 || m[1] != 0))
+            set_losses(line.losses, warp->filter, line.offset - line.first, 0, round_up(width, STEP));
         for (int c = 0; c < warp->channels; c++) {
             const uint8_t *taps[TAPS];
             for (int tap = 0; tap < TAPS; tap++)
                 taps[tap] = is_vertical ? lines + (c * TAPS + (row + tap) % TAPS) * pitch : lines + tap;
-            if (!is_vertical && enters < leaves) {
-                const uint8_t *pixels = line_of(canvas, c, row);
-                int first = clamp(1 - shift, 0, width + TAPS), last = min(width + 1 - shift, width + TAPS);
-                memset(lines + max(first - BORDER, 0), pixels[0], BORDER);
-                memcpy(lines + first, pixels + first + shift - 1, last - first);
-                memset(lines + last, pixels[width - 1], BORDER);
-            }
-            blend_taps(warp->filter, taps, fractions, enters, leaves, blended);
-            write_line(warp, canvas, c, row, blended + enters, enters, leaves);
+            if (!is_vertical && line.left < line.right)
+                copy_shifted(line_of(&source, c, row), width, line.first, lines);
+            blend_line(line, warp->filter, taps);
+            write_line(warp, canvas, c, row, line.levels + line.left, line.left, line.right);
         }
     }
-    free(fractions);
+    free(starts);
     return true;
 }
 
@@ -364,6 +455,15 @@ static bool is_whole_up_to(double value, int most) {
     return value >= 0 && value <= most && value == (int)value;
 }
 
+/* Tell whether every position is the very middle of a pixel, as in a quarter turn of a square. */
+static bool hits_middles(const Warp *warp) {
+    const double *m = warp->matrix;
+    for (int i = 0; i < 6; i++)
+        if (!is_whole_up_to(fabs(m[i]), MAX_SIDE))
+            return false;
+    return !warp->is_perspective && (int)(m[0] + m[1]) % 2 && (int)(m[3] + m[4]) % 2;
+}
+
 Outcome edit_warp(const Kernels *kernels, const Edit *edit, Canvas *canvas) {
     const double *values = edit->values;
     bool is_known =
@@ -390,6 +490,9 @@ Outcome edit_warp(const Kernels *kernels, const Edit *edit, Canvas *canvas) {
             return BAD_EDIT;
         warp.matrix[i] = values[4 + i];
     }
+    if (warp.manner == LIKE_PILLOW &&
+        hits_middles(&warp)) /* It is quicker, as every level would be in doubt. */
+        warp.filter = NEAREST;
     if (!(kernels == &portable_kernels ? warp_portably(&warp, canvas) : warp_quickly(&warp, canvas)))
         return OUT_OF_MEMORY;
     swap_buffers(canvas);

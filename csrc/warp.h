@@ -28,6 +28,13 @@ INLINE size_t place_of(const Warp *warp, int x, int y) {
     return (size_t)(y + TAPS + BORDER) * warp->pitch + (size_t)(x + BORDER);
 }
 
+/* The most error of a level in float32. Those of the weights make at most 2^-13 of it along each axis, and
+ * the roundings of the sums, which stay below 512, another 2^-13. torch's own sums are off by less than the
+ * rest. */
+static const float LEVEL_ERROR = 0x1p-11F;
+
+enum { ESTIMATED_SIDE = 1 << 19 }; /* It keeps a position within the fixed point of an estimate. */
+
 /* Write a line of the result from its positions, into planes that lie `pitch` apart. List the pixels that
  * may be wrong in `doubts`, and return their number. Every array has SLACK spare elements. */
 typedef int Estimate(const Warp *warp, const double *xs, const double *ys, uint8_t *planes, size_t pitch,

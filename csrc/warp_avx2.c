@@ -1,5 +1,5 @@
 /* Eight pixels of a warp at a time, in float32. Only a level that lies within its error of a step between
- * two bytes is in doubt, which is about one in a thousand. */
+ * two bytes is in doubt, which is about one pixel in 300. */
 #include "warp.h"
 
 #ifdef __x86_64__
@@ -8,33 +8,35 @@
 /* A fused multiply-add changes only which pixels are in doubt, and no pixel. */
 #define FMA __attribute__((target("avx2,bmi2,f16c,fma")))
 
-/* The error of a level. Those of the weights make at most 2^-13 of it along each axis, and the roundings of
- * the sums, which stay below 512, another 2^-13. torch's own sums are off by less than the rest. */
-static const float LEVEL_ERROR = 0x1p-11F;
-
 typedef struct {
-    __m256i first;   /* the pixel at or before each position */
-    __m256 fraction; /* how far behind that pixel's middle the position lies */
-    __m256 depth;    /* how far inside the image it lies */
+    __m256i pixel;   /* that each position lies in, which is out of range for NaN too */
+    __m256i first;   /* the pixel whose middle lies at or before it */
+    __m256 fraction; /* how far behind that middle it lies */
 } Positions;
 
-FMA INLINE __m256 join(__m256d low, __m256d high) {
-    return _mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low));
+FMA INLINE Positions read_positions(const double *values) {
+    const double magic = 0x1.8p20; /* With this added, the lower half of a double is the fraction. */
+    __m256 fixed[2];
+    for (size_t i = 0; i < 2; i++) {
+        __m256d at = (__m256d)load_halves(values + 2 * i, values + 2 * i + 4), sum = at + magic;
+        __m256d is_rounded_up = _mm256_cmp_pd(sum - magic, at, _CMP_GT_OQ);
+        fixed[i] = (__m256)_mm256_add_epi64((__m256i)sum, (__m256i)is_rounded_up);
+    }
+    __m256i upper = (__m256i)_mm256_shuffle_ps(fixed[0], fixed[1], 0xdd);
+    __m256i lower = (__m256i)_mm256_shuffle_ps(fixed[0], fixed[1], 0x88);
+    __m256i pixel = sub32(upper, _mm256_set1_epi32(0x41380000));
+    return (Positions){
+        pixel, add32(pixel, _mm256_cmpgt_epi32(lower, _mm256_set1_epi32(-1))),
+        _mm256_fmadd_ps(_mm256_cvtepi32_ps(lower), _mm256_set1_ps(0x1p-32F), _mm256_set1_ps(0.5F))};
 }
 
-FMA INLINE Positions read_positions(const double *values, int size, Filter filter) {
-    __m128i first[2];
-    __m256d fraction[2], depth[2];
-    for (size_t i = 0; i < 2; i++) {
-        __m256d at = _mm256_max_pd(_mm256_loadu_pd(values + 4 * i), _mm256_set1_pd(-1)); /* NaN gives -1. */
-        __m256d shifted = at - (filter == NEAREST ? 0 : 0.5), whole = _mm256_floor_pd(shifted);
-        first[i] = _mm256_cvttpd_epi32(whole);
-        fraction[i] = shifted - whole;
-        depth[i] = _mm256_min_pd(at, (double)size - at);
-    }
-    return (Positions){_mm256_set_m128i(first[1], first[0]), join(fraction[0], fraction[1]),
-                       join(depth[0], depth[1])};
+/* Return a mask of the values from `low` up to `high`, without that. */
+FMA INLINE __m256i within(__m256i values, int low, int high) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(INT32_MIN + (high - low)),
+                              sub32(values, _mm256_set1_epi32((int)(0x80000000U + (unsigned)low))));
 }
+
+FMA INLINE unsigned bits_of(__m256i mask) { return _mm256_movemask_ps((__m256)mask); }
 
 FMA INLINE void find_weights(Filter filter, __m256 fraction, __m256 *weights) {
     __m256 rest = 1.0F - fraction, bend = _mm256_fmsub_ps(fraction, fraction, fraction);
@@ -62,12 +64,13 @@ FMA INLINE void load_taps(const uint8_t *samples, const uint32_t *places, __m256
     taps[3] = _mm256_unpackhi_epi64(c, d);
 }
 
-FMA INLINE __m256 level_of(__m256i pixels, int channel) {
-    __m256i byte = _mm256_set1_epi32(0xff);
+/* The last channel keeps the others below it, since it is quicker to take them out of its sum. */
+FMA INLINE __m256 level_of(__m256i pixels, int channel, int channels) {
     __m256i second = _mm256_broadcastsi128_si256(_mm_setr_epi32(~0xfe, ~0xfa, ~0xf6, ~0xf2));
-    return _mm256_cvtepi32_ps(channel == 0   ? _mm256_and_si256(pixels, byte)
-                              : channel == 1 ? _mm256_shuffle_epi8(pixels, second)
-                                             : _mm256_srli_epi32(pixels, 16));
+    if (channel == channels - 1)
+        return _mm256_cvtepi32_ps(pixels);
+    return _mm256_cvtepi32_ps(channel ? _mm256_shuffle_epi8(pixels, second)
+                                      : _mm256_and_si256(pixels, _mm256_set1_epi32(0xff)));
 }
 
 /* In each half, from four pixels of four bytes to four planes of four bytes. */
@@ -101,17 +104,19 @@ FMA INLINE __m256i blend(const Warp *warp, Filter filter, int channels, const ui
             unlike |= taps[i] ^ first;
 #pragma GCC unroll 3
         for (int c = 0; c < channels; c++) {
-            __m256 sum = level_of(taps[0], c) * across[0];
+            __m256 sum = level_of(taps[0], c, channels) * across[0];
             for (int i = 1; i < count; i++)
-                sum = _mm256_fmadd_ps(level_of(taps[i], c), across[i], sum);
+                sum = _mm256_fmadd_ps(level_of(taps[i], c, channels), across[i], sum);
             levels[c] = _mm256_fmadd_ps(sum, down[row], levels[c]);
         }
     }
+    if (channels == 3)
+        levels[2] = levels[2] * 0x1p-16F - (levels[1] * 0x1p-8F + levels[0] * 0x1p-16F);
     /* Pillow cuts the fraction off, and torch rounds. Where all taps are alike, both give their level. */
     float bias = warp->manner == LIKE_PILLOW ? 0.0F : 0.5F;
     __m256i high = to_bytes(levels, bias + LEVEL_ERROR), low = to_bytes(levels, bias - LEVEL_ERROR);
     __m256i unsure = _mm256_min_epu8(to_planes(high ^ low), unlike);
-    *doubted |= ~_mm256_movemask_ps((__m256)_mm256_cmpeq_epi32(unsure, _mm256_setzero_si256())) & 0xff;
+    *doubted |= ~bits_of(_mm256_cmpeq_epi32(unsure, _mm256_setzero_si256())) & 0xff;
     return high;
 }
 
@@ -126,8 +131,7 @@ FMA INLINE int estimate(Warp warp, Filter filter, int channels, const double *xs
                         uint8_t *planes, size_t pitch, int *doubts) {
     enum { RUN = 64 };
     int count = 0, before = filter == BICUBIC ? -1 : 0;
-    /* Pillow's edge is hard, and torch's is a pixel wide. */
-    __m256 edge = _mm256_set1_ps(warp.manner == LIKE_PILLOW || filter == NEAREST ? 0.0F : 0.5F);
+    bool fades = warp.manner != LIKE_PILLOW && filter != NEAREST; /* over an edge that is a pixel wide */
     __m256i origin = _mm256_set1_epi32((int)place_of(&warp, before, before));
     /* A run's places are found before its pixels are read, so that the loads need not wait for them. */
     for (int start = 0; start < warp.width; start += RUN) {
@@ -136,15 +140,19 @@ FMA INLINE int estimate(Warp warp, Filter filter, int channels, const double *xs
         __m256 dx[RUN / 8], dy[RUN / 8];
         unsigned on_edge[RUN / 8], inside[RUN / 8];
         for (int i = 0, at = start; i < groups; i++, at += 8) {
-            Positions x = read_positions(xs + at, warp.width, filter);
-            Positions y = read_positions(ys + at, warp.height, filter);
-            __m256 depth = _mm256_min_ps(x.depth, y.depth), is_in = _mm256_cmp_ps(depth, edge, _CMP_GT_OQ);
-            __m256i place = add32(_mm256_mullo_epi32(y.first, _mm256_set1_epi32((int)warp.pitch)), x.first);
-            store32(places[i], _mm256_slli_epi32(add32(place, origin), 2) & (__m256i)is_in);
-            dx[i] = _mm256_and_ps(x.fraction, is_in);
-            dy[i] = _mm256_and_ps(y.fraction, is_in);
-            inside[i] = _mm256_movemask_ps(is_in);
-            on_edge[i] = _mm256_movemask_ps(_mm256_cmp_ps(depth, -edge, _CMP_GE_OQ)) & ~inside[i];
+            Positions x = read_positions(xs + at), y = read_positions(ys + at);
+            __m256i is_in = fades ? within(x.first, 0, warp.width - 1) & within(y.first, 0, warp.height - 1)
+                                  : within(x.pixel, 0, warp.width) & within(y.pixel, 0, warp.height);
+            __m256i row = filter == NEAREST ? y.pixel : y.first,
+                    column = filter == NEAREST ? x.pixel : x.first;
+            __m256i place = add32(_mm256_mullo_epi32(row, _mm256_set1_epi32((int)warp.pitch)), column);
+            store32(places[i], _mm256_slli_epi32(add32(place, origin), 2) & is_in);
+            dx[i] = x.fraction;
+            dy[i] = y.fraction;
+            inside[i] = bits_of(is_in);
+            on_edge[i] =
+                fades ? bits_of(within(x.first, -1, warp.width) & within(y.first, -1, warp.height) & ~is_in)
+                      : 0;
         }
         for (int i = 0, at = start; i < groups; i++, at += 8) {
             unsigned doubted = on_edge[i];

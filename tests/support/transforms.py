@@ -1,5 +1,6 @@
 """Comparing a fused transform with its library under one seed."""
 
+import platform
 import random
 
 import numpy as np
@@ -16,6 +17,7 @@ from onecopy.transforms.random_source import GLOBAL_GENERATORS
 from support import photo
 
 IMAGES = [photo(0, 96, 128), photo(1, 131, 90), photo(2, 64, 64), photo(3, 75, 101)]
+WARP_ERROR = 0 if platform.machine() == "x86_64" else 1  # Other builds of the libraries round otherwise.
 INPUTS = {
     "pil": lambda image: image,
     "gray": lambda image: image.convert("L"),

@@ -54,6 +54,12 @@ RECIPES = {
         t.RandomChoice([t.RandomResizedCrop(24), t.Resize((24, 24)), t.CenterCrop(24)], [0.5, 0.2, 0.3]),
         t.RandomChoice([t.RandomAutocontrast(), t.RandomAdjustSharpness(2), t.RandomPosterize(3)]),
     ],
+    "warps": lambda t: [
+        t.RandomRotation(180, BILINEAR, fill=9),
+        t.RandomAffine(30, (0.1, 0.2), (0.7, 1.3), (-10, 10, -20, 20)),
+        t.RandomPerspective(0.4, 0.7),
+        t.CenterCrop(24),
+    ],
     "rand_augment": lambda t: [t.RandomResizedCrop(24), t.RandAugment(3, 12)],
     "trivial_augment": lambda t: [t.RandomCrop(32), t.TrivialAugmentWide(interpolation=BILINEAR, fill=77)],
     "auto_augment": lambda t: [t.RandomResizedCrop(24), t.AutoAugment()],
@@ -109,7 +115,7 @@ def test_a_batch_gets_the_images_that_its_samples_would(t, floats, case):
 
 
 @pytest.mark.parametrize("t", [v1, v2])
-@pytest.mark.parametrize("case", ["jitter", "simclr", "rand_augment"])
+@pytest.mark.parametrize("case", ["jitter", "simclr", "warps", "rand_augment"])
 def test_so_does_a_batch_of_tensors(t, case):
     assert_as_singly(t.Compose([t.PILToTensor(), *RECIPES[case](t)]))
 
@@ -143,6 +149,7 @@ def test_so_does_a_batch_with_erased_bytes():
         [v1.RandomOrder([v1.RandomHorizontalFlip(), v1.RandomCrop(20)])],
         [v1.Resize(20, v1.InterpolationMode.LANCZOS)],
         [v1.RandAugment()],
+        [v1.RandomRotation(9, expand=True)],
         [v1.RandomCrop(50)],
         [v1.Lambda(abs)],
     ],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.transforms import IMAGES, assert_like_library, image_errors, seeded
+from support.transforms import IMAGES, WARP_ERROR, assert_like_library, image_errors, seeded
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode as Mode
@@ -103,7 +103,8 @@ STEPS = {
 @pytest.mark.parametrize("case", STEPS)
 def test_one_draw_moves_every_leaf_as_torchvision_does(kind, case):
     level = LEVEL if case == "segmentation" else 1 / 255
-    assert_like_library(STEPS[case], map(SAMPLES[kind], IMAGES), seeds=2, level=level)
+    worst = WARP_ERROR if case.startswith(("rotate", "affine", "perspective")) else 4
+    assert_like_library(STEPS[case], map(SAMPLES[kind], IMAGES), seeds=2, level=level, worst=worst)
 
 
 def test_a_detection_recipe_with_steps_that_are_not_known():

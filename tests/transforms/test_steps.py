@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.transforms import IMAGES, INPUTS, assert_like_library, wholly_fused
+from support.transforms import IMAGES, INPUTS, WARP_ERROR, assert_like_library, wholly_fused
 from torchvision import models, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode as Mode
@@ -55,6 +55,14 @@ STEPS = {
     "pad_symmetric": lambda t: t.Pad(7, padding_mode="symmetric"),
     "mirror": lambda t: t.RandomHorizontalFlip(),
     "upside_down": lambda t: t.RandomVerticalFlip(),
+    "blur": lambda t: t.GaussianBlur(23),
+    "blur_narrow": lambda t: t.GaussianBlur((3, 9), (1.5, 3.0)),
+    "apply": lambda t: t.RandomApply([t.RandomInvert(), t.RandomVerticalFlip()], 0.7),
+    "choice": lambda t: t.RandomChoice([t.RandomInvert(), t.Resize(30), t.Pad(3)]),
+    "weighted_choice": lambda t: t.RandomChoice([t.RandomInvert(), t.Resize(30), t.Pad(3)], [5, 2, 3]),
+    "order": lambda t: t.RandomOrder([t.RandomCrop(50), t.RandomHorizontalFlip(), t.Pad(3)]),
+}
+WARPS = {
     "rotate": lambda t: t.RandomRotation(40, fill=50),
     "rotate_bilinear": lambda t: t.RandomRotation(180, Mode.BILINEAR, fill=50),
     "rotate_off_center": lambda t: t.RandomRotation(40, center=[10, 30]),
@@ -66,12 +74,14 @@ STEPS = {
     "shift": lambda t: t.RandomAffine(0, (0.2, 0.2)),
     "perspective": lambda t: t.RandomPerspective(0.6, 0.8, fill=30),
     "perspective_nearest": lambda t: t.RandomPerspective(0.3, 1, Mode.NEAREST),
-    "blur": lambda t: t.GaussianBlur(23),
-    "blur_narrow": lambda t: t.GaussianBlur((3, 9), (1.5, 3.0)),
-    "apply": lambda t: t.RandomApply([t.RandomInvert(), t.RandomVerticalFlip()], 0.7),
-    "choice": lambda t: t.RandomChoice([t.RandomInvert(), t.Resize(30), t.Pad(3)]),
-    "weighted_choice": lambda t: t.RandomChoice([t.RandomInvert(), t.Resize(30), t.Pad(3)], [5, 2, 3]),
-    "order": lambda t: t.RandomOrder([t.RandomCrop(50), t.RandomHorizontalFlip(), t.Pad(3)]),
+    "quarter_turn_bilinear": lambda t: t.RandomRotation((-90, -90), Mode.BILINEAR),
+    "half_turn": lambda t: t.RandomRotation((180, 180), Mode.BILINEAR),
+    "expanding_bilinear": lambda t: t.RandomRotation(40, Mode.BILINEAR, expand=True),
+    "double": lambda t: t.RandomAffine(0, (0.2, 0.2), (2, 2)),
+    "half": lambda t: t.RandomAffine((45, 45), scale=(0.5, 0.5), shear=(45, 45)),
+    "shear": lambda t: t.RandomAffine(0, shear=20, interpolation=Mode.BILINEAR),
+    "fractional_fill": lambda t: t.RandomAffine(30, interpolation=Mode.BILINEAR, fill=127.6),
+    "no_perspective": lambda t: t.RandomPerspective(0, 1),
 }
 V2_STEPS = {
     "photometric": v2.RandomPhotometricDistort(),
@@ -115,6 +125,13 @@ ENDINGS = {
 def test_a_step_gives_torchvisions_draws_and_pixels(module, kind, case):
     worst = 0 if case in COLOR_STEPS else 0.003 if case.startswith("blur") else 4
     assert_like_library(STEPS[case](module), map(INPUTS[kind], IMAGES), worst=worst)
+
+
+@pytest.mark.parametrize("module", [v1, v2])
+@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("case", WARPS)
+def test_a_warp_gives_torchvisions_very_pixels(module, kind, case):
+    assert_like_library(WARPS[case](module), map(INPUTS[kind], IMAGES), worst=WARP_ERROR)
 
 
 @pytest.mark.parametrize("kind", INPUTS)
@@ -229,7 +246,9 @@ def test_what_would_differ_runs_as_written(steps, reason):
 
 
 @pytest.mark.parametrize("library", [v1, v2])
-@pytest.mark.parametrize("side", [28, 200])
-def test_a_bilinear_warp_of_a_tensor_is_within_the_limits_at_its_edge(library, side):
-    transform = library.RandomAffine(20, scale=(0.8, 1.2), interpolation=Mode.BILINEAR)
-    assert_like_library(transform, [torch.full((3, side, side), 200, dtype=torch.uint8)], seeds=8)
+@pytest.mark.parametrize("fill", [None, 0, 90])
+def test_a_bilinear_warp_of_a_tensor_fades_into_its_fill_as_torchvisions(library, fill):
+    transform = library.RandomAffine(20, scale=(0.8, 1.2), interpolation=Mode.BILINEAR, fill=fill)
+    assert_like_library(
+        transform, [torch.full((3, 28, 28), 200, dtype=torch.uint8)], worst=WARP_ERROR, seeds=8
+    )

@@ -5,7 +5,7 @@ given arrays on a whole batch. NumPy's own functions would cost a microsecond ea
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,6 +47,11 @@ def at_most(value: Numbers, high: float) -> Numbers:
 def math_for(value: Numbers) -> Any:
     """Return the module whose `exp`, `log`, `sqrt`, `cos` and the like take it."""
     return np if type(value) is ndarray else math
+
+
+def each(function: Callable[[float], float], value: Numbers) -> Numbers:
+    """Call a function of `math` on each number, where it matters that NumPy's may differ in the last bit."""
+    return np.array(list(map(function, value.tolist()))) if type(value) is ndarray else function(value)
 
 
 def anywhere(condition: Numbers) -> bool:

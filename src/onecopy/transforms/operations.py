@@ -19,13 +19,15 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional
 
+from onecopy.transforms import matrices
 from onecopy.transforms.elementwise import Numbers, anywhere, positive_part, rounded
 from onecopy.transforms.geometry import Color, Geometry, Unfusable
-from onecopy.transforms.imaging import geometry
 from onecopy.transforms.imaging.edits import EXTENDING_MODES, Kind, Manner
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.patches import Patch
+from onecopy.transforms.imaging.render import edited
 from onecopy.transforms.imaging.table import FILTERS, NEAREST
+from onecopy.transforms.imaging.warp_check import kernel_warps_alike
 from onecopy.transforms.masks import MaskArray, real
 
 Annotation = MaskArray | torch.Tensor  # a mask, boxes or keypoints
@@ -62,6 +64,14 @@ class Fill:
                 raise Unfusable("its fill is not a byte for each channel")
             self._colors[key] = tuple(map(int, values)) * (channels // len(values))
         return self._colors[key]
+
+    def is_bytes(self, image_type: ImageType) -> bool:
+        """Tell whether `of_image` is the fill as it was given, with no fraction cut off."""
+        fill = self.of_type(image_type) or 0
+        values = fill if isinstance(fill, list | tuple) else (fill,)
+        return len(values) in (1, image_type.channels) and all(
+            isinstance(value, int | float) and 0 <= value <= 255 and value % 1 == 0 for value in values
+        )
 
 
 BLACK = Fill(0)
@@ -185,29 +195,50 @@ class Flip(Operation):
 
 @dataclass(slots=True)
 class Warp(Operation):
-    """An affine warp. `matrix` takes an output position to its input position."""
+    """A call of torchvision's `rotate`, `affine` or `perspective`."""
 
-    matrix: geometry.Matrix | None  # None if only the library gives the right result
     mode: str
     fill: Fill
     library: ModuleType  # torchvision's functions, v1 or v2
-    function: str  # the one of them that does the same, given `arguments`
+    function: str
     arguments: dict[str, Any]
 
     def apply(self, image: Geometry) -> None:
-        fill = self.fill.of_image(image.type)
-        if self.matrix is None:
-            image.apply_library(lambda real_image: self._by_library(real_image, list(fill)))
-        else:
-            manner = manner_for(image, is_v2=self.library is functional)
-            image.edit(Kind.WARP, manner, (WARP_FILTERS[self.mode], *(fill * 3)[:3], *self.matrix))
+        if edit := self._edit(image, self.mode):
+            return image.edit(*edit)
+        fill = self.fill.of_type(image.type)
+        return image.apply_library(lambda real_image: self._by_library(real_image, fill))
 
     def move_all(self, masks: Geometry) -> None:
-        raise Unfusable("masks are warped one at a time")
+        if not (edit := self._edit(masks, "nearest")):
+            raise Unfusable("only its library warps its masks, one at a time")
+        masks.edit(*edit)
 
     def move(self, leaf: Annotation) -> Annotation:
+        if type(leaf) is MaskArray and leaf.array.dtype == np.uint8:
+            height, width = leaf.array.shape[-2:]
+            is_one = leaf.array.size == height * width
+            if is_one and (edit := self._edit(Geometry(height, width, ImageType("mask", 1)), "nearest")):
+                pixels = np.ascontiguousarray(leaf.array).reshape(height, width, 1)
+                return MaskArray(edited(pixels, [edit]).reshape(leaf.array.shape))
         leaf = real(leaf)
         return self._by_library(leaf, self.fill.of_class(type(leaf)))  # type: ignore[no-any-return]
+
+    def _edit(self, image: Geometry, mode: str) -> tuple[Kind, Manner, tuple[Numbers, ...]] | None:
+        """Return None if only the library gives the right result."""
+        is_v2 = self.library is functional
+        manner = manner_for(image, is_v2=is_v2)
+        # What is moved without blending may be a mask, in which a tie that went the other way would show.
+        if "expand" in self.arguments or (mode == "nearest" and not kernel_warps_alike(manner)):
+            return None
+        if manner != Manner.PILLOW and not self.fill.is_bytes(image.type):
+            return None
+        if self.function == "perspective":
+            kind, matrix = Kind.PERSPECTIVE, matrices.perspective(**self.arguments)
+        else:
+            kind, matrix = Kind.WARP, getattr(matrices, self.function)(image, is_v2, **self.arguments)
+        fill, has_fill = self.fill.of_image(image.type), self.fill.of_type(image.type) is not None
+        return (kind, manner, (WARP_FILTERS[mode], *(fill * 3)[:3], *matrix, has_fill)) if matrix else None
 
     def _by_library(self, leaf: object, fill: object) -> Any:
         function = getattr(self.library, self.function)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from onecopy.memory.libc import Bytes
 from onecopy.transforms.imaging.edits import EXTENDING_MODES, Kind, Manner
 from onecopy.transforms.imaging.table import BICUBIC, NEAREST
 
-Matrix = tuple[float, float, float, float, float, float]
 _RESAMPLINGS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.NEAREST)
 
 
@@ -76,23 +74,3 @@ def _grid(matrix: list[float], height: int, width: int) -> torch.Tensor:
 
     grid = projected([[a, b, a * x + b * y - x + c], [d, e, d * x + e * y - y + f]], (width / 2, height / 2))
     return grid / projected([[*depth, 1]] * 2, (1, 1)) - 1 if depth else grid
-
-
-def affine(
-    center: Sequence[float],
-    degrees: float,
-    shift: Sequence[float] = (0, 0),
-    scale: float = 1.0,
-    shear: Sequence[float] = (0.0, 0.0),
-) -> Matrix:
-    """Return the matrix for `warp` that shears, turns clockwise and scales about `center`, then shifts.
-
-    Points are (x, y), and the shear is in degrees, as in torchvision's `affine`.
-    """
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    across, down = math.tan(math.radians(shear[0])), math.tan(math.radians(shear[1]))
-    # Undo the turn and the scale, then the shear along y, then that along x.
-    d, e = (down * cos - sin) / scale, (down * sin + cos) / scale
-    a, b = cos / scale + across * d, sin / scale + across * e
-    x, y = center[0] + shift[0], center[1] + shift[1]
-    return a, b, center[0] - a * x - b * y, d, e, center[1] - d * x - e * y

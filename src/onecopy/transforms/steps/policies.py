@@ -13,7 +13,7 @@ import numpy as np
 
 from onecopy.system.torch_internals import augmentation_policies, augmentation_space
 from onecopy.transforms.branching import branch, when
-from onecopy.transforms.elementwise import Numbers, as_one, pick, truncated, where
+from onecopy.transforms.elementwise import Numbers, as_one, each, pick, truncated, where
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
@@ -35,7 +35,6 @@ _AUTO_AUGMENT_BINS = 10
 
 class _Policy(Warping):
     draws_batches = needs_one_image = True
-    _moves_masks = False
 
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
@@ -71,21 +70,15 @@ class _Policy(Warping):
         if name == "Solarize":  # v2 keeps its thresholds as fractions.
             return (Adjust(Kind.SOLARIZE, (amount * 255 if self.is_v2 else amount,), self.is_v2),)
         if name == "Rotate":
-            return (self._rotation(image, amount),)
+            return (self._warp("rotate", angle=amount),)
         if name.startswith("Shear"):
-            degrees = _degrees_of_slope(amount)
+            degrees = each(math.atan, amount) * (180 / math.pi)
             shear = (degrees, 0.0) if name == "ShearX" else (0.0, degrees)
-            return (self._affine(image, shear=shear, center=[0, 0]),)
+            return (self._affine(shear=shear, center=[0, 0]),)
         if name.startswith("Translate"):
             pixels = truncated(amount)
-            return (self._affine(image, shift=(pixels, 0) if name == "TranslateX" else (0, pixels)),)
+            return (self._affine(shift=(pixels, 0) if name == "TranslateX" else (0, pixels)),)
         return ()
-
-
-def _degrees_of_slope(slope: Numbers) -> Numbers:
-    if type(slope) is np.ndarray:  # NumPy's arc tangent may differ in the last bit.
-        return np.array(list(map(_degrees_of_slope, slope.tolist())))
-    return math.degrees(math.atan(slope))
 
 
 class RandAugment(_Policy):

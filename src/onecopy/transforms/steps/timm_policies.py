@@ -12,17 +12,18 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from onecopy.transforms import matrices
 from onecopy.transforms.branching import branch, when
 from onecopy.transforms.elementwise import Numbers, at_least, at_most, pick, truncated, where
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging import geometry
-from onecopy.transforms.imaging.edits import Kind
+from onecopy.transforms.imaging.edits import Kind, Manner
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, NEAREST
 from onecopy.transforms.operations import Adjust, Operation
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, obstacle_in, require
 from onecopy.transforms.steps.recognition import UNKNOWN, is_known
+from onecopy.transforms.steps.warps import require_exact_warps
 
 _FULL_MAGNITUDE = 10.0
 _FILTERS = {
@@ -60,7 +61,7 @@ class _Context(NamedTuple):
         return Adjust(Kind.WARP, (filter, *(self.op.kwargs["fillcolor"] * 3)[:3], *matrix))
 
     def rotate(self, degrees: Numbers) -> Operation:
-        return self.warp(*geometry.affine((self.image.width / 2, self.image.height / 2), -degrees))
+        return self.warp(*matrices.rotate(self.image, False, degrees))
 
 
 def _between(low: float, high: float, level: Numbers) -> Numbers:
@@ -133,6 +134,10 @@ class _Policy(Step):
         require(image.kind == "pil", "its input is not a PIL image")
         require(self._fill_depths <= {image.channels}, "its fill is not a byte for each channel")
         return image
+
+    def require_exact(self, image: ImageType) -> None:
+        super().require_exact(image)
+        require_exact_warps(Manner.PILLOW)
 
 
 def _draw_op(
