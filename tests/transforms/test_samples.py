@@ -14,6 +14,7 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import functional, v2
 
 import onecopy
+from onecopy.transforms import operations
 
 Pair = namedtuple("Pair", "image mask")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torchvision")
@@ -125,6 +126,13 @@ def test_a_mask_that_is_transformed_apart_under_the_same_seed_is_exact(mode):
     )
     masks = [Image.fromarray(mask_of(image).numpy()).convert(mode) for image in IMAGES]
     assert_like_library(transform, masks, seeds=5, wholly=False, worst=0)
+
+
+@pytest.mark.parametrize("case", ["rotate", "affine", "perspective"])
+def test_masks_are_left_to_a_library_that_decides_ties_otherwise(monkeypatch, case):
+    monkeypatch.setattr(operations, "kernel_warps_alike", lambda manner: False)
+    monkeypatch.setattr(operations, "edited", None)
+    assert_like_library(STEPS[case], map(SAMPLES["mask"], IMAGES), seeds=1, worst=WARP_ERROR)
 
 
 @pytest.mark.parametrize("module", [v1, v2])

@@ -131,7 +131,7 @@ def test_the_check_at_run_time_finds_that_too(kernels, manner):
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])
 def test_what_lies_beyond_all_numbers_is_filled(kernels, mode, manner):
     pixels = np.zeros((9, 11, 3), np.uint8)
-    for matrix in (1, 0, 1e300, 0, 1, 0), (1e308, -1e308, -1e9, 0, 1, 0), (0, 0, 0, 0, 0, 1e20, -2, 0):
+    for matrix in (1, 0, 1e300, 0, 1, 0), (1e308, 1e308, 0, 0, 1, 0), (0, 0, 0, 0, 0, 1e20, -2, 0):
         assert (warped(pixels, mode, (7,), matrix, manner) == 7).all()
 
 
