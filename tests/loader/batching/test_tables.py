@@ -129,7 +129,9 @@ WITH_MASKS = {
         "deep",
         True,
     ),
-    "turned": ([v2.RandomRotation(20), *CROP_AND_FLIPS], "pair", False),
+    "turned": ([v2.RandomRotation(20, fill=IGNORED), *CROP_AND_FLIPS], "pair", True),
+    "warped": ([*CROP_AND_FLIPS, v2.RandomAffine(20, (0.1, 0.1)), v2.RandomPerspective(0.3)], "deep", True),
+    "expanded": ([v2.RandomRotation(20, expand=True), *CROP_AND_FLIPS], "pair", False),
 }
 
 
