@@ -65,13 +65,14 @@ class Fill:
             self._colors[key] = tuple(map(int, values)) * (channels // len(values))
         return self._colors[key]
 
-    def is_bytes(self, image_type: ImageType) -> bool:
-        """Tell whether `of_image` is the fill as it was given, with no fraction cut off."""
+    def exactly(self, image_type: ImageType) -> Color | None:
+        """Return the fill, if it is one byte or one for each channel. `of_image` cuts fractions off."""
         fill = self.of_type(image_type) or 0
-        values = fill if isinstance(fill, list | tuple) else (fill,)
-        return len(values) in (1, image_type.channels) and all(
+        values = tuple(fill) if isinstance(fill, list | tuple) else (fill,)
+        is_color = all(
             isinstance(value, int | float) and 0 <= value <= 255 and value % 1 == 0 for value in values
         )
+        return tuple(map(int, values)) if is_color and len(values) in (1, image_type.channels) else None
 
 
 BLACK = Fill(0)
@@ -231,13 +232,14 @@ class Warp(Operation):
         # What is moved without blending may be a mask, in which a tie that went the other way would show.
         if "expand" in self.arguments or (mode == "nearest" and not kernel_warps_alike(manner)):
             return None
-        if manner != Manner.PILLOW and not self.fill.is_bytes(image.type):
+        fill = self.fill.of_image(image.type) if manner == Manner.PILLOW else self.fill.exactly(image.type)
+        if fill is None:
             return None
         if self.function == "perspective":
             kind, matrix = Kind.PERSPECTIVE, matrices.perspective(**self.arguments)
         else:
             kind, matrix = Kind.WARP, getattr(matrices, self.function)(image, is_v2, **self.arguments)
-        fill, has_fill = self.fill.of_image(image.type), self.fill.of_type(image.type) is not None
+        has_fill = self.fill.of_type(image.type) is not None
         return (kind, manner, (WARP_FILTERS[mode], *(fill * 3)[:3], *matrix, has_fill)) if matrix else None
 
     def _by_library(self, leaf: object, fill: object) -> Any:

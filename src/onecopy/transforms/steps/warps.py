@@ -80,11 +80,11 @@ class Warping(Step):
 class RandomRotation(Warping):
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
-        self._degrees, self._options = bounds(transform.degrees), {"expand": True} if transform.expand else {}
+        self._degrees, self._expand = bounds(transform.degrees), transform.expand
 
     def draw(self, image: Geometry, random: Generators) -> Operations:
-        angle = random.torch.uniform(*self._degrees)
-        return (self._warp("rotate", angle=angle, center=self._center, **self._options),)
+        angle, options = random.torch.uniform(*self._degrees), {"expand": True} if self._expand else {}
+        return (self._warp("rotate", angle=angle, center=self._center, **options),)
 
 
 class RandomAffine(Warping):
