@@ -64,9 +64,10 @@ class AlbumentationsCompose(Node):
         finally:
             for step, twin in zip(ending.steps, twins):
                 step.params = twin.params  # for `get_applied_params`
-        for step, verdict in zip(steps, _verdicts(steps, start, reason, ending.reason)):
-            if count and verdict is not _NOT_AT_END:  # A report would advise to replace each crop.
-                count(step, verdict)
+        if count:
+            for step, verdict in zip(steps, _verdicts(steps, start, reason, ending.reason)):
+                if verdict is not _NOT_AT_END:  # A report would advise to replace each crop.
+                    count(step, verdict)
         if ending.image is not None:
             result["image"] = ending.image if lazy and ending.image.type.is_tensor else _finish(ending.image)
         return result
