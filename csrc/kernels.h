@@ -40,6 +40,9 @@ typedef struct {
     /* Between three planes and interleaved pixels. */
     void (*split)(const uint8_t *pixels, int count, uint8_t *planes, size_t pitch);
     void (*merge)(const uint8_t *planes, size_t pitch, int count, uint8_t *pixels);
+    /* Between RGB and Pillow's layout, which has a fourth byte of 255. */
+    void (*widen)(const uint8_t *pixels, size_t count, uint8_t *wide);
+    void (*narrow)(const uint8_t *wide, size_t count, uint8_t *pixels);
     void (*reverse)(const uint8_t *plane, int count, uint8_t *reversed);
     void (*convert)(const uint8_t *bytes, int count, const Conversion *conversion, void *target);
     void (*flush)(void);

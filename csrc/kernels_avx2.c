@@ -57,6 +57,30 @@ AVX2 static void merge(const uint8_t *planes, size_t pitch, int count, uint8_t *
     }
 }
 
+/* These two move 8 pixels in a step, but touch 32 bytes of RGB, which reach into the 11th. */
+#define BYTE_OF_WIDE(i, c) ((i) % 4 == 3 ? -1 : (i) / 4 * 3 + (i) % 4)
+#define BYTE_OF_NARROW(i, c) ((i) < 12 ? (i) / 3 * 4 + (i) % 3 : -1)
+
+AVX2 static void widen(const uint8_t *pixels, size_t count, uint8_t *wide) {
+    __m256i apart = _mm256_setr_epi32(0, 1, 2, 0, 3, 4, 5, 0), fourth = _mm256_set1_epi32(~0xFFFFFF);
+    size_t i = 0;
+    for (; i + 11 <= count; i += 8) {
+        __m256i halves = _mm256_permutevar8x32_epi32(load32(pixels + 3 * i), apart);
+        store32(wide + 4 * i, _mm256_or_si256(_mm256_shuffle_epi8(halves, SIXTEEN(BYTE_OF_WIDE, 0)), fourth));
+    }
+    portable_kernels.widen(pixels + 3 * i, count - i, wide + 4 * i);
+}
+
+AVX2 static void narrow(const uint8_t *wide, size_t count, uint8_t *pixels) {
+    __m256i together = _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 3, 3);
+    size_t i = 0;
+    for (; i + 11 <= count; i += 8) {
+        __m256i halves = _mm256_shuffle_epi8(load32(wide + 4 * i), SIXTEEN(BYTE_OF_NARROW, 0));
+        store32(pixels + 3 * i, _mm256_permutevar8x32_epi32(halves, together));
+    }
+    portable_kernels.narrow(wide + 4 * i, count - i, pixels + 3 * i);
+}
+
 AVX2 static void reverse(const uint8_t *plane, int count, uint8_t *reversed) {
     if (count < 16) {
         portable_kernels.reverse(plane, count, reversed);
@@ -376,6 +400,8 @@ static const Kernels avx2_kernels = {
     .color = &avx2_color_kernels,
     .split = split,
     .merge = merge,
+    .widen = widen,
+    .narrow = narrow,
     .reverse = reverse,
     .convert = convert,
     .flush = flush,

@@ -23,6 +23,18 @@ static void merge(const uint8_t *restrict planes, size_t pitch, int count, uint8
             pixels[3 * i + c] = planes[c * pitch + i];
 }
 
+static void widen(const uint8_t *restrict pixels, size_t count, uint8_t *restrict wide) {
+    for (size_t i = 0; i < count; i++)
+        for (size_t c = 0; c < 4; c++)
+            wide[4 * i + c] = c < 3 ? pixels[3 * i + c] : 255;
+}
+
+static void narrow(const uint8_t *restrict wide, size_t count, uint8_t *restrict pixels) {
+    for (size_t i = 0; i < count; i++)
+        for (size_t c = 0; c < 3; c++)
+            pixels[3 * i + c] = wide[4 * i + c];
+}
+
 static void reverse(const uint8_t *restrict plane, int count, uint8_t *restrict reversed) {
     for (int i = 0; i < count; i++)
         reversed[i] = plane[count - 1 - i];
@@ -181,6 +193,8 @@ const Kernels portable_kernels = {
     .color = &portable_color_kernels,
     .split = split,
     .merge = merge,
+    .widen = widen,
+    .narrow = narrow,
     .reverse = reverse,
     .convert = convert,
     .flush = flush,

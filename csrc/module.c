@@ -136,6 +136,21 @@ static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
+static PyObject *repack(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer source, target;
+    if (!PyArg_ParseTuple(arguments, "y*w*", &source, &target))
+        return NULL;
+    bool widens = source.len < target.len;
+    size_t narrow = widens ? source.len : target.len, wide = widens ? target.len : source.len;
+    bool fits = narrow % 3 == 0 && wide == narrow / 3 * 4;
+    if (fits)
+        (widens ? kernels->widen : kernels->narrow)(source.buf, narrow / 3, target.buf);
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    return fits ? Py_NewRef(Py_None)
+                : PyErr_Format(PyExc_ValueError, "one buffer must have 3 bytes a pixel, and the other 4");
+}
+
 static PyObject *jpeg_index(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer file;
     if (!PyArg_ParseTuple(arguments, "y*", &file))
@@ -205,6 +220,7 @@ static PyObject *instruction_set(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
 
 static PyMethodDef functions[] = {
     {"render", render, METH_VARARGS, NULL},
+    {"repack", repack, METH_VARARGS, NULL},
     {"jpeg_index", jpeg_index, METH_VARARGS, NULL},
     {"jpeg_sizes", jpeg_sizes, METH_VARARGS, NULL},
     {"use_portable", use_portable, METH_O, NULL},

@@ -124,6 +124,20 @@ static void try_pixels(const uint8_t *settings, Bytes bytes) {
     free(rendered_by_all(settings, row, pixels, channels, &out_size));
 }
 
+static void try_repacking(const Kernels *kernels, Bytes bytes, size_t count) {
+    if (!count || 3 * count > bytes.size)
+        return;
+    uint8_t *wide = malloc(4 * count), *narrow = malloc(3 * count);
+    const uint8_t *pixels = bytes.data + bytes.size - 3 * count;
+    kernels->widen(pixels, count, wide);
+    for (size_t i = 0; i < count; i++)
+        require(!memcmp(wide + 4 * i, pixels + 3 * i, 3) && wide[4 * i + 3] == 255, "a pixel is widened");
+    kernels->narrow(wide, count, narrow);
+    require(!memcmp(narrow, pixels, 3 * count), "narrowing undoes widening");
+    free(wide);
+    free(narrow);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size > SETTINGS) {
         Bytes payload = {data + SETTINGS, size - SETTINGS};
@@ -131,6 +145,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         try_pixels(data, payload);
         try_edits(data, payload);
         try_recipe(payload);
+        try_repacking(data[11] & 4 ? best_kernels() : &portable_kernels, payload, data[12]);
     }
     return 0;
 }

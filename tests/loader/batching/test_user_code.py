@@ -22,14 +22,14 @@ CENTER = v1.Compose([v1.CenterCrop(32), v1.ToTensor()])
 
 
 def is_fused():
-    """Tell by who crops the image."""
+    """Tell by who first asks for the pixels of the image."""
     image, callers = photo(0, 40, 40), []
 
-    def crop(box):
+    def load():
         callers.append(sys._getframe(1).f_globals["__name__"])
-        return Image.Image.crop(image, box)
+        return Image.Image.load(image)
 
-    image.crop = crop
+    image.load = load
     CENTER(image)
     return callers[0].startswith("onecopy")
 

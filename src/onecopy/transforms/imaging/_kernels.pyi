@@ -18,6 +18,9 @@ def render(
 ) -> list[int]:
     """Render a table without the GIL. Return the positions of the encoded rows that it could not decode."""
 
+def repack(source: Buffer, target: Buffer, /) -> None:
+    """Copy contiguous RGB pixels into Pillow's layout of 4 bytes, or back. The sizes tell which."""
+
 def jpeg_index(file: Buffer, /) -> bytes:
     """Return the index to store before a file, or nothing unless it is a flawless JPEG of the common kind."""
 

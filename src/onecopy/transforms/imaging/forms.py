@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
+from onecopy.transforms.imaging import extension
 from onecopy.transforms.imaging.floats import Floats
 from onecopy.transforms.imaging.render import copied
 
@@ -44,6 +45,7 @@ class ImageType(NamedTuple):
 
 
 RGB = ImageType("pil", 3)
+_NO_IMAGE = Image.new("RGB", (0, 0))
 _PIL_TYPES = {"RGB": RGB, "L": ImageType("pil", 1)}
 
 
@@ -74,6 +76,12 @@ def pixels_of(image: AnyImage, box: tuple[int, int, int, int] | None = None) -> 
     """Return an 8-bit image's pixels, or those in a box (top, left, height, width). They may be a view."""
     top, left, height, width = box or (0, 0, *size_of(image))
     if isinstance(image, Image.Image):
+        if extension.kernels and image.mode == "RGB" and height and width:
+            image.load()
+            wide, pixels = np.empty((height, width, 4), np.uint8), np.empty((height, width, 3), np.uint8)
+            _core_over(wide).paste(image.im, (-left, -top, image.width - left, image.height - top))
+            extension.kernels.repack(wide, pixels)
+            return pixels
         if (width, height) != image.size:
             image = image.crop((left, top, left + width, top + height))
         return np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, len(image.mode))
@@ -91,9 +99,29 @@ def pixels_of(image: AnyImage, box: tuple[int, int, int, int] | None = None) -> 
 def to_pil(pixels: Bytes) -> Image.Image:
     """Return a PIL image with a copy of the pixels."""
     height, width, channels = pixels.shape
+    if extension.kernels and channels == 3 and pixels.size:
+        wide = np.empty((height, width, 4), np.uint8)
+        extension.kernels.repack(np.ascontiguousarray(pixels), wide)
+        return _NO_IMAGE._new(_core_over(wide).copy())
     image = Image.new("RGB" if channels == 3 else "L", (width, height), None)
     image.frombytes(np.ascontiguousarray(pixels).data)
     return image
+
+
+def to_tensor(planes: np.ndarray, image_type: ImageType) -> torch.Tensor:
+    """Return the tensor that some (channels, height, width) of `STORAGE_DTYPES` stand for."""
+    tensor = torch.from_numpy(planes)
+    if image_type.dtype is torch.bfloat16:
+        tensor = tensor.view(torch.bfloat16)
+    return tensor.as_subclass(tv_tensors.Image) if image_type.kind == "tv_image" else tensor
+
+
+def _core_over(wide: Bytes) -> Any:
+    """Let Pillow copy whole lines from or to an array in its own layout. It packs RGB one pixel at a time.
+
+    No user gets such an image, since parts of Pillow take for granted that it owns an image's memory.
+    """
+    return Image.core.map_buffer(wide, wide.shape[1::-1], "raw", 0, ("RGB", 0, 1))  # type: ignore[attr-defined]
 
 
 def with_channels(pixels: MatLike) -> Bytes:
