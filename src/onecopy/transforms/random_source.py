@@ -115,8 +115,14 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         with torch.inference_mode(False):
-            self.floats = {dtype: torch.empty(1, dtype=dtype, device="cpu") for dtype in _DEFAULT_DTYPES}
-            self.integer = torch.empty((), dtype=torch.int64, device="cpu")
+            self.floats = {dtype: _cell(dtype) for dtype in _DEFAULT_DTYPES}
+            self.integer = _cell(torch.int64)
+
+
+def _cell(dtype: torch.dtype) -> tuple[torch.Tensor, Callable[[], Any]]:
+    """Return a tensor of one number, and what reads it. NumPy does that far quicker than torch."""
+    tensor = torch.empty(1, dtype=dtype, device="cpu")
+    return tensor, tensor.item if dtype is torch.bfloat16 else tensor.numpy().item
 
 
 _DEFAULT_DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
@@ -125,19 +131,27 @@ _scratch = _Scratch()
 
 class _TorchGenerator(Generator):
     def random(self) -> float:
-        return _scratch.floats[torch.get_default_dtype()].uniform_().item()
+        return self.uniform(0, 1)
 
     def chance(self, probability: float) -> bool:
         return self.random() < _as_float32(probability)
 
     def uniform(self, low: float, high: float) -> float:
-        return _scratch.floats[torch.get_default_dtype()].uniform_(low, high).item()
+        tensor, read = _scratch.floats[torch.get_default_dtype()]
+        tensor.uniform_(low, high)
+        return read()  # type: ignore[no-any-return]
 
     def log_uniform(self, low: float, high: float) -> float:
-        return _scratch.floats[torch.get_default_dtype()].uniform_(*_torch_logs(low, high)).exp_().item()
+        tensor, read = _scratch.floats[torch.get_default_dtype()]
+        tensor.uniform_(*_torch_logs(low, high)).exp_()
+        return read()  # type: ignore[no-any-return]
 
     def below(self, count: int, *, needed: bool = True) -> int:
-        return _scratch.integer.random_(count).item() if needed else 0  # type: ignore[return-value]
+        if not needed:
+            return 0
+        tensor, read = _scratch.integer
+        tensor.random_(count)
+        return read()  # type: ignore[no-any-return]
 
     def noise(self, channels: int, height: int, width: int) -> tuple[Values]:
         return (torch.empty((channels, height, width), dtype=torch.float32).normal_().numpy(),)
