@@ -54,6 +54,15 @@ def test_so_they_are_in_a_worker():
         assert gaps[1:].eq(images[0].nbytes).all()
 
 
+def test_so_are_several_views_of_a_sample():
+    def views(dataset, image):
+        other = dataset.steps(dataset.photos[0])
+        return [(other, other.data_ptr()), (image, image.data_ptr())]
+
+    for images, addresses in batches_of(Photos(views), 0)[2]:
+        assert addresses.tolist() == [image.data_ptr() for image in images]
+
+
 def frames(dataset, image):
     clip = [image, *(dataset.steps(dataset.photos[0]) for _ in range(BATCH - 1))]
     default_collate(clip).zero_()

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from io import FileIO
 from operator import attrgetter
 from typing import Literal
 
@@ -73,6 +74,11 @@ def return_large_blocks_at_once() -> None:
     """Keep malloc from holding on to freed blocks of up to 32 MB, as it does for each thread apart."""
     if mallopt := getattr(_libc, "mallopt", None):  # musl has none, and returns them anyway.
         mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+
+
+class MappedFile(FileIO):
+    def __del__(self) -> None:
+        self.close()  # with no warning: it is meant to end with its mapping
 
 
 class Mapping:

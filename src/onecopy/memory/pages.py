@@ -12,9 +12,13 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 _MAP_FIXED = 0x10
+_IN_USE, _OF_FILE = np.uint64(3 << 62), np.uint64(1 << 61)  # in a page's entry: present or swapped out
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HEAP_BLOCK_BYTES = 512 << 20, 32 << 20  # Before 2.35, glibc takes no more than the second.
 _HUGE_HEAP_BYTES = 256 << 20
@@ -51,6 +55,27 @@ def fill_with_huge_pages(fd: int, nbytes: int) -> None:
         _libc.madvise(start, nbytes, _MADV_COLLAPSE)
     finally:
         _libc.munmap(room, nbytes + page)
+
+
+def is_written(mapping: NDArray[np.uint8]) -> bool:
+    """Tell whether a private mapping has a page that is no longer its file's."""
+    first, inside = divmod(mapping.ctypes.data, mmap.PAGESIZE)
+    entries = np.empty(-(-(inside + len(mapping)) // mmap.PAGESIZE), np.uint64)
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as file:
+            if os.preadv(file.fileno(), [entries.data], 8 * first) < entries.nbytes:
+                return True
+    except OSError:
+        return True
+    return bool(np.any((entries & _IN_USE != 0) & (entries & _OF_FILE == 0)))
+
+
+@cache
+def sees_writes() -> bool:
+    """Tell whether `is_written` works. Some sandboxes have no page map, or an empty one."""
+    page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+    before, page[0] = is_written(page), 1
+    return not before and is_written(page)
 
 
 @cache

@@ -14,7 +14,7 @@ from onecopy.readers.pillow import methods
 from onecopy.readers.reading import current
 from onecopy.system.patches import Function, Patches
 
-PATCHES = Patches()
+PATCHES = Patches(methods.PATCHES)
 
 # For each module and function: the name in reports, and its server in this package.
 _READERS = {
@@ -47,6 +47,15 @@ def prepare() -> None:
     for (module, _), (_, server) in _READERS.items():
         if module in sys.modules:
             _server(server)
+
+
+@cache
+def allow_lazy_images() -> bool:
+    """Hook Pillow's classes for good, unless its release is unknown. It must have been imported."""
+    if _unknown_release("PIL"):
+        return False
+    methods.PATCHES.hold()
+    return True
 
 
 def _served(package: str, name: str, server: str, original: Function) -> Function:
@@ -119,4 +128,3 @@ for (_module, _name), _way in _READERS.items():
     PATCHES.on_import(_module)(partial(_hook, _name, partial(_served, _module.partition(".")[0], *_way)))
 for _module, _name in _ENCODERS:
     PATCHES.on_import(_module)(partial(_hook, _name, _noting))
-methods.register(PATCHES)

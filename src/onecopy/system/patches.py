@@ -37,9 +37,10 @@ is_storing = ContextVar("is_storing", default=False)
 
 
 class Patches:
-    """A set of hooks, which are in place while anyone holds it."""
+    """A set of hooks, which are in place while anyone holds it, as are those that it `includes`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *includes: Patches) -> None:
+        self._includes = includes
         self._setups: list[tuple[str, Setup]] = []
         self._undo: list[Callable[[], object]] = []
         self._finishers: list[Callable[[], object]] = []
@@ -59,6 +60,8 @@ class Patches:
             self._holders += 1
             if self._holders > 1:
                 return
+            for other in self._includes:
+                other.hold()
             for name, setup in self._setups:
                 if name in sys.modules and sys.modules[name] is not None:
                     setup(sys.modules[name])
@@ -71,6 +74,8 @@ class Patches:
             self._holders -= 1
             if not self._holders:
                 _waiting[:] = [entry for entry in _waiting if entry[1] is not self]
+                for other in self._includes:
+                    other.release()
                 for calls in self._finishers, self._undo:
                     while calls:
                         calls.pop()()

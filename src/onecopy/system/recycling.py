@@ -27,7 +27,8 @@ class _Memory(threading.local):
     """Where the batch that a thread is making wants to lie. Each function gets a number of bytes."""
 
     for_result: Callable[[int], Bytes] | None = None
-    for_sample: Callable[[int], Bytes | None] | None = None
+    for_sample: Callable[[int], tuple[Bytes, Bytes] | None] | None = None
+    joins: Any = None  # what serves the stacks of the user's `collate_fn`
 
 
 batch_memory = _Memory()
@@ -35,11 +36,12 @@ batch_memory = _Memory()
 os.register_at_fork(after_in_child=lambda: vars(batch_memory).clear())
 
 
-def empty_sample(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Return an empty array for a finished sample, which may already lie in its batch."""
+def empty_sample(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return memory for a sample, which may lie in its batch: an array to write, and one to hand out then."""
     take = batch_memory.for_sample
-    memory = take(math.prod(shape) * np.dtype(dtype).itemsize) if take else None
-    return np.empty(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory)
+    if take is None or (slot := take(math.prod(shape) * np.dtype(dtype).itemsize)) is None:
+        return (array := np.empty(shape, dtype)), array
+    return np.ndarray(shape, dtype, slot[0]), np.ndarray(shape, dtype, slot[1])
 
 
 class Lease:

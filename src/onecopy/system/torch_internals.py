@@ -33,6 +33,7 @@ def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: object
 
 # A context in which a tensor's subclass does not see what is done with it.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+unwatched = torch._C.DisableTorchFunction  # and one in which no `TorchFunctionMode` does either
 extension_file = torch._C.__file__
 
 

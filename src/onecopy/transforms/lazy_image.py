@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torchvision import tv_tensors
 
 from onecopy.memory.libc import Bytes
 from onecopy.samples import PENDING, SCALARS, items_of, replace_at
@@ -25,6 +24,7 @@ from onecopy.transforms.imaging.forms import (
     pixels_of,
     size_of,
     to_pil,
+    to_tensor,
 )
 from onecopy.transforms.imaging.patches import write_patches
 from onecopy.transforms.imaging.render import render_frame
@@ -48,7 +48,11 @@ class LazyImage(Geometry):
     @classmethod
     def of(cls, image: AnyImage, image_type: ImageType) -> LazyImage:
         """Start from a real image, of which only the part that is needed will be converted."""
-        lazy = cls(_NO_PIXELS, image_type, image.info if isinstance(image, Image.Image) else None)
+        info = image.info if isinstance(image, Image.Image) else None
+        if info is not None and (pending := vars(image).get(PENDING)) and (lazy := pending.resumed(image)):
+            lazy.info = info
+            return lazy  # type: ignore[no-any-return]
+        lazy = cls(_NO_PIXELS, image_type, info)
         lazy._borrowed = image
         lazy._reset(*size_of(image))
         return lazy
@@ -56,6 +60,10 @@ class LazyImage(Geometry):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.type.channels
+
+    @property
+    def is_encoded(self) -> bool:
+        return type(self.source) is Jpeg
 
     def pixels(self) -> Bytes:
         """Return the bytes with the geometry applied. They may be a view of the source."""
@@ -95,7 +103,8 @@ class LazyImage(Geometry):
 
     def release_source(self) -> None:
         """Let go of the user's image, which may change, and of a large one that waits for a small crop."""
-        self._take_stored()
+        if isinstance(self._borrowed, Image.Image):  # Its pixels come as a copy.
+            self._take_borrowed()
         source = self.source
         limit = _MOST_WAITING_RATIO * self.height * self.width * self.type.channels
         if self._borrowed is not None or (type(source) is np.ndarray and _whole_size(source) > limit):
@@ -121,12 +130,9 @@ class LazyImage(Geometry):
             image = to_pil(self.pixels())
             image.info = dict(self.info or ())
             return image
-        planes = empty_sample((self.type.channels, self.height, self.width), STORAGE_DTYPES[dtype])
+        planes, sample = empty_sample((self.type.channels, self.height, self.width), STORAGE_DTYPES[dtype])
         self.write(planes)
-        tensor = torch.from_numpy(planes)
-        if dtype is torch.bfloat16:
-            tensor = tensor.view(dtype)
-        return tensor.as_subclass(tv_tensors.Image) if kind == "tv_image" else tensor
+        return to_tensor(sample, self.type)
 
     def _new_pixels(self) -> Bytes:
         self._take_borrowed()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -54,9 +55,9 @@ class Pipeline:
         self._followed().run(sample)
         return sample.value(lazy=False)
 
-    def run(self, random: Generators, /, *args: object) -> Any:
+    def run(self, random: Generators, /, *args: object, defer: Callable[[Any], Any] | None = None) -> Any:
         """Apply the transform. Both the arguments and the result may hold `LazyImage`s."""
-        sample = Sample(args, random)
+        sample = Sample(args, random, defer=defer)
         sample.find_lazy_images()
         self._root.run(sample)
         return sample.value(lazy=True)

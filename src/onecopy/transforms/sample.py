@@ -37,6 +37,7 @@ class Sample:
         "_structure",
         "_value",
         "count",
+        "defer",
         "fused_only",
         "is_arguments",
         "parts",
@@ -51,8 +52,10 @@ class Sample:
         *,
         fused_only: bool = False,
         count: Callable[[Any, str], None] | None = None,
+        defer: Callable[[Any], Any] | None = None,
     ) -> None:
         self.count = count  # It gets each step, and why that runs as written or else "".
+        self.defer = defer  # It may make a lazy PIL image of a part, for a step that runs as written.
         self.random = random
         self._structure: Any = None
         self.fused_only = fused_only
@@ -112,6 +115,8 @@ class Sample:
         """Run a step as written."""
         if self.fused_only:
             raise NotFused
+        if self.defer:
+            self.parts = list(map(self.defer, self.parts))
         value = self.value(lazy=False)
         self.parts, self.signature = [], None
         self._value = step(*value) if self.is_arguments else step(value)

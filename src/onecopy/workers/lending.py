@@ -16,12 +16,11 @@ import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import FileIO
 from typing import NamedTuple
 
 import numpy as np
 
-from onecopy.memory.libc import closing_fd, is_dumpable, map_file, memfd_create
+from onecopy.memory.libc import MappedFile, closing_fd, is_dumpable, map_file, memfd_create
 from onecopy.memory.pages import fill_with_huge_pages
 from onecopy.system.recycling import Bytes, Lease, Recycler
 
@@ -56,11 +55,6 @@ class Loan(NamedTuple):
 
 class NoBuffer(Exception):
     """One more buffer would take descriptors or memory that the process cannot spare."""
-
-
-class _File(FileIO):
-    def __del__(self) -> None:
-        self.close()  # with no warning: it is meant to end with its mapping
 
 
 class Lender:
@@ -122,7 +116,7 @@ class Lender:
     def _allocate(self, nbytes: int) -> Bytes:
         room = _with_room(nbytes)
         try:
-            file = _File(memfd_create("batch"), "r+")
+            file = MappedFile(memfd_create("batch"), "r+")
             if file.fileno() > self._most_files and len(self._recycler.addresses()) > self._results_at_once:
                 raise NoBuffer
             file.truncate(room + 1)

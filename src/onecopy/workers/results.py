@@ -2,7 +2,7 @@
 
 It is pickled. Small arrays and tensors travel inside the pickle, and each large one in a buffer of shared
 memory that both sides keep mapped. A buffer is a memfd, so the size of /dev/shm does not limit it, and
-neither side holds a descriptor for it.
+only the worker holds descriptors, for a few of them.
 
 1. The worker lends a buffer with a result, and writes to it again only after the pool has returned it.
 2. The pool returns it once the caller has dropped every view of it.
@@ -23,13 +23,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onecopy.memory.libc import map_file, memfd_create
-from onecopy.memory.pages import fill_with_huge_pages
+from onecopy.memory.libc import MappedFile, map_file, memfd_create
+from onecopy.memory.pages import fill_with_huge_pages, sees_writes
 from onecopy.system.recycling import Bytes, Lease, Recycler
 from onecopy.workers.channel import Channel
 
 # Below this, copying is quicker than mapping, and a label that the caller keeps holds no buffer.
 LEAST_SHARED_BYTES = 256 << 10
+_MOST_FILES = 64
 
 _forks = 0
 
@@ -82,12 +83,14 @@ class Sender:
         self._loan_numbers = count()
         self._lent: dict[int, Lease] = {}
         self._taken: dict[int, Lease] = {}  # for the result that is being made, by loan
+        self._files: weakref.WeakValueDictionary[int, MappedFile] = weakref.WeakValueDictionary()
+        self._originals: list[tuple[Bytes, Bytes]] = []  # each with the mirror that it is sent for
         self._results_at_once = 1
         self.most_result_bytes = 0
 
     def begin(self, results_at_once: int) -> None:
         """Start on a result. The buffers of so many results are worth keeping."""
-        self._taken, self._results_at_once = {}, results_at_once
+        self._taken, self._originals, self._results_at_once = {}, [], results_at_once
 
     def take(self, nbytes: int) -> Bytes:
         """Return memory that reaches the pool without a copy."""
@@ -96,6 +99,16 @@ class Sender:
         self._recycler.limit_bytes = self._results_at_once * self.most_result_bytes
         lease = self._taken[next(self._loan_numbers)] = self._recycler.take(nbytes)
         return np.asarray(lease)
+
+    def mirror(self, memory: Bytes) -> Bytes:
+        """Return a copy-on-write mapping of what `take` gave, or raise `OSError`."""
+        if (file := self._files.get(memory.ctypes.data)) is None or not sees_writes():
+            raise OSError("this buffer cannot be mapped again")
+        return map_file(file.fileno(), 0, len(memory), "private", owner=memory)
+
+    def send_instead(self, memory: Bytes, mirror: Bytes) -> None:
+        """Spare the copy of a mirror that has not been written."""
+        self._originals.append((memory, mirror))
 
     def pack(self, result: object) -> Packed:
         parts: list[ArrayPart] = []
@@ -113,7 +126,7 @@ class Sender:
         lent = {
             part.loan: self._taken[part.loan] for part in (*parts, pickled) if isinstance(part, ArrayPart)
         }
-        self._taken, reusable = {}, self._recycler.addresses()
+        self._taken, self._originals, reusable = {}, [], self._recycler.addresses()
         self._lent.update(lent)
         for loan, lease in list(self._lent.items()):
             if lease.memory.ctypes.data not in reusable:
@@ -126,6 +139,9 @@ class Sender:
                 self._recycler.disown(lease.memory)
 
     def _share(self, data: Bytes) -> ArrayPart:
+        for memory, mirror in self._originals:
+            if 0 <= (offset := data.ctypes.data - mirror.ctypes.data) < len(mirror):
+                data = memory[offset : offset + len(data)]
         for loan, lease in self._taken.items():
             if 0 <= (offset := data.ctypes.data - lease.memory.ctypes.data) < len(lease.memory):
                 return ArrayPart(loan, lease.memory.ctypes.data, offset, len(data))
@@ -134,11 +150,13 @@ class Sender:
         return self._share(copy)
 
     def _allocate(self, nbytes: int) -> Bytes:
-        with open(memfd_create("batch"), "wb") as file:
-            file.truncate(nbytes)
-            fill_with_huge_pages(file.fileno(), nbytes)
-            memory = map_file(file.fileno(), 0, nbytes, "write")
-            self._channel.send(NewBuffer(memory.ctypes.data, nbytes), file.fileno())
+        file = MappedFile(memfd_create("batch"), "r+")
+        file.truncate(nbytes)
+        fill_with_huge_pages(file.fileno(), nbytes)
+        is_kept = len(self._files) < _MOST_FILES
+        memory = map_file(file.fileno(), 0, nbytes, "write", owner=file if is_kept else None)
+        self._files[memory.ctypes.data] = file
+        self._channel.send(NewBuffer(memory.ctypes.data, nbytes), file.fileno())
         return memory
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,44 @@ from onecopy.system.torch_internals import (
     default_collate_fn_map,
     storage_over,
     tensor_like,
+    unwatched,
 )
 from onecopy.workers.results import LEAST_SHARED_BYTES
+
+LEAST_JOINED_BYTES = 1 << 20  # For a smaller stack, sparing the copy gains nothing.
+
+
+class Parts(NamedTuple):
+    """Tensors or arrays whose stack is their bytes, end to end."""
+
+    addresses: list[int]
+    each_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.addresses) * self.each_bytes
+
+
+def parts_of(tensors: Sequence[Any]) -> Parts | None:
+    """Return None unless they are contiguous, alike, and no more than their bytes."""
+    first = tensors[0]
+    if not isinstance(first, torch.Tensor) or any(type(each) is not type(first) for each in tensors):
+        return None
+    with unwatched():
+        try:
+            like = first.dtype, first.shape, True, True
+            for each in tensors:
+                if (each.dtype, each.shape, each.is_cpu, each.is_contiguous()) != like:
+                    return None
+                if each.requires_grad or each.is_neg() or each.is_conj() or each.is_quantized:
+                    return None
+            return Parts([each.data_ptr() for each in tensors], first.nbytes)
+        except RuntimeError:  # A sparse or nested tensor has no address or shape.
+            return None
+
+
+def tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload,no-any-return]
 
 
 def stack_with(function: Callable[..., Any]) -> None:
@@ -43,3 +79,15 @@ def stack_in_worker(batch: Sequence[torch.Tensor], **options: Any) -> Any:
         return collate_tensor_fn(batch, **options)
     out = tensor_like(first, storage).resize_(len(batch), *first.shape)
     return torch.stack(batch, out=out)  # type: ignore[arg-type]
+
+
+def stack_in_our_worker(batch: Sequence[torch.Tensor], **options: Any) -> Any:
+    """Stack mixed dtypes, and tensors that need a gradient, as the loop's process would."""
+    if batch_memory.joins and (joined := batch_memory.joins.tensors(torch.stack, batch)) is not None:
+        return joined
+    if any(
+        isinstance(each, torch.Tensor) and (each.dtype != batch[0].dtype or each.requires_grad)
+        for each in batch
+    ):
+        return torch.stack(list(batch)).contiguous()
+    return stack_in_worker(batch, **options)

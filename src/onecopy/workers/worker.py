@@ -36,7 +36,7 @@ from onecopy.system.stalls import stand_aside
 from onecopy.system.torch_internals import set_worker_info
 from onecopy.workers.channel import Channel
 from onecopy.workers.results import LEAST_SHARED_BYTES, Packed, Returned, Sender
-from onecopy.workers.stacking import stack_in_worker, stack_with
+from onecopy.workers.stacking import stack_in_our_worker, stack_with
 
 POLL_SECONDS = 0.5  # How soon either side notices a death that closed no descriptor.
 
@@ -77,15 +77,20 @@ class _Cancelled(BaseException):
     """Nobody wants the result of the running task any more."""
 
 
+def result_sender() -> Sender | None:
+    """Return None outside a worker."""
+    return _this_worker.sender if _this_worker is not None and _this_worker.pid == os.getpid() else None
+
+
 def result_array(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     """Return an empty array that a task can put anywhere in its result, whole or in views, at no copy.
 
     Outside a worker it is `np.empty`.
     """
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if _this_worker is None or _this_worker.pid != os.getpid() or nbytes < LEAST_SHARED_BYTES:
+    if (sender := result_sender()) is None or nbytes < LEAST_SHARED_BYTES:
         return np.empty(shape, dtype)
-    return _this_worker.sender.take(nbytes).view(dtype).reshape(shape)
+    return sender.take(nbytes).view(dtype).reshape(shape)
 
 
 def is_our_worker() -> bool:
@@ -200,7 +205,7 @@ def _prepare_process(setup: Setup, worker_id: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(np.random.SeedSequence(seed).generate_state(4))
     set_worker_info(worker_id, setup.num_workers, seed, setup.dataset)
-    stack_with(_stack)
+    stack_with(stack_in_our_worker)
 
 
 def _initialized(setup: Setup, worker_id: int) -> Callable[[Any], object]:
@@ -216,16 +221,6 @@ def _initialized(setup: Setup, worker_id: int) -> Callable[[Any], object]:
 
         return fail
     return setup.work
-
-
-def _stack(batch: Sequence[torch.Tensor], **options: Any) -> Any:
-    """Stack mixed dtypes, and tensors that need a gradient, as the loop's process would."""
-    if any(
-        isinstance(each, torch.Tensor) and (each.dtype != batch[0].dtype or each.requires_grad)
-        for each in batch
-    ):
-        return torch.stack(list(batch)).contiguous()
-    return stack_in_worker(batch, **options)
 
 
 def _portable(error: Exception) -> Exception:

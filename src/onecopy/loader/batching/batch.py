@@ -12,6 +12,7 @@ from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.collating import collate
 from onecopy.samples import SCALARS, Path, replace_at
 from onecopy.transforms.lazy_image import LazyImage, finished
+from onecopy.workers.in_place import Columns
 
 Column = ImageColumn | ArrayColumn
 PLACED = 0  # Stands for a value in a column while the rest of the sample is collated.
@@ -20,8 +21,8 @@ PLACED = 0  # Stands for a value in a column while the rest of the sample is col
 class BatchWriter:
     """Images and large arrays go straight to their columns, and the rest is collated at the end."""
 
-    def __init__(self, count: int, memory: BatchMemory) -> None:
-        self._memory = memory
+    def __init__(self, count: int, memory: BatchMemory, in_place: Columns | None = None) -> None:
+        self._memory, self._in_place = memory, in_place
         self._rests: list[Any] = [None] * count
         self._columns: dict[Path, Column] = {}
         self._placed: list[list[Path]] = [[]] * count  # what each sample has in columns
@@ -41,8 +42,8 @@ class BatchWriter:
 
     def finish(self) -> Any:
         if min(map(len, self._placed), default=0) < len(self._columns):
-            return collate(default_collate, self._samples())
-        batch = collate(default_collate, self._rests)
+            return collate(default_collate, self._samples(), self._in_place)
+        batch = collate(default_collate, self._rests, self._in_place)
         for path, column in self._columns.items():
             batch = replace_at(batch, path, column.finish())
         return batch
@@ -63,6 +64,8 @@ class BatchWriter:
             return items if kind is tuple or kind is list else value._make(items)
         if kind is LazyImage and not value.type.is_tensor:
             value = value.finish()
+        if self._in_place and kind is not LazyImage and self._in_place.holds(value):
+            return value
         column = self._columns.get(path) or self._new_column(path, value)
         if column is None or not column.accepts(value):
             return finished(value)

@@ -9,11 +9,13 @@ from torch.utils.data import default_collate
 
 from onecopy.errors import SampleError, UnsupportedError
 from onecopy.system.torch_internals import tree_leaves
+from onecopy.workers.in_place import Columns
 
 
-def collate(function: Callable[[Any], Any], samples: list[Any]) -> Any:
+def collate(function: Callable[[Any], Any], samples: list[Any], columns: Columns | None = None) -> Any:
+    """`columns` may hold some of the samples' tensors."""
     try:
-        return function(samples)
+        return columns.collate(samples) if columns and function is default_collate else function(samples)
     except TypeError as error:
         if function is not default_collate or "NoneType" not in str(error):
             raise

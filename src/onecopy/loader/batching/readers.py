@@ -20,6 +20,7 @@ from onecopy.loader.batching.task import BatchTask
 from onecopy.memory import codec
 from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.views import Views
+from onecopy.readers.pillow.lazy import finished_lazily
 from onecopy.system.threads import READS_IN_FLIGHT
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, read_info
 from onecopy.transforms.imaging.forms import RGB
@@ -84,8 +85,10 @@ class SampleReader(Caller):
 
     _random: RandomSource  # of the sample that is being read
 
-    def __init__(self, reads: BatchReads) -> None:
+    def __init__(self, reads: BatchReads, *, has_lazy_images: bool = False) -> None:
+        """`has_lazy_images` says that Pillow has the hooks that those need, and keeps them."""
         self._reads = reads
+        self._defer = finished_lazily if has_lazy_images else None
         self._pipelines = reads.routes.pipelines
 
     def give(self, position: int, take: Callable[[int, Any], None]) -> None:
@@ -118,9 +121,11 @@ class SampleReader(Caller):
     def transform(self, transform: Transform, /, *arguments: object, **named: object) -> Any:
         pipeline = self._pipelines.of(transform)
         if pipeline.fuses and not named:
-            return pipeline.run(self._random, *arguments)
+            return pipeline.run(self._random, *arguments, defer=self._defer)
         if named and not arguments:
             return pipeline.run_by_name(finished(named))
+        if self._defer:
+            arguments = tuple(map(self._defer, arguments))
         return transform(*finished(arguments), **finished(named))
 
     def call(self, function: Transform, argument: object) -> Any:

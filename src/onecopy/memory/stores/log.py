@@ -94,6 +94,9 @@ class RecordLog:
             self.segment.close()
         self.lock.close()
         self._known_size = 0
+        self.unmap()
+
+    def unmap(self) -> None:
         self._mapping = np.empty(0, np.uint8)
 
     @property

@@ -126,6 +126,9 @@ class RecordStore:
     def full(self) -> bool:
         return self._log.quota.spent
 
+    def unmap(self) -> None:
+        self._log.unmap()
+
     def read(self, index: int) -> Bytes | None:
         """Return a copy of a payload. It maps nothing, so it costs a short-lived worker no page tables."""
         word = self._slots[index]

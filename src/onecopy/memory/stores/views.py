@@ -13,6 +13,7 @@ class Dropped(Exception):
 class _Store(Protocol):
     @property
     def dead_end(self) -> int: ...
+    def unmap(self) -> None: ...
 
 
 class Views:
@@ -29,6 +30,11 @@ class Views:
     def are_whole(self) -> bool:
         """Whether none has dropped a record since its first view."""
         return all(store.dead_end == end for store, end in self._dead_ends.copy().items())
+
+    def unmap(self) -> None:
+        """Have the stores' mappings, and so their page tables, end with their last view."""
+        for store in self._dead_ends:
+            store.unmap()
 
     def check(self) -> None:
         if not self.are_whole:

@@ -23,20 +23,19 @@ CLASSES = {
 }
 
 
-def register(patches: Patches) -> None:
-    def hook_class(name: str, module: ModuleType) -> None:
-        kind = getattr(module, name, object)
-        for method in ("convert", "copy", "resize"):
-            patches.hook(kind, method, partial(_noted, method))
-        patches.hook(kind, "load", _load)
-        if name == "Image":
-            patches.add(kind, "__getattr__", _getattr(object.__getattribute__))
-            patches.before_release(_complete_all)
-        else:
-            patches.hook(kind, "__getattr__", _getattr)
+PATCHES = Patches()
 
-    for module, name in (("PIL.Image", "Image"), ("PIL.ImageFile", "ImageFile"), *CLASSES.values()):
-        patches.on_import(module)(partial(hook_class, name))
+
+def _hook_class(name: str, module: ModuleType) -> None:
+    kind = getattr(module, name, object)
+    for method in ("convert", "copy", "resize"):
+        PATCHES.hook(kind, method, partial(_noted, method))
+    PATCHES.hook(kind, "load", _load)
+    if name == "Image":
+        PATCHES.add(kind, "__getattr__", _getattr(object.__getattribute__))
+        PATCHES.before_release(_complete_all)
+    else:
+        PATCHES.hook(kind, "__getattr__", _getattr)
 
 
 def _noted(name: str, original: Function) -> Function:
@@ -79,3 +78,7 @@ def _complete_all() -> None:
         if kind in type(image).__mro__ and (pending := image.__dict__.get(PENDING)) is not None:
             with suppress(OSError):  # Its file is gone.
                 pending.complete(image)
+
+
+for _module, _name in (("PIL.Image", "Image"), ("PIL.ImageFile", "ImageFile"), *CLASSES.values()):
+    PATCHES.on_import(_module)(partial(_hook_class, _name))
