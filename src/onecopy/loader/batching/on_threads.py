@@ -5,8 +5,10 @@ They are rendered from views of the caches, and again from copies if a cache has
 
 from __future__ import annotations
 
+import concurrent.futures
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -36,7 +38,8 @@ CHUNK = 32
 # Kernels get through this many bytes of pixels while Python holds the GIL for one sample. So a sample keeps
 # one more thread busy for each such amount, and any further thread would only fight for the GIL.
 _BYTES_PER_THREAD = 120_000
-_TABLE_SAMPLES = 512  # NumPy's cost for each call is then small beside its cost for each sample.
+# NumPy's cost for each call is small beside its cost for so many samples. The threads wait for the first.
+_LEAST_TABLE, _MOST_TABLE = 512, 2048
 
 Job = Callable[[], Any]  # Waits for a batch that is under way and returns it. The training thread calls it.
 
@@ -72,15 +75,17 @@ class ThreadedBatches:
         self._has_target_transforms = any(route.target_transform is not None for route in routes.all)
 
     def jobs(self, tasks: Iterator[BatchTask], most_rows: int) -> Iterator[Job]:
-        """Start each task's batch as its job is taken. Small rows are gathered up to `most_rows` ahead."""
+        """Start each task's batch as its job is taken. Samples are taken up to `most_rows` ahead."""
         if self._rows.may_serve:
             for group in _groups(tasks, partial(self._rows.has_enough, most_rows)):
                 yield from self._gather(group)
                 if not self._rows.may_serve:
                     break
-        for group in _groups(tasks, lambda samples: samples >= _TABLE_SAMPLES or not self._tables.may_serve):
+        enough = _LEAST_TABLE
+        for group in _groups(tasks, lambda samples: samples >= enough or not self._tables.may_serve):  # noqa: B023
             self._confirm(group)
             yield from self._start(group)
+            enough = max(_LEAST_TABLE, min(_MOST_TABLE, most_rows))
 
     def close(self) -> None:
         self._pool.stop()
@@ -228,11 +233,15 @@ class ThreadedBatches:
         return partial(self._results, [self._pool.submit(call) for call in calls])
 
     def _results(self, futures: list[Future[T]]) -> list[T]:
-        if futures and wait(futures, self._timeout).not_done:
+        deadline = self._timeout and time.monotonic() + self._timeout
+        try:
+            for future in reversed(futures):  # The last ends last, so this thread wakes only once.
+                future.exception(deadline and deadline - time.monotonic())
+        except concurrent.futures.TimeoutError:
             raise SampleError(
                 f"a batch has timed out after {self._timeout} s.",
                 remedy="Check the storage, or raise timeout.",
-            )
+            ) from None
         return [future.result() for future in futures]
 
 
