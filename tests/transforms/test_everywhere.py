@@ -26,7 +26,8 @@ from onecopy.identity.hashing import fingerprint
 from onecopy.system.patches import storing
 from onecopy.tally import Tally
 from onecopy.transforms import everywhere
-from onecopy.transforms.imaging import extension, resize
+from onecopy.transforms.imaging import agreement, extension, resize
+from onecopy.transforms.steps import color as color_steps
 
 IMAGE = IMAGES[0]
 BOTH = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
@@ -350,17 +351,47 @@ everywhere.PATCHES.hold(), everywhere.prepare()
 image, mask, tally = Image.new("RGB", (50, 40)), tv_tensors.Mask(torch.zeros(40, 50).byte()), Tally()
 crop, floats = v2.RandomCrop(20, 2, padding_mode="reflect"), v2.ToDtype(torch.float32, scale=True)
 steps = v2.Compose([v2.Resize(30), crop, v2.RandomHorizontalFlip(1), v2.ToImage(), floats])
-steps.transforms.append(v2.Normalize([0], [2]))
+steps.transforms = [v2.ColorJitter(0.5), *steps.transforms, v2.Normalize([0], [2])]
 with everywhere.Fusing(is_exact=False, tally=tally).in_place():
     steps(image, mask), steps(v2.functional.pil_to_tensor(image).contiguous())
     assert {kind for kind, _ in tally.counts} == {"fused"}
     heavy = loaded("simplejpeg", "pyarrow", "pandas", "timm", "rich", "fsspec", "psutil")
     assert not set(heavy) - before and not (extension.kernels and loaded("cv2"))
-    v2.ColorJitter(0.5)(image)
-assert loaded("cv2")
 """
 
 
 def test_no_library_is_imported_or_patched_before_it_is_needed():
     done = subprocess.run([sys.executable, "-c", LIGHT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def whole_recipes(t):
+    floats = t.Compose([t.PILToTensor(), t.ConvertImageDtype(torch.float32), t.Normalize([0.4], [0.3])])
+    crop = t.RandomResizedCrop(48)
+    bicubic = v1.InterpolationMode.BICUBIC
+    yield t.Compose([crop, t.ColorJitter(0.4, 0.4, 0.4, 0.1), t.RandomGrayscale(), floats])
+    yield t.Compose([crop, t.RandAugment(4, interpolation=bicubic), floats, t.RandomErasing(value="random")])
+    yield t.Compose(
+        [t.PILToTensor(), t.RandomCrop(48), t.TrivialAugmentWide(), t.ColorJitter(0.4, 0.4, 0.4, 0.1)]
+    )
+    yield t.Compose([crop, floats, t.GaussianBlur(5), t.RandomRotation(20, v1.InterpolationMode.BILINEAR)])
+
+
+@pytest.mark.parametrize("t", [v1, v2])
+def test_whole_recipes_give_the_librarys_very_values(t, fused, notes):
+    for recipe in whole_recipes(t):
+        for seed in range(12):
+            results = []
+            for call in recipe, fused(recipe):
+                torch.manual_seed(seed)
+                results.append(call(photo(seed, 70, 90)))
+            assert torch.equal(*results)
+    assert notes.counts["fused", "ColorJitter"] and notes.counts["fused", "RandAugment"]
+
+
+def test_colours_are_left_to_a_library_that_rounds_otherwise(fused, notes, monkeypatch):
+    blend = Image.blend
+    monkeypatch.setattr(Image, "blend", lambda first, second, share: blend(first, second, share + 0.01))
+    monkeypatch.setattr(color_steps, "colors_agree", agreement.colors_agree.__wrapped__)
+    jitter = v1.ColorJitter((0.7, 0.7))
+    assert fused(jitter)(photo(0)).tobytes() == jitter(photo(0)).tobytes()

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from onecopy.transforms.imaging.patches import Patch
+from onecopy.transforms.imaging.table import Box
 from onecopy.transforms.random_source import GLOBAL_GENERATORS, RandomSource
 
 COUNT = 3000
@@ -16,7 +18,8 @@ DRAWS = {
     "log_uniform": lambda source: [source.torch.log_uniform(0.3, 3.3)],
     "below": lambda source: [source.torch.below(7), source.python.below(3)],
     "gauss": lambda source: [source.python.gauss(9, 0.5)],
-    "noise": lambda source: source.torch.noise((1, 1, 2)).ravel(),
+    "noise": lambda source: Patch(Box(0, 0, 1, 2), *source.torch.noise(1, 1, 2)).values(1).ravel(),
+    "color": lambda source: source.torch.color(2).ravel(),
     "permutation": lambda source: source.torch.permutation(4) + source.python.permutation(3),
     "weighted": lambda source: [source.torch.weighted(4, WEIGHTS), source.python.weighted(4, None)],
     "several": lambda source: source.numpy.several(4, 2, WEIGHTS) + source.numpy.several(4, 2, None),

@@ -130,7 +130,7 @@ def test_a_mask_that_is_transformed_apart_under_the_same_seed_is_exact(mode):
 
 @pytest.mark.parametrize("case", ["rotate", "affine", "perspective"])
 def test_masks_are_left_to_a_library_that_decides_ties_otherwise(monkeypatch, case):
-    monkeypatch.setattr(operations, "kernel_warps_alike", lambda manner: False)
+    monkeypatch.setattr(operations, "warps_agree", lambda manner: False)
     monkeypatch.setattr(operations, "edited", None)
     assert_like_library(STEPS[case], map(SAMPLES["mask"], IMAGES), seeds=1, worst=WARP_ERROR)
 

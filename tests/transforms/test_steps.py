@@ -220,7 +220,9 @@ def test_every_known_step_of_torchvision_is_compared_here():
     def inside(step):
         return [step, *(inner for child in getattr(step, "transforms", ()) for inner in inside(child))]
 
-    steps = [make(v1) for make in (*STEPS.values(), *POLICIES.values())] + list(V2_STEPS.values())
+    steps = [make(v1) for make in (*STEPS.values(), *WARPS.values(), *POLICIES.values())] + list(
+        V2_STEPS.values()
+    )
     steps += [step for make in ENDINGS.values() for step in make(v1)]
     compared = {type(inner).__name__ for step in steps for inner in inside(step)}
     assert set(known.TORCHVISION) - compared == {"ToImage", "ToDtype", "ToPureTensor"}

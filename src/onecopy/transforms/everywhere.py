@@ -47,7 +47,7 @@ class Fusing:
     """Runs transforms fused, with the draws that their library would make from the global generators.
 
     Args:
-        is_exact: Run a resize as written unless ours gives the library's very values.
+        is_exact: Run a step as written unless ours gives the library's very values.
         tally: Counts ("fused", step) and ("as written", "step: reason"), and is told of unknown releases.
     """
 

@@ -22,12 +22,12 @@ from torchvision.transforms.v2 import functional
 from onecopy.transforms import matrices
 from onecopy.transforms.elementwise import Numbers, anywhere, positive_part, rounded
 from onecopy.transforms.geometry import Color, Geometry, Unfusable
+from onecopy.transforms.imaging.agreement import warps_agree
 from onecopy.transforms.imaging.edits import EXTENDING_MODES, Kind, Manner
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.patches import Patch
 from onecopy.transforms.imaging.render import edited
 from onecopy.transforms.imaging.table import FILTERS, NEAREST
-from onecopy.transforms.imaging.warp_check import kernel_warps_alike
 from onecopy.transforms.masks import MaskArray, real
 
 Annotation = MaskArray | torch.Tensor  # a mask, boxes or keypoints
@@ -228,9 +228,9 @@ class Warp(Operation):
     def _edit(self, image: Geometry, mode: str) -> tuple[Kind, Manner, tuple[Numbers, ...]] | None:
         """Return None if only the library gives the right result."""
         is_v2 = self.library is functional
-        manner = manner_for(image, is_v2=is_v2)
+        manner = manner_for(image.type, is_v2=is_v2)
         # What is moved without blending may be a mask, in which a tie that went the other way would show.
-        if "expand" in self.arguments or (mode == "nearest" and not kernel_warps_alike(manner)):
+        if "expand" in self.arguments or (mode == "nearest" and not warps_agree(manner)):
             return None
         fill = self.fill.of_image(image.type) if manner == Manner.PILLOW else self.fill.exactly(image.type)
         if fill is None:
@@ -265,11 +265,11 @@ class Adjust(_OnImages):
     is_v2: bool = False
 
     def apply(self, image: Geometry) -> None:
-        image.edit(self.kind, manner_for(image, is_v2=self.is_v2), self.values)
+        image.edit(self.kind, manner_for(image.type, is_v2=self.is_v2), self.values)
 
 
-def manner_for(image: Geometry, *, is_v2: bool) -> Manner:
-    return Manner.PILLOW if image.type.kind == "pil" else Manner.V2 if is_v2 else Manner.V1
+def manner_for(image: ImageType, *, is_v2: bool) -> Manner:
+    return Manner.PILLOW if image.kind == "pil" else Manner.V2 if is_v2 else Manner.V1
 
 
 @dataclass(slots=True)

@@ -11,9 +11,9 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms import _functional_tensor as v1_kernels
 from torchvision.transforms.v2 import functional
 
+from onecopy.transforms.imaging.agreement import warps_agree
 from onecopy.transforms.imaging.edits import Kind, Manner
 from onecopy.transforms.imaging.render import edited
-from onecopy.transforms.imaging.warp_check import kernel_warps_alike
 
 FILTERS = ["bilinear", "bicubic", "nearest"]
 IDENTITY = (1, 0, 0, 0, 1, 0)
@@ -124,7 +124,7 @@ def test_any_warp_of_a_tensor_has_torchvisions_pixels(kernels, shape, manner, mo
 @on_x86
 @pytest.mark.parametrize("manner", Manner)
 def test_the_check_at_run_time_finds_that_too(kernels, manner):
-    assert kernel_warps_alike.__wrapped__(manner)
+    assert warps_agree.__wrapped__(manner)
 
 
 @pytest.mark.parametrize("manner", Manner)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType
 from typing import Any, ClassVar
@@ -14,8 +14,9 @@ from torchvision.transforms import v2
 from onecopy.system.patches import unhooked
 from onecopy.system.torch_internals import has_hooks
 from onecopy.transforms.geometry import Geometry, Unfusable
+from onecopy.transforms.imaging.edits import Manner
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import Annotation, Fill
+from onecopy.transforms.operations import Annotation, Fill, manner_for
 from onecopy.transforms.operations import Operations as Operations
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.recognition import LIBRARIES, UNKNOWN, Libraries, is_known, last_libraries
@@ -48,7 +49,14 @@ class Step:
         return image
 
     def require_exact(self, image: ImageType) -> None:
-        """Raise if it would crop, resize or flip such an image to other values than the library's."""
+        """Raise if it would give such an image other values than the library does."""
+
+    def _require_agreement(self, image: ImageType, *agree: Callable[[Manner], bool]) -> None:
+        require(image.floats is None, "fusing it would round floats to bytes")
+        manner = manner_for(image, is_v2=self.is_v2)
+        require(
+            all(each(manner) for each in agree), "this build of its library rounds otherwise than onecopy"
+        )
 
     def annotation_class(self, kind: type) -> type:
         """Return the class that a mask, boxes, keypoints or a NumPy array has after the step."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onecopy.transforms.branching import only
 from onecopy.transforms.elementwise import Numbers, everywhere, pick
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging.agreement import colors_agree
 from onecopy.transforms.imaging.edits import NO_EDIT, Kind
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Adjust
@@ -34,6 +35,9 @@ _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
 
 class _Coloring(Step):
     draws_batches = True
+
+    def require_exact(self, image: ImageType) -> None:
+        self._require_agreement(image, colors_agree)
 
     def _edit(self, kind: Numbers, *values: Numbers) -> Operations:
         return (Adjust(kind, values, self.is_v2),)

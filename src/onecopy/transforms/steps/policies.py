@@ -15,6 +15,7 @@ from onecopy.system.torch_internals import augmentation_policies, augmentation_s
 from onecopy.transforms.branching import branch, when
 from onecopy.transforms.elementwise import Numbers, as_one, each, pick, truncated, where
 from onecopy.transforms.geometry import Geometry
+from onecopy.transforms.imaging.agreement import colors_agree, warps_agree
 from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.operations import Adjust, Operation
@@ -47,6 +48,9 @@ class _Policy(Warping):
     def output_type(self, image: ImageType) -> ImageType:
         require_bytes(image)
         return super().output_type(image)
+
+    def require_exact(self, image: ImageType) -> None:
+        self._require_agreement(image, colors_agree, warps_agree)
 
     def annotation_class(self, kind: type) -> type:
         require(kind is np.ndarray, "it does not take masks, boxes or keypoints")

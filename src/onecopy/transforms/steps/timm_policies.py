@@ -16,14 +16,14 @@ from onecopy.transforms import matrices
 from onecopy.transforms.branching import branch, when
 from onecopy.transforms.elementwise import Numbers, at_least, at_most, pick, truncated, where
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging.edits import Kind, Manner
+from onecopy.transforms.imaging.agreement import colors_agree, warps_agree
+from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, NEAREST
 from onecopy.transforms.operations import Adjust, Operation
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, obstacle_in, require
 from onecopy.transforms.steps.recognition import UNKNOWN, is_known
-from onecopy.transforms.steps.warps import require_exact_warps
 
 _FULL_MAGNITUDE = 10.0
 _FILTERS = {
@@ -136,8 +136,7 @@ class _Policy(Step):
         return image
 
     def require_exact(self, image: ImageType) -> None:
-        super().require_exact(image)
-        require_exact_warps(Manner.PILLOW)
+        self._require_agreement(image, colors_agree, warps_agree)
 
 
 def _draw_op(

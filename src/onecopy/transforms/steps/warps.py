@@ -11,9 +11,8 @@ from torchvision.transforms.v2 import functional as v2_functional
 from onecopy.transforms.branching import when
 from onecopy.transforms.elementwise import Numbers, everywhere, rounded, truncated
 from onecopy.transforms.geometry import Geometry
-from onecopy.transforms.imaging.edits import Manner
+from onecopy.transforms.imaging.agreement import warps_agree
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.imaging.warp_check import kernel_warps_alike
 from onecopy.transforms.operations import WARP_FILTERS, Fill, Warp
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import (
@@ -25,10 +24,6 @@ from onecopy.transforms.steps.base import (
     require,
     require_movable,
 )
-
-
-def require_exact_warps(manner: Manner) -> None:
-    require(kernel_warps_alike(manner), "a fused warp would round otherwise than this build of its library")
 
 
 class Warping(Step):
@@ -56,10 +51,7 @@ class Warping(Step):
 
     def require_exact(self, image: ImageType) -> None:
         if self._mode != "nearest":  # `Warp` sees to that one in any case.
-            require(image.floats is None, "a fused warp of floats would round them to bytes")
-            require_exact_warps(
-                Manner.PILLOW if image.kind == "pil" else Manner.V2 if self.is_v2 else Manner.V1
-            )
+            self._require_agreement(image, warps_agree)
 
     def _warp(self, function: str, **arguments: Numbers) -> Warp:
         return Warp(self._mode, self._fill, self._library, function, arguments)
