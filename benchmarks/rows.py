@@ -61,6 +61,6 @@ def measure(rows):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for count in map(int, sys.argv[1:] or [6000, 1_000_000]):
+    for count in map(int, sys.argv[1:] or [6000, 100_000]):
         measure(count)
     finish()

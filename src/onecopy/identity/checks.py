@@ -3,7 +3,8 @@
 1. The first hit of each process and pass is checked. Then at most 1 in 1,000 is, within 1% of the time.
 2. A difference drops all that is stored. After a second one, nothing is stored any more.
 3. A check runs in a forked child, so that nothing which it opens reaches a later worker. Where loads have
-   been seen to leave nothing behind, a thread is quicker. Either can be given up if it hangs.
+   been seen to leave nothing behind, a thread is quicker. Either can be given up if it hangs. A load that
+   only indexes tensors needs neither: see `accept`.
 """
 
 from __future__ import annotations

@@ -88,10 +88,11 @@ class Jobs:
         self._prefetch.begin(
             batches_for_threads(loader, CHUNK) if reads_caches else batches_for_workers(loader)
         )
-        tasks, origins = self._prefetch.noting(tasks), setup.origins
+        tasks = self._prefetch.noting(tasks if on_threads else map(BatchTask.listed, tasks))
+        origins = setup.origins
         if on_threads:
             threads = stack.enter_context(closing(self._threads(loader, routes, transforms, setup, stack)))
-            sent = self._sent(threads.jobs(_keyed(tasks, origins, with_arrays=True), rows_ahead(loader)))
+            sent = self._sent(threads.jobs(_keyed(tasks, origins), rows_ahead(loader)))
         elif loader.num_workers:
             follow_held(loader, origins)
             pool = self._pools.for_pass(loader, self._maker(loader, origins, in_workers=True), origins, stack)
@@ -139,7 +140,7 @@ class Jobs:
 
         def in_workers(task: BatchTask) -> Job:
             pool, submit = workers()
-            return partial(pool.result, submit(task))
+            return partial(pool.result, submit(task.listed()))
 
         return ThreadedBatches(
             routes, transforms, setup.relabelling, held, count, self._memory(), loader.timeout, in_workers
@@ -200,9 +201,6 @@ class Jobs:
         return self._one_more_ahead(send, futures)
 
 
-def _keyed(tasks: Iterator[BatchTask], origins: Origins, *, with_arrays: bool = False) -> Iterator[BatchTask]:
-    key, held_keys = origins.keys()
-    return (
-        BatchTask(indices, position, key, held_keys, array if with_arrays else None)
-        for indices, position, _, _, array in tasks
-    )
+def _keyed(tasks: Iterator[BatchTask], origins: Origins) -> Iterator[BatchTask]:
+    keys = origins.keys()
+    return (BatchTask(task.indices, task.position, *keys) for task in tasks)

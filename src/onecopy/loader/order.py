@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -22,11 +22,15 @@ from onecopy.loader.samplers.distributed import DistributedSampler
 class Order(ABC):
     """One pass over a sampler. The position moves with `advance`, not with reading ahead."""
 
-    position = count = 0  # in samples, and in batches
+    def __init__(self, batches: Iterable[Sequence[Any]], position: int, count: int = 0) -> None:
+        self.position, self.count = position, count  # in samples, and in batches
+        self._batches = batches
 
-    @abstractmethod
     def tasks(self) -> Iterator[BatchTask]:
-        """Yield the batches from the position on."""
+        position = self.position
+        for indices in self._batches:
+            yield BatchTask(indices, position)
+            position += len(indices)
 
     def advance(self, task: BatchTask) -> None:
         self.position += len(task.indices)
@@ -43,15 +47,10 @@ class ComputedOrder(Order):
     def __init__(self, sampler: DistributedSampler, batch_size: int, drop_last: bool) -> None:
         self._sampler = sampler
         self._progress = sampler._begin()
-        self.position = start = self._progress.steps
-        self.count = -(-start // batch_size)
-        self._batches = _grouped(sampler._blocks(start), batch_size, drop_last)
-
-    def tasks(self) -> Iterator[BatchTask]:
-        position = self.position
-        for array in self._batches:
-            yield BatchTask(array.tolist(), position, b"", (), array)
-            position += len(array)
+        start = self._progress.steps
+        super().__init__(
+            _grouped(sampler._blocks(start), batch_size, drop_last), start, -(-start // batch_size)
+        )
 
     def advance(self, task: BatchTask) -> None:
         super().advance(task)
@@ -76,7 +75,7 @@ class ReplayedOrder(Order):
             self._start["globals"] = {
                 k: v for (k, v), now in zip(before.items(), _global_states().values()) if v != now
             }
-            self._batches: Iterator[list[Any]] = map(list, chain(first, source))
+            super().__init__(map(list, chain(first, source)), 0)
             return
         self._start = saved["start"]
         for sampler, state in zip(samplers, self._start["samplers"]):
@@ -84,6 +83,7 @@ class ReplayedOrder(Order):
         with GeneratorWatch():
             _restore_globals(self._start["globals"])
             source = map(list, batches)
+            super().__init__(source, 0)
             for indices in islice(source, saved["batches"]):
                 self.advance(BatchTask(indices, 0))
             self._batches = chain(list(islice(source, 1)), source)
@@ -93,12 +93,6 @@ class ReplayedOrder(Order):
                 "state was saved.",
                 remedy="Load each rank's own state, seed the sampler, or use onecopy.DistributedSampler.",
             )
-
-    def tasks(self) -> Iterator[BatchTask]:
-        position = self.position
-        for indices in self._batches:
-            yield BatchTask(indices, position)
-            position += len(indices)
 
     def advance(self, task: BatchTask) -> None:
         super().advance(task)
@@ -114,7 +108,7 @@ class ReplayedOrder(Order):
         return {"replay": {"start": self._start, **position}}
 
 
-def _grouped(blocks: Iterator[Indices], size: int, drop_last: bool) -> Iterator[Indices]:
+def _grouped(blocks: Iterator[Indices], size: int, drop_last: bool) -> Iterator[Sequence[int]]:
     waiting, count = [], 0
     for block in blocks:
         waiting.append(block)
@@ -123,9 +117,11 @@ def _grouped(blocks: Iterator[Indices], size: int, drop_last: bool) -> Iterator[
             indices = np.concatenate(waiting, dtype=np.int64)
             batches, count = divmod(count, size)
             waiting = [indices[batches * size :]]
-            yield from indices[: batches * size].reshape(batches, size)
+            view = indices.data
+            for start in range(0, batches * size, size):
+                yield view[start : start + size]
     if count and not drop_last:
-        yield np.concatenate(waiting, dtype=np.int64)
+        yield np.concatenate(waiting, dtype=np.int64).data
 
 
 def _sampler_state(sampler: object) -> dict[str, Any]:

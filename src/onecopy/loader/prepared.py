@@ -144,7 +144,7 @@ class PreparedLoader(Loader):
             following = next(tasks, None)
             progress.under_way, progress.has_last = progress.under_way + 1, following is None
             if following is None and self.remainder > 0 and type(self.batch_sampler) is BatchSampler:
-                task = BatchTask(padding_last(self.batch_sampler.sampler, task.indices), task.position)
+                task = task._replace(indices=padding_last(self.batch_sampler.sampler, list(task.indices)))
             yield task
             task = following
 

@@ -49,7 +49,7 @@ def one_by_one(monkeypatch):
     seen, original = [], BatchReads.__init__
 
     def noting(reads, task, *rest):
-        seen.append(task.indices)
+        seen.append(list(task.indices))
         original(reads, task, *rest)
 
     monkeypatch.setattr(BatchReads, "__init__", noting)
@@ -358,3 +358,13 @@ def test_a_users_sampler_is_not_read_far_ahead(is_cached, most_ahead, name):
     dataset = filled(pairs(), name) if is_cached else pairs()
     for step, _ in enumerate(Loader(dataset, 32, sampler=Adaptive(), num_workers=0), 1):
         assert len(given) <= 32 * step + most_ahead
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_gathered_batches_reach_their_device_and_memory_format(is_cached, name, one_by_one):
+    source = data.TensorDataset(numbers(3, 2, 2), torch.arange(COUNT))
+    dataset = filled(source, name) if is_cached else source
+    assert all(each.is_meta for each in tree_leaves(list(Loader(dataset, 8, device="meta"))))
+    (images, _), *_ = Loader(dataset, 8, memory_format=torch.channels_last)
+    assert images.is_contiguous(memory_format=torch.channels_last) and images.equal(source.tensors[0][:8])
+    assert not one_by_one

@@ -41,6 +41,10 @@ def map_tensors(batch: object, function: Callable[[Any], Any], *, compute: bool 
     changes = 0
 
     def within(value: object) -> Any:
+        if type(value) is torch.Tensor:  # These two spare the usual batch most of the time.
+            return visit(value)
+        if type(value) is list:
+            return list(map(within, value))
         return tree_map(visit, value, is_leaf=_is_whole)  # It knows the containers registered with torch.
 
     def visit(leaf: Any) -> Any:

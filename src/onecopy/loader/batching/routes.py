@@ -36,6 +36,7 @@ _SLOTS_TRIED = 64  # in the search for a cached sample
 _SAMPLES_CHECKED = 2000  # to tell whether nearly all are cached
 _MOST_COUNTED = 100_000  # Counting all slots is then quicker than finding a few.
 _SAMPLES_PER_COUNT = 256  # Looking for hits in each of many small batches would cost more than the checks.
+_SAMPLES_STANDING_IN = 32  # for all that are counted at once, when each cache has had its first hit
 _MOST_AWAITED = 16
 _MOST_FROZEN_BYTES = 128 << 20  # Copying as much takes about as long as forking workers does.
 
@@ -175,7 +176,10 @@ class Routes:
         self._uncounted += sum(map(len, batches))
         if not self.checked or not (self._unconfirmed or self._uncounted >= _SAMPLES_PER_COUNT):
             return True
-        indices = list(islice(chain(*batches), None if self._unconfirmed else _SAMPLES_PER_COUNT))
+        if not self._unconfirmed:
+            indices: Sequence[Any] = list(islice(chain(*batches), _SAMPLES_STANDING_IN))
+        else:
+            indices = batches[0] if len(batches) == 1 else list(chain(*batches))
         weight, self._uncounted, is_same = self._uncounted // max(len(indices), 1), 0, True
         for route, _, slots, _ in self.locate(indices):
             if (cache := route.cache) in self.checked and cache is not None:

@@ -68,7 +68,7 @@ class Gatherer:
         if not tasks[-1].indices:
             return None
         try:
-            arrays = [as_indices(task.indices) if task.array is None else task.array for task in tasks]
+            arrays = [as_indices(task.indices) for task in tasks]
             indices = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
             take = self._root.take
             taken = take(indices, views) if self.is_plain else views.run(take, indices, views)

@@ -17,6 +17,8 @@ _TENSOR_DTYPES = torch.int64, torch.int32
 
 def as_indices(given: Any) -> Indices:
     """Raise `Unfit` unless each picks one row. A tensor takes neither `True` nor `tensor([1])` for 1."""
+    if type(given) is memoryview:  # of a task
+        return np.frombuffer(given, np.int64)
     if type(given) is range:
         return np.arange(given.start, given.stop, given.step)
     if type(given) is torch.Tensor:

@@ -124,7 +124,7 @@ class _Walk:
             field = np.ndarray(len(block), f"V{nbytes}", block, start, block.strides)
             found.append(field.copy())
             field[:] = np.void(run.example[start : start + nbytes])
-        if block.tobytes() != run.example * len(block):
+        if not (run.example * len(block)).startswith(block.data):  # Unlike `==`, it needs no copy.
             raise Unfit
         return found
 
