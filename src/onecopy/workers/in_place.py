@@ -17,6 +17,7 @@ import mmap
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,7 +26,7 @@ from torch.utils.data import default_collate
 
 from onecopy.memory.pages import is_written, prefer_huge_pages
 from onecopy.system.recycling import Bytes, batch_memory
-from onecopy.system.torch_internals import collate, collate_tensor_fn, default_collate_fn_map
+from onecopy.system.torch_internals import collate, collate_tensor_fn, default_collate_fn_map, unwatched
 from onecopy.workers.results import Sender
 from onecopy.workers.stacking import (
     LEAST_JOINED_BYTES,
@@ -143,10 +144,12 @@ class Columns:
         return column.slot(slot) if column and column.slot_bytes == nbytes and slot < self._count else None
 
     def holds(self, value: object) -> bool:
-        """Tell whether a value is a tensor that fills a slot."""
-        if not self._addresses or (parts := parts_of([value])) is None:
+        """Tell whether a value is a tensor that begins at a slot."""
+        if not self._addresses or not isinstance(value, torch.Tensor):
             return False
-        return parts.addresses[0] in self._addresses
+        with unwatched(), suppress(RuntimeError):  # Not every tensor has an address.
+            return value.data_ptr() in self._addresses
+        return False
 
     def made_of(self, parts: Parts | None) -> Column | None:
         """Return the column whose slots these are, unless it has been stacked already."""

@@ -71,7 +71,7 @@ class _Joins(TorchFunctionMode):
 
     def tensors(self, join: Callable[..., Any], tensors: Sequence[Any]) -> torch.Tensor | None:
         """Return `join(tensors)`, or None to leave that to the caller."""
-        if not self._are_enough(tensors) or not self._pays(parts := parts_of(tensors)):
+        if not self._are_enough(tensors) or (parts := parts_of(tensors)) is None:
             return None
         first = tensors[0]
         if type(first) is not torch.Tensor and not _joins_to_plain_tensor(join, first):
@@ -93,7 +93,7 @@ class _Joins(TorchFunctionMode):
 
     def arrays(self, stack: Callable[..., Any], arrays: Sequence[Any]) -> np.ndarray | None:
         """Do the same for `np.stack`."""
-        if not self._are_enough(arrays) or not self._pays(parts := _parts_of_arrays(arrays)):
+        if not self._are_enough(arrays) or (parts := _parts_of_arrays(arrays)) is None:
             return None
         if (found := self._memory_for(parts)) is None:
             return None
@@ -107,10 +107,7 @@ class _Joins(TorchFunctionMode):
         """Fewer parts than samples make a part of a sample, which is hardly what will be sent."""
         return type(parts) in (list, tuple) and len(parts) >= self._count > 0 and self._left > 0
 
-    def _pays(self, parts: Parts | None) -> bool:
-        return parts is not None and parts.nbytes >= LEAST_JOINED_BYTES
-
-    def _memory_for(self, parts: Any) -> tuple[Bytes, bool] | None:
+    def _memory_for(self, parts: Parts) -> tuple[Bytes, bool] | None:
         """Also tell whether it holds the parts already."""
         column = self._columns.made_of(parts)
         try:

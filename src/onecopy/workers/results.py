@@ -14,6 +14,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
+import resource
 import weakref
 from dataclasses import dataclass
 from itertools import count
@@ -153,7 +154,7 @@ class Sender:
         file = MappedFile(memfd_create("batch"), "r+")
         file.truncate(nbytes)
         fill_with_huge_pages(file.fileno(), nbytes)
-        is_kept = len(self._files) < _MOST_FILES
+        is_kept = len(self._files) < min(_MOST_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16)
         memory = map_file(file.fileno(), 0, nbytes, "write", owner=file if is_kept else None)
         self._files[memory.ctypes.data] = file
         self._channel.send(NewBuffer(memory.ctypes.data, nbytes), file.fileno())

@@ -33,12 +33,14 @@ class Parts(NamedTuple):
 
 
 def parts_of(tensors: Sequence[Any]) -> Parts | None:
-    """Return None unless they are contiguous, alike, and no more than their bytes."""
+    """Return None unless they are large enough together, contiguous, alike, and no more than their bytes."""
     first = tensors[0]
-    if not isinstance(first, torch.Tensor) or any(type(each) is not type(first) for each in tensors):
+    if not isinstance(first, torch.Tensor):
         return None
     with unwatched():
         try:
+            if len(tensors) * first.nbytes < LEAST_JOINED_BYTES or len(set(map(type, tensors))) > 1:
+                return None
             like = first.dtype, first.shape, True, True
             for each in tensors:
                 if (each.dtype, each.shape, each.is_cpu, each.is_contiguous()) != like:
