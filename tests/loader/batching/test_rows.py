@@ -159,7 +159,8 @@ def test_records_are_read_as_they_unpickle_or_refused(drawn, kinds):
     rows += drawn.draw(st.lists(st.tuples(*[st.one_of(VALUES)] * len(kinds)), max_size=1))
     payloads = [codec.join(codec.encode(row)) for row in rows]
     lengths = np.array([len(payload) for payload in payloads])
-    located = Located(np.concatenate(payloads), np.cumsum(lengths) - lengths, lengths)
+    mapping = np.concatenate([np.pad(payload, (0, 512 - len(payload))) for payload in payloads])
+    located = Located(mapping, 512 * np.arange(len(rows)), lengths)
     is_alike = len({tuple(map(type, row)) for row in rows}) == 1
     try:
         batch = RecordLayout(rows[0]).read(located).batch()

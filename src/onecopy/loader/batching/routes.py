@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -35,7 +36,8 @@ from onecopy.transforms.sample import describe
 _SLOTS_TRIED = 64  # in the search for a cached sample
 _SAMPLES_CHECKED = 2000  # to tell whether nearly all are cached
 _MOST_COUNTED = 100_000  # Counting all slots is then quicker than finding a few.
-_SAMPLES_PER_COUNT = 256  # Looking for hits in each of many small batches would cost more than the checks.
+# Looking for hits in each of many small batches would cost more than the checks.
+_SAMPLES_PER_COUNT, _SECONDS_PER_COUNT = 256, 0.005
 _SAMPLES_STANDING_IN = 32  # for all that are counted at once, when each cache has had its first hit
 _MOST_AWAITED = 16
 _MOST_FROZEN_BYTES = 128 << 20  # Copying as much takes about as long as forking workers does.
@@ -150,7 +152,7 @@ class Routes:
         # Those that hold results of the user's code, which a check may drop.
         self.checked = {cache for cache in self.caches if type(cache).confirm is not SampleCache.confirm}
         self._unconfirmed = set(list(self.checked)[:_MOST_AWAITED])  # They have had no hit in this pass.
-        self._uncounted = 0
+        self._uncounted, self._next_count = 0, 0.0
         self._unsafe = Views()
         for cache in self.caches:
             if not cache.thread_safe:
@@ -174,8 +176,10 @@ class Routes:
     def confirm(self, *batches: Sequence[Any]) -> bool:
         """Have the hits in some batches checked, where that is due. Return False if one has differed."""
         self._uncounted += sum(map(len, batches))
-        if not self.checked or not (self._unconfirmed or self._uncounted >= _SAMPLES_PER_COUNT):
+        is_due = self._uncounted >= _SAMPLES_PER_COUNT and time.monotonic() >= self._next_count
+        if not self.checked or not (self._unconfirmed or is_due):
             return True
+        self._next_count = time.monotonic() + _SECONDS_PER_COUNT
         if not self._unconfirmed:
             indices: Sequence[Any] = list(islice(chain(*batches), _SAMPLES_STANDING_IN))
         else:

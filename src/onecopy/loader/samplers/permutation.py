@@ -1,9 +1,9 @@
 """A shuffle that is computed, not stored: a keyed bijection of range(length)."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_128_intdigest
 
 from onecopy.datasets.leaf import Indices
@@ -13,8 +13,6 @@ _MOST_TABLED = 4096
 _ROUNDS = 6
 _MULTIPLIERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 _HALF = np.uint64(32)
-
-Words = NDArray[np.uint64]
 
 
 class Permutation:
@@ -31,16 +29,20 @@ class Permutation:
     def __call__(self, positions: Indices) -> Indices:
         if self._table is not None:
             return self._table[positions]
-        values = self._encrypt(positions.astype(np.uint64))
+        encrypt: Callable[[Indices], Indices] = self._encrypt
+        area = math.prod(map(int, self._sides))
+        if area <= len(positions) * 9 // 8:  # Looking values up then costs less than a second encryption.
+            encrypt = self._encrypt(np.arange(area)).take
+        values = encrypt(positions)
         # A value outside the range is encrypted again: its cycle leads back inside.
         outside = np.flatnonzero(values >= self._length)
         while len(outside):
-            values[outside] = again = self._encrypt(values[outside])
+            values[outside] = again = encrypt(values[outside])
             outside = outside[again >= self._length]
-        return values.view(np.int64)
+        return values
 
-    def _encrypt(self, values: Words) -> Words:
-        side, other_side = self._sides
+    def _encrypt(self, positions: Indices) -> Indices:
+        values, (side, other_side) = positions.astype(np.uint64), self._sides
         half = values // other_side
         other = values - half * other_side
         for key in self._keys:
@@ -54,4 +56,4 @@ class Permutation:
             half += mixed
             np.minimum(half, half - side, out=half)  # The sum modulo `side`, since a negative wraps high.
             half, other, side, other_side = other, half, other_side, side
-        return half * other_side + other
+        return (half * other_side + other).view(np.int64)

@@ -82,10 +82,11 @@ class RecordLayout:
                 columns[field.number] = _column(self._values[field.number], data)
             if (number := run.following) is not None:
                 columns[number] = walk.texts() if self._values[number].kind is str else walk.integers()
-        if (walk.places != walk.ends).any() or (_at(mapping, offsets, np.int64) != self._pickle_start).any():
+        starts = _aligned(mapping, offsets, 8).view(np.int64)
+        if (walk.places != walk.ends).any() or (starts != self._pickle_start).any():
             raise Unfit
         for number, start, nbytes in self._arrays:
-            columns[number] = _column(self._values[number], _at(mapping, offsets + start, f"V{nbytes}"))
+            columns[number] = _column(self._values[number], _aligned(mapping[start:], offsets, nbytes))
         return Columns(self.form, columns)
 
     def _runs_in(self, payload: Bytes, marks: list[int]) -> Iterator[_Run]:
@@ -163,7 +164,14 @@ def _at(mapping: Bytes, offsets: Indices, dtype: DTypeLike) -> NDArray[Any]:
     return np.ndarray(len(mapping) - np.dtype(dtype).itemsize + 1, dtype, mapping, 0, (1,))[offsets]
 
 
-def _column(value: Form, items: NDArray[np.void]) -> Column:
+def _aligned(mapping: Bytes, offsets: Indices, nbytes: int) -> NDArray[Any]:
+    """Like `_at`, for offsets that are multiples of 8. A single number is then copied four times as fast."""
+    if nbytes not in (1, 2, 4, 8):
+        return _at(mapping, offsets, f"V{nbytes}")
+    return np.ndarray(len(mapping) // nbytes, f"u{nbytes}", mapping).take(offsets // nbytes)
+
+
+def _column(value: Form, items: NDArray[Any]) -> Column:
     data = items.view(np.uint8)
     if value.kind is bool:
         if ((data != _TRUE) & (data != _FALSE)).any():
