@@ -16,7 +16,7 @@ from onecopy.text import printable
 from onecopy.transforms.albumentations_compose import AlbumentationsCompose, is_compose
 from onecopy.transforms.containers import container_class
 from onecopy.transforms.everywhere import QuietFusing
-from onecopy.transforms.geometry import Geometry, MaskGeometry, Unfusable
+from onecopy.transforms.geometry import Geometry, MaskGeometry
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.known_node import KnownNode
 from onecopy.transforms.node import Node, Trace, Transform
@@ -91,8 +91,9 @@ class Pipeline:
         geometry = Geometry(np.asarray(heights, np.int64), np.asarray(widths, np.int64), image_type)
         geometry.masks = MaskGeometry(geometry.height, geometry.width) if with_masks else None
         try:
-            self._root.draw_batch(geometry, BatchRandomSource.at(key, positions))
-        except Unfusable:
+            with np.errstate(all="raise", under="ignore"):
+                self._root.draw_batch(geometry, BatchRandomSource.at(key, positions))
+        except Exception:  # A setting may not mix with arrays. If it is bad, a sample will raise for it.
             return None
         return geometry
 

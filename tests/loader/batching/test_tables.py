@@ -65,6 +65,22 @@ def test_tables_give_what_reading_each_sample_gives(photos, recipe, options, mem
     assert_same(batches, one_by_one(dataset, 16), exact=True)
 
 
+@pytest.mark.parametrize("chance", [lambda p: v2.RandomApply([JITTER], p), v1.RandomGrayscale])
+def test_a_chance_may_be_a_tensor(photos, chance):
+    dataset = ImageFolder(photos, v1.Compose([chance(torch.tensor(0.5)), CENTER]))
+    warm(dataset, progress=False)
+    batches = list(Loader(dataset, 16, seed=3))
+    dataset.transform = v1.Compose([chance(0.5), CENTER])
+    assert_same(batches, list(Loader(dataset, 16, seed=3)), exact=True)
+
+
+def test_a_bad_setting_raises_what_it_does_for_one_sample(photos):
+    dataset = ImageFolder(photos, v1.Compose([CENTER, v1.RandomErasing(1, ratio=(1, np.inf))]))
+    warm(dataset, progress=False)
+    with pytest.raises(OverflowError):
+        list(Loader(dataset, 16))
+
+
 SAMPLES = {
     "pil": lambda i: (photo(i, 40, 40), i % 3),
     "gray": lambda i: (photo(i, 40, 36).convert("L"), i % 3, f"name {i}"),
