@@ -202,18 +202,30 @@ def test_the_preset_of_pretrained_weights_is_fused_and_follows_edits(kind):
     assert_like_library(preset, images, fast=fast, seeds=1, level=1 / 255 / 0.229)
 
 
+def assert_same_outcome(transform, kind, seeds=1):
+    def outcome(function, seed):
+        torch.manual_seed(seed)
+        try:
+            return np.asarray(function(INPUTS[kind](IMAGES[0]))).tobytes()
+        except Exception as error:
+            return repr(error)
+
+    for seed in range(seeds):
+        assert outcome(onecopy.fuse(transform), seed) == outcome(transform, seed)
+
+
 @pytest.mark.parametrize("module", [v1, v2])
 @pytest.mark.parametrize("kind", ["pil", "tensor"])
 @pytest.mark.parametrize("bits", [0, 2.0, 2.5])
 def test_odd_bits_get_the_result_or_the_error_of_torchvision(module, kind, bits):
-    def outcome(transform):
-        try:
-            return np.asarray(transform(INPUTS[kind](IMAGES[0]))).tobytes()
-        except (TypeError, ValueError) as error:
-            return repr(error)
+    assert_same_outcome(module.RandomPosterize(bits, 1), kind)
 
-    posterize = module.RandomPosterize(bits, 1)
-    assert outcome(onecopy.fuse(posterize)) == outcome(posterize)
+
+@pytest.mark.parametrize("module", [v1, v2])
+@pytest.mark.parametrize("kind", ["pil", "tensor"])
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_a_colour_as_a_fill_is_refused_where_torchvision_refuses_it(module, kind, mode):
+    assert_same_outcome(module.Pad(2, (1, 2, 3), mode), kind)
 
 
 def test_every_known_step_of_torchvision_is_compared_here():

@@ -48,6 +48,10 @@ class Fill:
         self._by_class = setting if isinstance(setting, dict) else {"others": setting}
         self._colors: dict[tuple[str, int], Color] = {}
 
+    @property
+    def is_scalar(self) -> bool:
+        return all(each is None or isinstance(each, int | float) for each in self._by_class.values())
+
     def of_class(self, kind: type) -> Any:
         return self._by_class.get(kind, self._by_class.get("others"))
 

@@ -52,6 +52,8 @@ class _Padding(_Moving):
 
     def output_type(self, image: ImageType) -> ImageType:
         require_movable(image, self._fill if self._may_pad and self._mode == "constant" else None)
+        if self._may_pad and (self._mode != "constant" or (image.is_tensor and not self.is_v2)):
+            require(self._fill.is_scalar, "its fill is not one number")
         return image
 
     def _pad(
