@@ -228,6 +228,23 @@ def test_a_colour_as_a_fill_is_refused_where_torchvision_refuses_it(module, kind
     assert_same_outcome(module.Pad(2, (1, 2, 3), mode), kind)
 
 
+ODD_SETTINGS = {
+    "no bins": lambda t: t.TrivialAugmentWide(0),
+    "one bin": lambda t: t.TrivialAugmentWide(1),
+    "float magnitude": lambda t: t.RandAugment(magnitude=9.0),
+    "true magnitude": lambda t: t.RandAugment(magnitude=True),
+    "tiny scale": lambda t: t.RandomAffine(0, scale=(1e-50, 1e-50)),
+    "tiny sigma": lambda t: t.GaussianBlur(3, 1e-50),
+    "nan chance": lambda t: v1.RandomApply([t.RandomInvert(1)], np.nan),
+}
+
+
+@pytest.mark.parametrize("module", [v1, v2])
+@pytest.mark.parametrize("case", ODD_SETTINGS)
+def test_an_odd_setting_gets_the_result_or_the_error_of_torchvision(module, case):
+    assert_same_outcome(ODD_SETTINGS[case](module), "pil", seeds=20)
+
+
 def test_every_known_step_of_torchvision_is_compared_here():
     def inside(step):
         return [step, *(inner for child in getattr(step, "transforms", ()) for inner in inside(child))]

@@ -163,7 +163,7 @@ class RandomApply(_Random):
     def _draw_branch(self, count: int, random: Generators) -> Numbers:
         if self._is_v2:
             return random.torch.chance(self._container.p)
-        return random.torch.random() <= float(np.float32(self._container.p))
+        return (random.torch.random() > float(np.float32(self._container.p))) ^ True  # NaN applies it.
 
     def _branches(self, nodes: list[Node]) -> Sequence[list[Node]]:
         return [[], nodes]

@@ -116,6 +116,13 @@ def bounds(setting: Sequence[float]) -> tuple[float, float]:
     return low, high
 
 
+def positive_bounds(setting: Sequence[float]) -> tuple[float, float]:
+    """torch draws in float32, where a smaller number may be 0."""
+    low, high = bounds(setting)
+    require(low > 1e-30, "one of its ranges is not positive")
+    return low, high
+
+
 def obstacle_in(transform: LibraryTransform, kind: type | None = None) -> str:
     """Say why calling a transform, as a `kind`, may not run the code that we know, or return ""."""
     if type(transform) is FunctionType:

@@ -15,6 +15,7 @@ from onecopy.transforms.steps.base import (
     Operations,
     Step,
     bounds,
+    positive_bounds,
     require,
     require_bytes,
     require_movable,
@@ -135,7 +136,7 @@ class GaussianBlur(_Coloring):
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
         self._kernel = transform.kernel_size[0], transform.kernel_size[-1]  # width and height
-        self._sigma = bounds(transform.sigma)
+        self._sigma = positive_bounds(transform.sigma)
 
     def output_type(self, image: ImageType) -> ImageType:
         require_movable(image)

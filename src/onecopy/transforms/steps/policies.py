@@ -91,7 +91,9 @@ class RandAugment(_Policy):
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
         self._count, self._bin = getattr(transform, "num_ops", 1), getattr(transform, "magnitude", None)
-        is_valid = self._bin is None or self._bin in range(transform.num_magnitude_bins)
+        bins = range(transform.num_magnitude_bins)
+        require(len(bins) > 1, "it has fewer than two bins")
+        is_valid = self._bin is None or (self._bin in bins and np.asarray(self._bin).dtype.kind == "i")
         require(is_valid, "its magnitude is not one of its bins")
 
     def draw(self, image: Geometry, random: Generators) -> Operations:

@@ -21,6 +21,7 @@ from onecopy.transforms.steps.base import (
     Step,
     bounds,
     mode_name,
+    positive_bounds,
     require,
     require_movable,
 )
@@ -83,8 +84,7 @@ class RandomAffine(Warping):
     def __init__(self, transform: LibraryTransform) -> None:
         super().__init__(transform)
         self._degrees, self._translate = bounds(transform.degrees), transform.translate
-        self._scale = None if transform.scale is None else bounds(transform.scale)
-        require(self._scale is None or self._scale[0] > 0, "its scale is not positive")
+        self._scale = None if transform.scale is None else positive_bounds(transform.scale)
         shear = transform.shear or ()
         self._shears = [bounds(shear[start : start + 2]) for start in range(0, len(shear), 2)]
 
