@@ -20,7 +20,7 @@ from onecopy.loader.batching.task import BatchTask
 from onecopy.memory import codec
 from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.views import Views
-from onecopy.readers.pillow.lazy import finished_lazily
+from onecopy.readers.pillow.unfinished import finished_lazily
 from onecopy.system.threads import READS_IN_FLIGHT
 from onecopy.transforms.imaging.decode import DecodeError, Jpeg, read_info
 from onecopy.transforms.imaging.forms import RGB

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from importlib import import_module
 from types import CodeType, FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image, ImageFile
 
@@ -24,13 +24,15 @@ from onecopy.readers.pillow.methods import CLASSES
 from onecopy.readers.pillow.opened_file import OpenedFile, load_in_memory
 from onecopy.readers.pillow.pixels import PLAIN_MODES, Step, Steps, StoredPixels
 from onecopy.readers.pillow.records import CORE, OWN
-from onecopy.readers.pillow.unfinished import UnfinishedPixels
 from onecopy.samples import PENDING
 from onecopy.system.patches import unhooked
 from onecopy.transforms.imaging.decode import Jpeg
-from onecopy.transforms.lazy_image import LazyImage
 
-Origin = OpenedFile | StoredPixels | UnfinishedPixels
+if TYPE_CHECKING:  # They import torch, which a program that only reads images may not need.
+    from onecopy.readers.pillow.unfinished import UnfinishedPixels
+    from onecopy.transforms.lazy_image import LazyImage
+
+    Origin = OpenedFile | StoredPixels | UnfinishedPixels
 
 _CONVERTED_MODES = (*PLAIN_MODES, "RGBA", "LA", "P", "CMYK", "1")
 _FILTERS = frozenset(Image.Resampling)
@@ -66,7 +68,7 @@ class Pending:
             origin, steps = resized, ()
         info = image.info  # Late releases of Pillow copy the lists in it too.
         info = image._new(_NO_PIXELS).info if list in map(type, info.values()) else info.copy()
-        return _lazy_image(origin, steps, size, mode, info)
+        return lazy_image(origin, steps, size, mode, info)
 
     def load(self, image: Any, load: Callable[[], Any], caller: FrameType) -> Any:
         if self._note_load(image) and _drops_result(caller.f_code, caller.f_lasti):
@@ -79,9 +81,8 @@ class Pending:
 
     def resumed(self, image: Any) -> LazyImage | None:
         """Return what fused steps left unfinished, if that is still all that the image is."""
-        origin = self._origin
-        is_same = not self._steps and type(origin) is UnfinishedPixels and self._note_load(image)
-        return origin.resumed() if is_same else None  # type: ignore[union-attr]
+        resume = getattr(self._origin, "resumed", None)
+        return resume() if resume and not self._steps and self._note_load(image) else None
 
     def resized(self, image: Any, size: tuple[int, int], mode: str) -> Bytes | Image.Image | None:
         """Return its pixels after a resize that a fused step makes at every read, or else None."""
@@ -174,18 +175,10 @@ class PendingFile(Pending):
         """Its other attributes may yet be asked for."""
 
 
-def _lazy_image(origin: Origin, steps: Steps, size: tuple[int, int], mode: str, info: object) -> Image.Image:
+def lazy_image(origin: Origin, steps: Steps, size: tuple[int, int], mode: str, info: object) -> Image.Image:
     image, pending = object.__new__(Image.Image), Pending(origin, steps, size, mode)
     image.__dict__ = {**_BLANK, "_size": size, "_mode": mode, "info": info, PENDING: pending}
     return image
-
-
-def finished_lazily(value: Any) -> Any:
-    """Do as `LazyImage.finish` for what stands for a PIL image. Anything else stays as it is."""
-    if type(value) is not LazyImage or value.type.kind != "pil" or not (value.height and value.width):
-        return value
-    size, mode = (value.width, value.height), "RGB" if value.type.channels == 3 else "L"
-    return _lazy_image(UnfinishedPixels(value.copy()), (), size, mode, dict(value.info or ()))
 
 
 def opened_at_once(file: OpenedFile, image: Image.Image) -> Image.Image:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from PIL import Image
 
+from onecopy.readers.pillow.lazy import lazy_image
 from onecopy.readers.pillow.pixels import Steps, after
 from onecopy.transforms.lazy_image import LazyImage
 
@@ -38,3 +41,11 @@ class UnfinishedPixels:
 
     def resized(self, steps: Steps) -> None:
         """Nothing is stored."""
+
+
+def finished_lazily(value: Any) -> Any:
+    """Do as `LazyImage.finish` for what stands for a PIL image. Anything else stays as it is."""
+    if type(value) is not LazyImage or value.type.kind != "pil" or not (value.height and value.width):
+        return value
+    size, mode = (value.width, value.height), "RGB" if value.type.channels == 3 else "L"
+    return lazy_image(UnfinishedPixels(value.copy()), (), size, mode, dict(value.info or ()))
