@@ -143,7 +143,7 @@ PEERS = {
 }
 
 
-def epochs(folder, case, is_ours, size=256):
+def epochs(folder, case, is_ours, size=256, repeats=4):
     transform, is_cached = CASES[case][0](), is_ours and case != "uncached"
     if case in OWN_DATASETS:
         dataset = OWN_DATASETS[case](folder, transform)
@@ -154,7 +154,7 @@ def epochs(folder, case, is_ours, size=256):
         dataset = datasets.ImageFolder(folder, transform)
     if is_cached:
         onecopy.warm(dataset, progress=False)
-        dataset = ConcatDataset([dataset] * 4)  # So that the start of an epoch weighs no more than for stock.
+        dataset = ConcatDataset([dataset] * repeats)  # So that a start weighs no more than for stock.
     options = {"num_workers": 2, "persistent_workers": True, "collate_fn": COLLATE_FNS.get(case)}
     loader = (onecopy.Loader if is_ours else DataLoader)(dataset, BATCH, True, **options)
     return lambda: sum(len(batch[1]) for batch in loader)
@@ -199,7 +199,7 @@ def cpu_micros(folder, case, rounds):
             inside.append(time.thread_time() - started)
 
     extension.kernels.render = timed_render
-    epoch = epochs(folder, case, True)
+    epoch = epochs(folder, case, True, repeats=32)
     epoch()
     if psutil.Process().children():
         return None
@@ -207,7 +207,7 @@ def cpu_micros(folder, case, rounds):
     for _ in range(rounds):
         inside.clear()
         started = time.process_time()
-        count = epoch() + epoch()
+        count = epoch()
         seconds = time.process_time() - started
         turns.append(((seconds - sum(inside)) / count * 1e6, sum(inside) / count * 1e6))
     return statistics.median_low(turns)
