@@ -81,6 +81,14 @@ def test_a_bad_setting_raises_what_it_does_for_one_sample(photos):
         list(Loader(dataset, 16))
 
 
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_erasing_may_write_what_is_not_finite(photos, value):
+    dataset = ImageFolder(photos, v1.Compose([CENTER, v1.RandomErasing(1, value=value)]))
+    warm(dataset, progress=False)
+    images, _ = next(iter(Loader(dataset, 16, num_workers=0)))
+    assert not images.isfinite().flatten(1).all(1).any()
+
+
 SAMPLES = {
     "pil": lambda i: (photo(i, 40, 40), i % 3),
     "gray": lambda i: (photo(i, 40, 36).convert("L"), i % 3, f"name {i}"),

@@ -27,6 +27,7 @@ class RandomErasing(Step):
         self._chance, self._scale, self._ratio = transform.p, bounds(transform.scale), bounds(transform.ratio)
         require(self._ratio[0] > 0, "its ratio is not positive")
         is_noise = transform.value is None or isinstance(transform.value, str)
+        require(is_noise or (abs(by_channel(transform.value)) < 1e30).all(), "its value is huge or NaN")
         self._values = None if is_noise else by_channel(transform.value).astype(np.float32)
 
     def output_type(self, image: ImageType) -> ImageType:
