@@ -37,6 +37,15 @@ def located(store, slots):
     return [None if n < 0 else mapping[at : at + n].tobytes() for at, n in zip(offsets, lengths)]
 
 
+def test_a_traceback_can_print_the_mapping_of_located_records(tmp_path):
+    fill(store := listed(new_identity(), range(10)))
+    mapping = store.locate(np.arange(10), Views()).mapping
+    with open(tmp_path / "copy", "wb", buffering=0) as file:  # It stops where `repr` would get SIGBUS.
+        unread = len(mapping) - file.write(mapping)
+    del mapping
+    assert unread == 0
+
+
 def test_listings_share_their_entries_whichever_opened_first():
     identity = new_identity()
     first, second = listed(identity, range(10)), listed(identity, range(14, 4, -1))

@@ -15,6 +15,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
@@ -156,7 +157,9 @@ class RecordLog:
         found = (sizes > 0) & (words & np.uint64(UNPROVEN) == 0) & (offsets + sizes <= self._known_size)
         found &= offsets >= self._state[_DEAD_END]
         offsets *= found
-        mapping = self._mapped(max(min(end, self._known_size), UNIT))
+        end = max(min(end, self._known_size), UNIT)
+        # Whatever prints the variables of a traceback would die of SIGBUS on a page beyond the file.
+        mapping = self._mapped(end)[: end + -end % mmap.PAGESIZE]
         lengths = mapping.view(np.uint32)[offsets // 4 + 2].astype(np.int64)
         found &= lengths <= sizes - HEAD_BYTES
         if tags is not None:
