@@ -1,5 +1,5 @@
 import random
-import sys
+import traceback
 import tracemalloc
 from collections import UserDict
 
@@ -26,12 +26,12 @@ def is_fused():
     image, callers = photo(0, 40, 40), []
 
     def load():
-        callers.append(sys._getframe(1).f_globals["__name__"])
+        callers.append({frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None)})
         return Image.Image.load(image)
 
     image.load = load
     CENTER(image)
-    return callers[0].startswith("onecopy")
+    return LazyImage.__module__ in callers[0]
 
 
 class Reporting(Photos):
