@@ -20,7 +20,6 @@ from onecopy.migrations.kept_files import claim, older_files
 from onecopy.results.cached.inputs import rows_of, steps_before_cache
 from onecopy.results.cached.opening import Opener, Trial
 from onecopy.results.cached.own_state import OwnState
-from onecopy.results.cached.probing import Prober
 from onecopy.results.cached.split.stand_ins import quiet_transforms, shallow_copy, transforms_of, view_of
 from onecopy.results.cached.tables import table_digests, tables
 from onecopy.samples import Source
@@ -94,8 +93,7 @@ def _layouts(
 
 
 def _stores_fused(opener: Opener) -> bool:
-    options = opener.options
-    prober = Prober(opener.rows, opener.length, options.images, allow_random=options.allow_random)
+    prober = opener.prober(opener.length)
     with storing():
         prober.run()
         return calls_fuse(lambda: list(map(prober.load, probe_indices(opener.length))))
@@ -135,10 +133,7 @@ class _OldEvidence:
         return False
 
     def _after_probes(self) -> str:
-        options = self._opener.options
-        prober = Prober(
-            self._opener.rows, self._opener.length, options.images, allow_random=options.allow_random
-        )
+        prober = self._opener.prober(self._opener.length)
         before = self._of(prober.source)
         prober.run()
         return self._digest(before, before.changed_in(self._of(prober.source)))

@@ -103,11 +103,13 @@ class Opener:
         opener.calls_readers = cache.calls_readers
         return opener
 
+    def prober(self, length: int) -> Prober:
+        return Prober(self.rows, length, self.options.images, allow_random=self.options.allow_random)
+
     @storing()
     def try_out(self, *, probes: bool = True) -> Trial:
-        options, length = self.options, self.length if probes else 0
-        prober = Prober(self.rows, length, options.images, allow_random=options.allow_random)
-        findings, own = probe(prober, self.rows, length)
+        length = self.length if probes else 0
+        findings, own = probe(self.prober(length), self.rows, length)
         if not any(findings.digests):
             findings.digests = findings.outlines = [None] * len(probe_indices(self.length))
         return Trial(findings, relabelling(self.source) if probes else None, own)
