@@ -47,9 +47,7 @@ class Geometry:
 
     def __init__(self, height: Numbers, width: Numbers, image_type: ImageType) -> None:
         self.type = image_type
-        self.channels = (
-            image_type.channels
-        )  # In the middle of a step, the type is not yet that of the pixels.
+        self.channels = image_type.channels  # In the middle of a step, `type` still has the old number.
         self.count = np.size(height)
         self._reset(height, width)
 

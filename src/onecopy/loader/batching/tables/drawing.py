@@ -114,10 +114,10 @@ def _by_route(parts: Iterable[RoutedSamples]) -> list[RoutedSamples]:
 
 def _joined(parts: list[RoutedSamples]) -> RoutedSamples:
     routes, positions, slots, labels = zip(*parts)
-    order = np.concatenate(positions).argsort()
+    order = (places := np.concatenate(positions)).argsort()
     joined = None if labels[0] is None else list(chain.from_iterable(labels))
     in_order = joined and [joined[at] for at in order.tolist()]
-    return RoutedSamples(routes[0], np.concatenate(positions)[order], np.concatenate(slots)[order], in_order)
+    return RoutedSamples(routes[0], places[order], np.concatenate(slots)[order], in_order)
 
 
 def _size(geometry: Geometry) -> tuple[int, int]:
