@@ -63,3 +63,14 @@ def s3():
 @pytest.fixture
 def source(tmp_path):
     return support.Logged(tmp_path)
+
+
+@pytest.fixture
+def one_thread():
+    """On a busy machine, torch's threads take far longer to meet than small images take."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -29,13 +29,7 @@ V2_STEPS = v2.Compose([v2.CenterCrop(151), v2.ToImage(), v2.ToDtype(torch.float3
 needs_page_map = pytest.mark.skipif(not sees_writes(), reason="needs /proc/self/pagemap")
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """On a busy machine, torch's threads would spend most of these tests waiting for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.fixture
