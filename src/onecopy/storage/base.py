@@ -22,6 +22,7 @@ from onecopy.identity.files import exact_stamp
 from onecopy.memory.libc import Bytes
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.log import MAX_RECORD_BYTES
+from onecopy.storage.options import NO_OPTIONS
 from onecopy.storage.urls import is_url
 from onecopy.system.threads import READS_IN_FLIGHT, map_io
 
@@ -68,6 +69,7 @@ class Storage(ABC):
     local = False  # whether `open` can read the files
     random_access = True  # whether `read` works outside `sequential_access`
     reads_in_flight = READS_IN_FLIGHT
+    options = NO_OPTIONS  # for the paths that are URLs
 
     @abstractmethod
     def folders(self) -> list[str]:

@@ -84,12 +84,12 @@ def _connect(url: Url) -> tuple[Any, str]:
     import fsspec
 
     # A cached listing would hide new files, and be a private copy in each process.
-    text, options = url.secret, dict[str, object](use_listings_cache=False)
+    text, options = url.secret, {"use_listings_cache": False, **url.options.values}
     if is_s3 := text.startswith(("s3://", "s3a://")):
         key, secret, text = url.split_user()
         if key:
             options.update(key=key, secret=secret)
-        settings = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        settings = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs", {})
         options["config_kwargs"] = {**_S3_SETTINGS, **settings}
     try:
         if is_s3:  # A key may hold "::", which `url_to_fs` takes for a chain of URLs.

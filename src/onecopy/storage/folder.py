@@ -46,13 +46,13 @@ class LocalFolder(Storage):
             raise MissingError(f"cannot list {self.root!r}: {error.strerror}.") from error
 
     def stat(self, path: str) -> FileInfo:
-        return client.stat(Url(path)) if is_url(path) else stat_file(self.full_path(path))
+        return client.stat(Url(path, self.options)) if is_url(path) else stat_file(self.full_path(path))
 
     def read(
         self, path: str, listed: FileInfo | None = None, *, drop_pages: bool = False
     ) -> tuple[Bytes, FileInfo]:
         if is_url(path):
-            return client.read(Url(path), listed)
+            return client.read(Url(path, self.options), listed)
         fd, is_link = _open(self.full_path(path))
         try:
             info = _with_changes(os.fstat(fd), is_link=is_link)

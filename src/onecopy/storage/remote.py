@@ -49,7 +49,7 @@ class RemoteFolder(Storage):
 
     def _url_of(self, path: str) -> Url:
         path = self._below_root(path)
-        return Url(path) if is_url(path) else self._url.join(path.lstrip("/"))
+        return Url(path, self.options) if is_url(path) else self._url.join(path.lstrip("/"))
 
 
 @contextmanager

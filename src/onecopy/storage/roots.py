@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from onecopy.errors import ArgumentError, MissingError, UnsupportedError
 from onecopy.memory.segments.placement import Placement
@@ -17,6 +19,7 @@ from onecopy.storage.archives.tar import CompressedTar, Tar, decompressor_for
 from onecopy.storage.archives.zip import Zip
 from onecopy.storage.base import Storage
 from onecopy.storage.folder import LocalFolder
+from onecopy.storage.options import StorageOptions
 from onecopy.storage.remote import RemoteFolder, reaching
 from onecopy.storage.urls import Url, is_url
 
@@ -28,16 +31,26 @@ def open_storage(
     root: str | bytes | os.PathLike[str],
     placement: Placement | None = None,
     on_listed: OnListed | None = None,
+    *,
+    storage_options: StorageOptions | Mapping[str, Any] | None = None,
 ) -> Storage:
     """Open a folder, an archive, a folder in an archive (`data.tar/train`), or the URL of any of them.
 
     An archive's index goes where `placement` says. A tar's is kept with `keep`, as it costs a whole pass.
     If this process makes that pass over a plain, local tar, it calls `on_listed` for each member.
+    `storage_options` serve the root, and the paths that are URLs of their own.
     """
+    options = StorageOptions.of(storage_options)
     path = os.path.expanduser(os.fsdecode(root).removeprefix("file://"))
     placement = placement or Placement()
-    if is_url(path):
-        return _open_url(Url(path), placement)
+    storage = (
+        _open_url(Url(path, options), placement) if is_url(path) else _open_path(path, placement, on_listed)
+    )
+    storage.options = options
+    return storage
+
+
+def _open_path(path: str, placement: Placement, on_listed: OnListed | None) -> Storage:
     if "\0" in path:
         raise ArgumentError(f"the root {path!r} holds a null character.")
     if os.path.isdir(path or "."):
@@ -66,7 +79,7 @@ def _open_url(url: Url, placement: Placement) -> Storage:
     steps = start.split("/")
     for depth in range(3, len(steps) + 1):
         if is_archive_name(steps[depth - 1]):
-            archive = Url("/".join(steps[:depth]) + rest)
+            archive = Url("/".join(steps[:depth]) + rest, url.options)
             with reaching(archive), suppress(IsADirectoryError):
                 file = RemoteFile(archive, client.stat(archive))
                 return _open_archive(str(url), file, "/".join(steps[depth:]), placement)

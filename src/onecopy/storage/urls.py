@@ -8,6 +8,8 @@ from urllib.parse import quote, unquote
 
 from xxhash import xxh3_128_hexdigest
 
+from onecopy.storage.options import NO_OPTIONS, StorageOptions
+
 _SCHEME = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 # A password may hold a slash, as Amazon's secret keys do. A number in its place is a port.
 _USER = re.compile(r"(?<=://)([^/?]*|[^/?@:\[]+:(?!\d+/|:)[^@?]*)@")
@@ -31,8 +33,9 @@ def without_credentials(url: str) -> str:
 class Url:
     """A URL that shows its credentials only in `secret`. Worker processes get them; a saved file does not."""
 
-    def __init__(self, secret: str) -> None:
+    def __init__(self, secret: str, options: StorageOptions = NO_OPTIONS) -> None:
         self.secret = secret
+        self.options = options
 
     def __str__(self) -> str:
         return without_credentials(self.secret)
@@ -57,7 +60,7 @@ class Url:
         if not path:
             return self
         start, rest = self.parts()
-        return Url(f"{start.removesuffix('/')}/{quote(path) if self.is_http else path}{rest}")
+        return Url(f"{start.removesuffix('/')}/{quote(path) if self.is_http else path}{rest}", self.options)
 
     def split_user(self) -> tuple[str, str, str]:
         """Return the user, the password, and the URL without them."""
@@ -69,7 +72,7 @@ class Url:
         """Take the credentials out of a library's message."""
         for secret in (*_USER.findall(self.secret), *_QUERY.findall(self.secret)):
             message = message.replace(f"{secret}@", "").replace(f"?{secret}", "")
-        return re.sub(r"\w+://\S+", lambda url: without_credentials(url[0]), message)
+        return re.sub(r"\w+://\S+", lambda url: without_credentials(url[0]), self.options.redact(message))
 
 
-ForkingPickler.register(Url, lambda url: (Url, (url.secret,)))
+ForkingPickler.register(Url, lambda url: (Url, (url.secret, url.options)))

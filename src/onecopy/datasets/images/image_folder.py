@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from contextvars import ContextVar
+from typing import Any
 
 from torchvision import datasets
 from torchvision.datasets.folder import IMG_EXTENSIONS
@@ -63,6 +64,7 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
         max_bytes: The most that the cache may take, such as `"80GB"`. The default is what can be spared.
         keep: Leave the cache for later runs, until `onecopy rm` or a reboot.
         directory: Hold the cache in a file there, such as on a local SSD. The default is `$ONECOPY_DIR`.
+        storage_options: For URLs, the arguments of fsspec's file system, such as `{"anon": True}`.
 
     Example:
         >>> train = onecopy.ImageFolder("data/train", transform=augment, size=256)
@@ -86,6 +88,7 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
         max_bytes: int | str | None = None,
         keep: bool = False,
         directory: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._check_places(root, transform)
         placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory)
@@ -97,7 +100,11 @@ class ImageFolder(ImageDataset, datasets.ImageFolder):  # type: ignore[misc]
         with closing(EarlyFill(options)) as early:
             try:
                 opened = Root.open(
-                    root, placement, rows_are_relative=False, on_listed=None if filtered else early
+                    root,
+                    placement,
+                    rows_are_relative=False,
+                    on_listed=None if filtered else early,
+                    storage_options=storage_options,
                 )
             except MissingError as error:
                 raise MissingError(str(error), remedy=_LAYOUT) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -59,6 +59,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         max_bytes: The most that the cache may take, such as `"80GB"`. The default is what can be spared.
         keep: Leave the cache for later runs, until `onecopy rm` or a reboot.
         directory: Hold the cache in a file there, such as on a local SSD. The default is `$ONECOPY_DIR`.
+        storage_options: For URLs, the arguments of fsspec's file system, such as `{"anon": True}`.
 
     Example:
         >>> train = onecopy.ImageList("train.csv", "images", augment, label_column="breed", suffix=".jpg")
@@ -86,6 +87,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         max_bytes: int | str | None = None,
         keep: bool = False,
         directory: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._check_places(root or "", transform)
         if not isinstance(suffix, str):
@@ -93,7 +95,7 @@ class ImageList(ImageDataset, VisionDataset):  # type: ignore[misc]
         placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory)
         options = ImageOptions.of(loader, size, interpolation, store, version, on_error, placement)
         wanted = Wanted.of(path_column, label_column)
-        opened = Root.open(root or "", placement, rows_are_relative=True)
+        opened = Root.open(root or "", placement, rows_are_relative=True, storage_options=storage_options)
         shown = opened.path if isinstance(root, str) else root
         VisionDataset.__init__(self, shown, transform=transform, target_transform=target_transform)
 

@@ -77,14 +77,14 @@ class Archive(Storage):
 
     def stat(self, path: str) -> FileInfo:
         path = self._below_root(path)
-        return client.stat(Url(path)) if is_url(path) else FileInfo(*self._member(path)[:2])
+        return client.stat(Url(path, self.options)) if is_url(path) else FileInfo(*self._member(path)[:2])
 
     def read(
         self, path: str, listed: FileInfo | None = None, *, drop_pages: bool = False
     ) -> tuple[Bytes, FileInfo]:
         path = self._below_root(path)
         if is_url(path):
-            return client.read(Url(path), listed)
+            return client.read(Url(path, self.options), listed)
         return self._read(self._member(path), drop_pages)
 
     def full_path(self, path: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -48,8 +49,9 @@ class Root:
         *,
         rows_are_relative: bool,
         on_listed: OnListed | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Root:
-        storage = open_storage(path, placement, on_listed)
+        storage = open_storage(path, placement, on_listed, storage_options=storage_options)
         root = cls(
             storage.root,
             os.getcwd(),
