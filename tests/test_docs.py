@@ -42,7 +42,7 @@ def test_the_reference_has_every_public_name_and_only_real_arguments():
     text = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in onecopy.__all__ if name not in text] == []
     signatures = re.findall(r"^(\w+)\((.*?)\)(?: ->| +#|$)", text, re.DOTALL | re.MULTILINE)
-    assert len(signatures) == 13
+    assert {name for name, _ in signatures} >= {name for name in onecopy.__all__ if name.islower()}
     for name, arguments in signatures:
         real = inspect.signature(getattr(onecopy, name)).parameters
         assert set(re.findall(r"(\w+)=", arguments)) <= set(real), name
