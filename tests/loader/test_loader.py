@@ -540,7 +540,12 @@ def test_explain_gives_one_block_and_one_mean_for_leaves_that_are_read_alike(nam
 ERASING = v1.Compose([FUSED, v1.RandomErasing(), v1.RandomErasing(value="random")])
 
 
-@pytest.mark.parametrize("transform", [ERASING, MIXED, v1.Compose([CROP, v1.PILToTensor()])])
+GRAY_HALVES = v1.Compose(
+    [CROP, v1.Grayscale(), v1.PILToTensor(), v1.ConvertImageDtype(torch.bfloat16), v1.RandomErasing()]
+)
+
+
+@pytest.mark.parametrize("transform", [ERASING, GRAY_HALVES, MIXED, v1.Compose([CROP, v1.PILToTensor()])])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("device", ["cpu", "remote", pytest.param("cuda", marks=cuda)])
 def test_devices_and_memory_formats_give_the_same_values(folder, transform, memory_format, device):
@@ -551,7 +556,8 @@ def test_devices_and_memory_formats_give_the_same_values(folder, transform, memo
     batches = list(loader)
     assert all(images.is_contiguous(memory_format=memory_format) for images, _ in batches)
     assert all(leaf.is_cuda == (device == "cuda") for leaf in tree_flatten(batches)[0])
-    assert_same([[leaf.cpu() for leaf in batch] for batch in batches], list(Loader(dataset, 5, seed=0)))
+    expected = list(Loader(dataset, 5, seed=0))
+    assert_same([[leaf.cpu() for leaf in batch] for batch in batches], expected, exact=True)
 
 
 def test_a_gray_mask_reaches_the_device_with_torchvisions_very_floats(name):

@@ -16,7 +16,7 @@ from onecopy.loader.batching.containers import OnDevice
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
 from onecopy.transforms.imaging.edits import Kind
-from onecopy.transforms.imaging.floats import Floats
+from onecopy.transforms.imaging.floats import CHANNEL, Floats
 from onecopy.transforms.imaging.forms import STORAGE_DTYPES, ImageType
 from onecopy.transforms.imaging.patches import Patch
 from onecopy.transforms.imaging.render import render
@@ -40,8 +40,7 @@ class ImageColumn:
         channels, dtype = image_type.channels, image_type.dtype
         self._like = height, width, channels, dtype
         self._channels_last = memory.channels_last
-        # A gray image may be a mask, whose floats must be exact. The device's may differ in the last bit.
-        self._puts_off_floats = memory.for_device and image_type.floats is not None and channels == 3
+        self._puts_off_floats = memory.for_device and image_type.floats is not None
         shape = (height, width, channels) if memory.channels_last else (channels, height, width)
         self._array, self._tensor = memory.take(
             (count, *shape), np.uint8 if self._puts_off_floats else STORAGE_DTYPES[dtype]
@@ -77,7 +76,7 @@ class ImageColumn:
             self._floats[position] = floats
             if count and kinds.item(first + count - 1) == Kind.PATCH:
                 own = [at for at in range(first, first + count) if kinds.item(at) == Kind.PATCH]
-                self._patches[position] = [Patch.of_edit(edits["values"][at], 3) for at in own]
+                self._patches[position] = [Patch.of_edit(edits["values"][at], self._like[2]) for at in own]
 
     def item(self, position: int) -> torch.Tensor:
         images = self._images(slice(position, position + 1))
@@ -87,7 +86,7 @@ class ImageColumn:
         return self._images(slice(None))
 
     def _images(self, part: slice) -> torch.Tensor | OnDevice:
-        images, dtype = self._tensor[part], self._like[3]
+        images, (*_, channels, dtype) = self._tensor[part], self._like
         if dtype is torch.bfloat16 and not self._puts_off_floats:
             images = images.view(dtype)
         if self._channels_last:
@@ -95,26 +94,34 @@ class ImageColumn:
         if not self._puts_off_floats:
             return images
         erased = [(position, patch) for position, own in enumerate(self._patches[part]) for patch in own]
+        distinct: dict[bytes, int] = {}
+        numbers = [distinct.setdefault(each.table, len(distinct)) for each in self._floats[part] if each]
+        values = np.frombuffer(b"".join(distinct), CHANNEL)["values"]
+        starts = np.arange(0, values.size, 256, np.int32).reshape(-1, channels, 1, 1)
         return OnDevice(
-            partial(_to_floats, dtype, [(position, patch.box) for position, patch in erased]),
+            partial(_to_floats, [(position, patch.box) for position, patch in erased]),
             images,
-            torch.from_numpy(np.array([each[:2] for each in self._floats[part] if each], np.float32)),
-            [torch.from_numpy(np.array(patch.values(3))) for _, patch in erased],
+            torch.from_numpy(values.flatten()).to(dtype),
+            torch.from_numpy(starts[numbers]),
+            [torch.from_numpy(np.array(patch.values(channels))) for _, patch in erased],
         )
 
 
 def _to_floats(
-    dtype: torch.dtype,
     boxes: list[tuple[int, Any]],
     images: torch.Tensor,
-    floats: torch.Tensor,
+    values: torch.Tensor,
+    starts: torch.Tensor,
     patches: list[Any],
 ) -> torch.Tensor:
-    scale, bias = floats[:, :, :, None, None].unbind(1)
-    result = torch.addcmul(bias, images, scale, out=torch.empty_like(images, dtype=torch.float32))
-    for (position, (top, left, height, width)), values in zip(boxes, patches):
-        result[position, :, top : top + height, left : left + width] = values
-    return result.to(dtype)
+    """Look each byte up among the 256 values of its image's channel. Arithmetic would round otherwise."""
+    places, result = (torch.empty_like(images, dtype=each.dtype) for each in (starts, values))
+    torch.add(images, starts, out=places)
+    as_stored = (images.numel(),), (1,)
+    torch.index_select(values, 0, places.as_strided(*as_stored), out=result.as_strided(*as_stored))
+    for (position, (top, left, height, width)), patch in zip(boxes, patches):
+        result[position, :, top : top + height, left : left + width] = patch
+    return result
 
 
 class ArrayColumn:

@@ -14,7 +14,7 @@ CHANNEL = np.dtype([("scale", "f8"), ("mean", "f8"), ("gain", "f8"), ("values", 
 class Floats(NamedTuple):
     """What each byte becomes in each channel, before it is rounded to its image's dtype."""
 
-    scale: tuple[float, ...]  # `byte * scale + bias` gives it to rounding, in one operation on a device.
+    scale: tuple[float, ...]  # `byte * scale + bias` gives it to rounding.
     bias: tuple[float, ...]
     table: bytes  # a `CHANNEL` for each channel
 
