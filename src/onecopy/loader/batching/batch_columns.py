@@ -97,7 +97,7 @@ class ImageColumn:
         distinct: dict[bytes, int] = {}
         numbers = [distinct.setdefault(each.table, len(distinct)) for each in self._floats[part] if each]
         values = np.frombuffer(b"".join(distinct), CHANNEL)["values"]
-        starts = np.arange(0, values.size, 256, np.int32).reshape(-1, channels, 1, 1)
+        starts = np.arange(0, values.size, 256, dtype=np.int32).reshape(-1, channels, 1, 1)
         return OnDevice(
             partial(_to_floats, [(position, patch.box) for position, patch in erased]),
             images,
