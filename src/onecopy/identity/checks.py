@@ -15,6 +15,7 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -50,6 +51,7 @@ class Checks:
         self._are_on = are_on
         self._turn = object()
         self._checked: set[Hashable] = set()  # the caches that have had a first hit in this turn
+        self._repeats: Counter[Hashable] = Counter()
         self._hits = 0
         self._not_before = 0.0
         self._has_differed = False
@@ -70,9 +72,15 @@ class Checks:
                 return True
         return self._hits >= HITS_PER_CHECK and time.monotonic() >= self._not_before
 
-    def repeat(self, cache: Hashable, state: memoryview) -> None:
-        """Take a cache's next hit for the first of a pass, unless that would fork again too soon."""
-        if not state[State.UNTIDY] or time.monotonic() >= self._not_before:
+    def repeat(self, cache: Hashable, state: memoryview, *, is_large: bool) -> None:
+        """Take a cache's next hit for the first of a pass by hand, unless that would fork again too soon.
+
+        A check of a large sample may cost a hundred hits. Beyond the share of time, only the first, second,
+        fourth, eighth... of those passes have one.
+        """
+        self._repeats[cache] += 1
+        is_cheap = not state[State.UNTIDY] and (not is_large or self._repeats[cache].bit_count() == 1)
+        if is_cheap or time.monotonic() >= self._not_before:
             self._checked.discard(cache)
 
     def loading(self, state: memoryview) -> AbstractContextManager[None]:

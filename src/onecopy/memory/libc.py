@@ -29,7 +29,7 @@ _MFD_CLOEXEC = 1
 _PUNCH_HOLE_KEEP_SIZE = 3
 _M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 4 << 20
 _PR_GET_DUMPABLE = 3
-_MAP_NORESERVE = 0x4000
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MODES = {
     "read": (mmap.PROT_READ, mmap.MAP_SHARED),
@@ -82,15 +82,34 @@ class MappedFile(FileIO):
 
 
 class Mapping:
-    """The base of every array that `map_file` returns. Unmaps when the last view is dropped."""
+    """The base of every array that is mapped here. Unmaps when the last view is dropped."""
 
-    def __init__(self, address: int, length: int, owner: object) -> None:
+    def __init__(self, address: int, length: int, owner: object, room: tuple[int, int]) -> None:
+        """`room` is the address and length of all that is to be unmapped."""
         self.owner = owner
         self.__array_interface__ = {"data": (address, False), "shape": (length,), "typestr": "|u1"}
-        self._unmap = partial(_libc.munmap, address, length)
+        self._unmap = partial(_libc.munmap, *room)
 
     # No Python code runs, in which a Ctrl-C would be swallowed.
     __del__ = property(attrgetter("_unmap"))
+
+
+def map_aligned(fd: int, offset: int, length: int, access: Access, page: int, owner: object = None) -> Bytes:
+    """Map any range of a file, so that addresses and offsets lie alike in pages of some size.
+
+    Raises:
+        OSError: The process has no room for another mapping.
+    """
+    skipped = offset % mmap.PAGESIZE
+    offset, length = offset - skipped, length + skipped
+    room = _libc.mmap(None, length + page, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if room != _MAP_FAILED:
+        address = room + (offset - room) % page
+        mapping = Mapping(address + skipped, length - skipped, owner, (room, length + page))
+        protection, flags = _MODES[access]
+        if _libc.mmap(address, length, protection, flags | _MAP_FIXED, fd, offset) != _MAP_FAILED:
+            return np.asarray(mapping)
+    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def map_file(fd: int, offset: int, length: int, access: Access, *, owner: object = None) -> Bytes:
@@ -101,4 +120,4 @@ def map_file(fd: int, offset: int, length: int, access: Access, *, owner: object
             f"cannot map {format_size(length)} of shared memory: {os.strerror(ctypes.get_errno())}.",
             remedy="Raise the limit on address space (ulimit -v).",
         )
-    return np.asarray(Mapping(address, length, owner))
+    return np.asarray(Mapping(address, length, owner, (address, length)))

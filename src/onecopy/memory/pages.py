@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from onecopy.memory.libc import map_aligned
+
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
-_MAP_FIXED = 0x10
 _IN_USE, _OF_FILE = np.uint64(3 << 62), np.uint64(1 << 61)  # in a page's entry: present or swapped out
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HEAP_BLOCK_BYTES = 512 << 20, 32 << 20  # Before 2.35, glibc takes no more than the second.
@@ -26,9 +27,7 @@ _SPARE_HEAP_BYTES, _IDLE_HEAP_BYTES = 128 << 20, 16 << 20
 _HEAP_BYTES_PER_RESULT_BYTE = 3  # the samples, their stack, and one more copy
 
 _libc = ctypes.CDLL(None)
-_libc.mmap.restype = _libc.malloc.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.malloc.restype = ctypes.c_void_p
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.malloc.argtypes, _libc.free.argtypes = [ctypes.c_size_t], [ctypes.c_void_p]
 
@@ -41,20 +40,26 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
 
 
 def fill_with_huge_pages(fd: int, nbytes: int) -> None:
-    """Give huge pages to the start of a new memfd, from Linux 6.1 on. They are far quicker to map, too."""
-    if not (page := _huge_page_bytes()) or not (nbytes := nbytes & -page):
-        return
-    room = _libc.mmap(None, nbytes + page, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    if room == ctypes.c_void_p(-1).value:
-        return
-    try:
-        for offset in range(0, nbytes, page):
+    """Give huge pages to the start of a new memfd."""
+    if page := _huge_page_bytes():
+        for offset in range(0, nbytes & -page, page):
             os.pwrite(fd, b"\0", offset)  # The kernel skips a range that has no page at all.
-        start = room + -room % page
-        _libc.mmap(start, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd, 0)
-        _libc.madvise(start, nbytes, _MADV_COLLAPSE)
-    finally:
-        _libc.munmap(room, nbytes + page)
+        move_to_huge_pages(fd, 0, nbytes)
+
+
+def move_to_huge_pages(fd: int, offset: int, nbytes: int) -> None:
+    """Have a range of a file in RAM lie in huge pages, from Linux 6.1 on. They are far quicker to map."""
+    if page := _huge_page_bytes():
+        start, end = offset + -offset % page, (offset + nbytes) & -page
+        if start < end:
+            with suppress(OSError):
+                mapping = map_aligned(fd, start, end - start, "write", page)
+                _libc.madvise(mapping.ctypes.data, end - start, _MADV_COLLAPSE)
+
+
+def map_privately(fd: int, offset: int, nbytes: int, owner: object) -> NDArray[np.uint8]:
+    """Map a range of a file for copy on write, in a way that keeps its huge pages whole."""
+    return map_aligned(fd, offset, nbytes, "private", _huge_page_bytes() or mmap.PAGESIZE, owner)
 
 
 def is_written(mapping: NDArray[np.uint8]) -> bool:

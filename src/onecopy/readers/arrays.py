@@ -21,7 +21,7 @@ import numpy as np
 from onecopy.readers.file_cache import MAX_FILE_BYTES
 from onecopy.readers.reading import Reading
 from onecopy.readers.results import Call, serve
-from onecopy.readers.stored_file import find_file, store_file
+from onecopy.readers.stored_file import find_file, map_stored, store_file
 from onecopy.system.patches import Function
 
 # These hold a header or data alone, and ITK reads the rest from a file beside them.
@@ -102,9 +102,8 @@ def load_numpy(
     def from_source(source: object) -> Any:
         return load(source, None, *args, **options)
 
-    call = Call(
-        "np.load", entry, (args, options), partial(from_source, file), from_source, file, _unpacked_zip
-    )
+    from_path = partial(from_source, file)
+    call = Call("np.load", entry, (args, options), from_path, from_source, file, _unpacked_zip, may_map=True)
     # Python objects come from a pickle, which runs the user's code.
     return serve(
         reading, call, is_whole=lambda array: type(array) is np.ndarray and not array.dtype.hasobject
@@ -175,3 +174,38 @@ def choose_opener(reading: Reading, choose: Function, owner: object, fileish: An
         return file or real(path, *args, **options)
 
     return opener, names
+
+
+def map_volume(
+    reading: Reading,
+    read: Function,
+    shape: tuple[int, ...],
+    in_dtype: Any,
+    infile: object,
+    offset: int = 0,
+    order: Any = "F",
+    mmap: object = True,
+) -> Any:
+    """nibabel maps a plain file for copy on write, and this does so with one that `choose_opener` gave."""
+    if mmap == "r+" or not shape or (data := map_stored(getattr(infile, "fobj", infile))) is None:
+        return NotImplemented
+    return np.ndarray(shape, in_dtype, data, offset, order=order)
+
+
+def slice_volume(
+    reading: Reading,
+    read: Function,
+    fileobj: object,
+    sliceobj: Any,
+    shape: tuple[int, ...],
+    dtype: Any,
+    offset: int = 0,
+    order: Any = "C",
+    *args: object,
+    **options: object,
+) -> Any:
+    """nibabel would read each of a patch's thousands of rows by itself."""
+    volume = map_volume(reading, read, shape, dtype, fileobj, offset, order)
+    if volume is NotImplemented or sys.modules["nibabel.fileslice"].is_fancy(sliceobj):
+        return NotImplemented
+    return np.array(volume[sliceobj], order=order)[()]

@@ -28,6 +28,8 @@ _READERS = {
     ("soundfile", "read"): ("soundfile.read", "arrays:read_sound"),
     ("SimpleITK", "ReadImage"): ("SimpleITK.ReadImage", "arrays:read_itk"),
     ("nibabel.openers", "Opener._get_opener_argnames"): ("nibabel.load", "arrays:choose_opener"),
+    ("nibabel.volumeutils", "array_from_file"): ("nibabel.load", "arrays:map_volume"),
+    ("nibabel.fileslice", "fileslice"): ("nibabel.load", "arrays:slice_volume"),
 }
 _ENCODERS = ("PIL.Image", "Image.save"), ("cv2", "imencode"), ("torchvision.io.image", "encode_jpeg")
 # The first and the last major release whose readers are known.

@@ -18,6 +18,7 @@ from xxhash import xxh3_128_digest
 
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer
+from onecopy.memory.segments.pins import LEAST_MAPPED_BYTES
 from onecopy.readers.file_cache import Entry, FileCache
 from onecopy.readers.reading import Reading
 from onecopy.readers.stored_file import Opener, find_file, open_plain, store_file
@@ -36,6 +37,7 @@ class Call:
     load_from: Callable[[BinaryIO], Any] | None = None  # gives the same from the bytes, if it can
     name: object = None  # of the file, as it was given
     opener: Opener = open_plain
+    may_map: bool = False  # whether its array need not own its memory
 
 
 def serve(reading: Reading, call: Call, *, is_whole: Callable[[Any], bool] = lambda _: True) -> Any:
@@ -44,7 +46,7 @@ def serve(reading: Reading, call: Call, *, is_whole: Callable[[Any], bool] = lam
     entry = call.entry if call.load_from else call.entry.variant(recipe)
     head = bytearray(_HEAD_BYTES)
     length = files.store.read_part(entry.key, entry.stamp, 0, memoryview(head))
-    if length and head.startswith(recipe) and (result := _read(files, entry, head, length)) is not None:
+    if length and head.startswith(recipe) and (result := _read(files, entry, head, length, call)) is not None:
         reading.count("hit", call.reader)
         return result
     as_file = entry.as_file
@@ -55,7 +57,8 @@ def serve(reading: Reading, call: Call, *, is_whole: Callable[[Any], bool] = lam
     if result is not None and reading.admits(entry):
         has_other_result = length and not head.startswith(recipe)
         parts = _parts(recipe, result) if is_whole(result) and not has_other_result else None
-        is_small = parts and (size := sum(map(len, parts))) and (size <= entry.nbytes or reading.fits(size))
+        size = sum(map(len, parts or ()))
+        is_small = size <= entry.nbytes + _HEAD_BYTES or reading.fits(size)
         if parts and (is_small or not call.load_from):
             is_stored = files.put(entry, parts)
         elif call.load_from:
@@ -81,24 +84,29 @@ def _parts(recipe: bytes, result: Any) -> list[Buffer] | None:
     return None
 
 
-def _read(files: FileCache, entry: Entry, head: bytearray, length: int) -> Any:
-    """Return None if the entry has gone meanwhile. An array owns its memory, so that it can be resized."""
-    description: Any = pickle.loads(head[_RECIPE_BYTES:]) or (None,) * 5
+def _read(files: FileCache, entry: Entry, head: bytearray, length: int, call: Call) -> Any:
+    """Return None if the entry has gone meanwhile."""
+    description = pickle.loads(head[_RECIPE_BYTES:])
+    payload = None
+    if description is None or (call.may_map and length >= LEAST_MAPPED_BYTES):
+        payload = files.get(entry)
+        if payload is None or payload[:_HEAD_BYTES].tobytes() != head:
+            return None
+        if description is None:
+            return codec.decode(payload[_HEAD_BYTES:])
     dtype, shape, order, is_tensor, rest = description
-    memory: Any
     array: Any
-    if dtype is None:
-        array = memory = np.empty(length - _HEAD_BYTES, np.uint8)
-    elif order in (sorted(order), sorted(order, reverse=True)):
-        array = np.empty(shape, dtype, "C" if order == sorted(order) else "F")
-        memory = array.transpose(order)
+    if payload is None and order in (sorted(order), sorted(order, reverse=True)):
+        array = np.empty(shape, dtype, "C" if order == sorted(order) else "F")  # It can be resized.
     else:
-        memory = np.empty([shape[axis] for axis in order], dtype)
-        array = memory.transpose(np.argsort(order))
-    again, out = bytearray(_HEAD_BYTES), codec.array_bytes(memory).data
-    if files.store.read_part(entry.key, entry.stamp, 0, memoryview(again), out) != length or again != head:
-        return None
-    if dtype is None:
-        return codec.decode(array)
+        memory = None if payload is None else payload[_HEAD_BYTES:]
+        array = np.ndarray([shape[axis] for axis in order], dtype, memory).transpose(np.argsort(order))
+    if payload is None:
+        again, out = bytearray(_HEAD_BYTES), codec.array_bytes(array.transpose(order)).data
+        if (
+            files.store.read_part(entry.key, entry.stamp, 0, memoryview(again), out) != length
+            or again != head
+        ):
+            return None
     values = sys.modules["torch"].from_numpy(array) if is_tensor else array
     return (values, *rest) if rest else values

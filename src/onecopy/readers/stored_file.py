@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from onecopy.memory.libc import Bytes
+from onecopy.memory.segments.pins import LEAST_MAPPED_BYTES
 from onecopy.readers.file_cache import MAX_FILE_BYTES, Entry, FileCache
 from onecopy.readers.reading import Reading
 
@@ -28,6 +30,12 @@ def find_file(reading: Reading, entry: Entry, name: object, opener: Opener = ope
     if length is None or length <= len(_REFUSED):
         return None
     return io.BufferedReader(_StoredFile(reading.files, entry, length, name, opener))
+
+
+def map_stored(file: object) -> Bytes | None:
+    """Return all of a large file that `find_file` gave, as the caller's own, if it is still stored."""
+    raw = getattr(file, "raw", None)
+    return raw.mapping() if isinstance(raw, _StoredFile) else None
 
 
 def store_file(reading: Reading, entry: Entry, opener: Opener = open_plain) -> bool:
@@ -77,6 +85,10 @@ class _StoredFile(io.RawIOBase):
             out[:] = real.read(len(out))
         self._position += len(out)
         return len(out)
+
+    def mapping(self) -> Bytes | None:
+        data = self._files.get(self._entry) if self._length >= LEAST_MAPPED_BYTES else None
+        return data if data is not None and len(data) == self._length else None
 
     def close(self) -> None:
         if self._real is not None:

@@ -112,7 +112,7 @@ def _arrays_in(row: Any) -> Iterator[tuple[tuple[int, int], int]]:
     for item in row.values() if type(row) is dict else row if type(row) in (list, tuple) else [row]:
         if type(item) is np.ndarray and item.base is not None:
             base: Any = item
-            while hasattr(getattr(base, "base", None), "__array_interface__"):
+            while hasattr(base.base, "base") and hasattr(base.base, "__array_interface__"):
                 base = base.base
             if isinstance(base, np.ndarray):
                 yield (base.ctypes.data, base.nbytes), item.nbytes

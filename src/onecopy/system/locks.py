@@ -8,6 +8,8 @@
    stay correct, if less thrifty, when that process resumes in the middle of its work.
 """
 
+import ctypes
+import errno
 import fcntl
 import os
 import struct
@@ -59,9 +61,14 @@ def unlock(fd: int, start: int, length: int = 1) -> None:
 
 
 def held_range(fd: int, start: int, length: int) -> tuple[int, int] | None:
-    """Return the start and length of any one lock that another description holds in a range."""
-    answer = fcntl.fcntl(fd, _OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, start, length, 0))
-    kind, _, start, length, _ = _FLOCK.unpack(answer)
+    """Return the start and length of any one lock that another description holds in a range.
+
+    A length of 0 reaches to the file's end. It keeps the GIL.
+    """
+    answer = ctypes.create_string_buffer(_FLOCK.pack(fcntl.F_WRLCK, 0, start, length, 0))
+    if libc.fcntl(fd, _OFD_GETLK, answer):
+        raise OSError(errno.ENOLCK, "cannot look at the locks of a file")
+    kind, _, start, length, _ = _FLOCK.unpack_from(answer)
     return None if kind == fcntl.F_UNLCK else (start, length)
 
 

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from onecopy.errors import StorageError
 from onecopy.memory import libc
-from onecopy.memory.segments import header
+from onecopy.memory.segments import folder, header
 from onecopy.memory.segments.header import Identity
 from onecopy.system import locks
 from onecopy.system.processes import open_files, own_pids
@@ -45,6 +45,7 @@ _last_scan = _Scan((0, 0), frozenset(), 0.0)
 def create(identity: Identity) -> int:
     fd = libc.memfd_create(f"onecopy:{identity.stem}")
     try:
+        folder.enter(fd)
         header.initialize(fd, identity)
     except BaseException:
         os.close(fd)
@@ -85,11 +86,22 @@ def find(folder_fd: int, identity: Identity, hint: Hint | None) -> int | None:
     prefix = MEMFD_PREFIX + identity.key
     for link, target in _candidates(folder_fd, identity, hint):
         if target.startswith(prefix) and (fd := open_link(link, target)) is not None:
-            with suppress(StorageError):  # Half made, or made by another release.
-                if header.read_identity(fd, link).matches(identity):
+            with suppress(StorageError):  # Half made, given up, or made by another release.
+                # It is read again, since its last user may have left before this one had entered.
+                if _matches(fd, link, identity) and folder.enter(fd) and _matches(fd, link, identity):
                     return fd
             os.close(fd)
     return None
+
+
+def _matches(fd: int, link: str, identity: Identity) -> bool:
+    return header.read_identity(fd, link).matches(identity)
+
+
+def leave(announcement: int, fd: int) -> None:
+    """Close a holder's two descriptors."""
+    os.close(announcement)
+    folder.leave(fd, None)
 
 
 def _candidates(folder_fd: int, identity: Identity, hint: Hint | None) -> Iterator[tuple[str, str]]:

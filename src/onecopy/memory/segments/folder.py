@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from onecopy.errors import StorageError, warn
 from onecopy.memory.libc import closing_fd
-from onecopy.memory.segments import header
+from onecopy.memory.segments import header, pins
 from onecopy.memory.segments.header import DamagedError, Identity
 from onecopy.system import locks
 from onecopy.system.mounts import mount_of
@@ -161,7 +161,7 @@ class Folder(NamedTuple):
         while True:  # Under a name that nobody looks for, in case others go on while this process is stopped.
             name = f"new-{os.urandom(8).hex()}{LIVE}"
             fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.fd)
-            if locks.hold_shared(fd, _USERS_BYTE) and os.fstat(fd).st_nlink:
+            if enter(fd) and os.fstat(fd).st_nlink:
                 break
             os.close(fd)
         try:
@@ -194,8 +194,7 @@ class Folder(NamedTuple):
                     header.write_files(fd, identity.files)
                 if not in_use(fd):
                     header.reset_state(fd)
-                # It fails only while the file is being removed.
-                joined = locks.hold_shared(fd, _USERS_BYTE) and os.fstat(fd).st_nlink > 0
+                joined = enter(fd) and os.fstat(fd).st_nlink > 0
         except DamagedError as error:
             self.remove(name, force=True)
             warn(f"{error}, so {identity.name!r} is cached anew.")
@@ -254,13 +253,22 @@ def keeps_older(directory: str | None, kind: str, name: str | None = None, *, up
         )
 
 
-def leave(fd: int, stem_path: str) -> None:
+def enter(fd: int) -> bool:
+    """Count as a user of a segment until `leave`. It fails only while the segment is being removed."""
+    return locks.hold_shared(fd, _USERS_BYTE)
+
+
+def leave(fd: int, stem_path: str | None) -> None:
     """Close a user's descriptor. The last user flushes a kept file, and removes any other."""
     with closing_fd(fd):
+        if not (stem_path or pins.are_held(fd)):  # The kernel frees a memfd.
+            return
         own = locks.reopen(fd)
     with closing_fd(own):
-        if not in_use(own) and not _unlink(own, stem_path + LIVE, force=False):
+        if stem_path and not in_use(own) and not _unlink(own, stem_path + LIVE, force=False):
             os.fsync(own)
+        if not os.fstat(own).st_nlink and pins.are_held(own) and locks.try_exclusive(own, _USERS_BYTE):
+            pins.free_the_rest(own)
 
 
 def _unlink(fd: int, path: str, *, force: bool) -> bool:

@@ -175,6 +175,12 @@ def initialize(fd: int, identity: Identity) -> None:
     os.pwrite(fd, _PREFIX.pack(_MAGIC, version, len(description), xxh3_64_intdigest(description)), 0)
 
 
+def retire(fd: int, size: int) -> None:
+    """Mark all records as dropped, for who still views one, and the segment as one that nobody may open."""
+    os.pwrite(fd, size.to_bytes(8, "little"), STATE_OFFSET + 8 * State.DEAD_END)
+    os.pwrite(fd, bytes(len(_MAGIC)), 0)
+
+
 def write_evidence(fd: int, evidence: str) -> None:
     os.pwrite(fd, int(evidence or "0", 16).to_bytes(_EVIDENCE_BYTES, "big"), _EVIDENCE_OFFSET)
 

@@ -2,7 +2,7 @@
 
 1. A segment is a memfd or, for `keep` and `directory`, a regular file. See docs/format.md for its layout.
 2. It is found or created behind the folder's gate, so processes that start together end with one.
-3. The main descriptor carries a file's "in use" lock. It is inherited and passed on, and never mapped,
+3. The main descriptor carries the "in use" lock. It is inherited and passed on, and never mapped,
    so the lock lasts exactly as long as some process has the segment open.
 """
 
@@ -21,8 +21,8 @@ from typing import Protocol
 
 from onecopy.errors import StorageError
 from onecopy.memory import budget
-from onecopy.memory.libc import Access, Buffer, Bytes, closing_fd, map_file, punch_hole
-from onecopy.memory.segments import discovery, folder, header
+from onecopy.memory.libc import Access, Buffer, Bytes, closing_fd, map_file
+from onecopy.memory.segments import discovery, folder, header, pins
 from onecopy.memory.segments.folder import Folder, open_folder
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
@@ -76,7 +76,7 @@ class Segment:
             _open_files.add(self)
             _used_directories.add(placement.directory)
         else:
-            self._release = weakref.finalize(self, _close_all, announcement, fd)
+            self._release = weakref.finalize(self, discovery.leave, announcement, fd)
         self._release.atexit = False
 
     @classmethod
@@ -223,8 +223,7 @@ class Segment:
 
     def punch(self, offset: int, length: int) -> None:
         """Give back the room of a range that nobody will read again."""
-        if length:
-            punch_hole(self.descriptor(), offset, length)
+        pins.punch_unpinned(self.descriptor(), offset, offset + length)
 
     def __reduce__(self) -> tuple[Callable[..., Segment], tuple[object, ...]]:
         return Segment.open, (self.identity, self.placement)
@@ -257,11 +256,6 @@ def _allow_more_descriptors(newest_fd: int) -> None:
     if 0 < soft < 2 * newest_fd and soft != hard:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * soft, hard), hard))
-
-
-def _close_all(*fds: int) -> None:
-    for fd in fds:
-        os.close(fd)
 
 
 def _leave_files() -> None:

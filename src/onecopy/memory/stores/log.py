@@ -11,6 +11,7 @@
    still leads to it. Only the holder of the drop lock moves the mark, and only then punches a hole.
 6. Offsets are never used twice, so a dropped record turns to zeros and never to another's bytes. Who copies a
    record looks at the mark afterwards. Who views one does so once the work is done: see views.py.
+   A large record is handed out as a mapping, and stays until that ends: see segments/pins.py.
 """
 
 from __future__ import annotations
@@ -29,7 +30,9 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from onecopy.errors import SampleError, warn
 from onecopy.memory import pressure
-from onecopy.memory.libc import Buffer, Bytes, punch_hole
+from onecopy.memory.libc import Buffer, Bytes
+from onecopy.memory.pages import move_to_huge_pages
+from onecopy.memory.segments import pins
 from onecopy.memory.segments.header import HEADER_BYTES, MOST_DROPS, State, is_first, may_be_payer
 from onecopy.memory.segments.segment import DROP_BYTE, WRITE_BYTE, Segment
 from onecopy.memory.sizes import format_size
@@ -85,6 +88,7 @@ class RecordLog:
         self.quota = Quota(segment, state, _MAX_OFFSET, partial(_freed_bytes, segment, state, freed, extents))
         self._state, self._extents = state, extents
         self._known_size = self._punched_end = 0
+        self._pinned_bytes = 0  # that the last punch had to leave
         self._mapping: Bytes = np.empty(0, np.uint8)
         self._damage_reported = False
 
@@ -114,10 +118,15 @@ class RecordLog:
         return floor_of(self._state)
 
     def read(self, word: int) -> Bytes | None:
-        """Return a copy of a record, or None if it is dropped or the file does not hold all of it."""
+        """Return a record as the caller's own, or None if it is dropped or the file is cut short."""
         offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
         if not size or (offset + size > self._known_size and not self._reaches(offset + size)):
             return None
+        if (
+            size >= pins.LEAST_MAPPED_BYTES
+            and (mapped := pins.map_pinned(self.segment.fd, offset, size)) is not None
+        ):
+            return mapped if offset >= self._state[_DEAD_END] else None
         record = np.empty(size, np.uint8)
         is_whole = os.preadv(self.segment.fd, [record], offset) == size  # type: ignore[list-item]
         return record if is_whole and offset >= self._state[_DEAD_END] else None
@@ -200,6 +209,12 @@ class RecordLog:
             self.quota.give_up(-(-self.segment.size() // UNIT) * UNIT + size)
         return offset
 
+    def settle(self, word: int) -> None:
+        """Make a new record quick to map, if it is large. Call it outside the lock."""
+        offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+        if size >= pins.LEAST_MAPPED_BYTES and self.segment.in_ram:
+            move_to_huge_pages(self.segment.fd, offset, size)
+
     def drop(self, forget: Callable[[], None], drops: int) -> bool:
         """Drop all records, unless there have been so many `drops` already. `forget` empties the index."""
 
@@ -232,7 +247,7 @@ class RecordLog:
         if payer and not may_be_payer(self._state, payer):
             return 0
         end = max(self._state[State.GRANTED], self._known_size)
-        return end - max(self._punched_end, self.segment.identity.body_offset)
+        return end - max(self._punched_end, self.segment.identity.body_offset) + self._pinned_bytes
 
     def give_back(self, wanted_bytes: Callable[[], int]) -> None:
         """Drop the oldest records until no bytes are wanted, unless another process is doing so."""
@@ -240,6 +255,8 @@ class RecordLog:
 
         def under_lock(fd: int) -> None:
             size = state[State.GRANTED] = seek_end(fd)
+            if self._pinned_bytes:  # Their readers may have let go of them since.
+                self._punch_up_to(state[_DEAD_END], keep_gil=True)
             # Asked under the lock, or each rank would give back the same amount.
             while self._punched_end < size and (wanted := wanted_bytes()) > 0:
                 start = max(state[_DEAD_END], body)
@@ -257,10 +274,11 @@ class RecordLog:
 
     def _punch_up_to(self, end: int, *, keep_gil: bool) -> None:
         # From the start each time: a viewer that touches a hole gets a new page there.
-        start = self.segment.identity.body_offset
+        start, self._pinned_bytes = self.segment.identity.body_offset, 0
         for offset, size in sorted([*self._extents(), (end, 0)]):
-            if start < min(offset, end):
-                punch_hole(self.segment.fd, start, min(offset, end) - start, keep_gil=keep_gil)
+            self._pinned_bytes += pins.punch_unpinned(
+                self.segment.fd, start, min(offset, end), keep_gil=keep_gil
+            )
             start = max(start, offset + size)
         self._punched_end = end
 

@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 from onecopy.errors import ArgumentError
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import Identity, State
+from onecopy.memory.segments.pins import LEAST_MAPPED_BYTES
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import Segment
 from onecopy.memory.sizes import format_size
@@ -108,6 +109,10 @@ class RecordStore:
     def nbytes(self) -> int:
         return self._log.nbytes
 
+    def has_large_records(self) -> bool:
+        """Tell whether they are so large, on average, that they are mapped and not copied."""
+        return self.segment.fd >= 0 and self.nbytes >= LEAST_MAPPED_BYTES * len(self)
+
     @property
     def given_back_bytes(self) -> int:
         return self.verdicts[State.GIVEN_BACK]
@@ -130,7 +135,7 @@ class RecordStore:
         self._log.unmap()
 
     def read(self, index: int) -> Bytes | None:
-        """Return a copy of a payload. It maps nothing, so it costs a short-lived worker no page tables."""
+        """Return a payload as the caller's own. No page tables outlast it, unlike those of a `view`."""
         word = self._slots[index]
         if word <= FAILED and (word := self._look_up(index)) <= FAILED:
             return None
@@ -160,6 +165,7 @@ class RecordStore:
         if not self.full and self._log.lock.call(
             self._append, index, log.make_record(parts, (index ^ (self._salt or 0), 0))
         ):
+            self._log.settle(self._slots[index])
             return True
         return self._refuse(index)
 

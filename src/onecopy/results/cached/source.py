@@ -251,7 +251,7 @@ class SourceCache(SampleCache):
 
     def repeat_check(self) -> None:
         """Take the next hit for the first of a pass."""
-        self.checks.repeat(self._stem, self.store.state)
+        self.checks.repeat(self._stem, self.store.state, is_large=self.store.has_large_records())
 
     def fetch(self, slot: int) -> _Miss:
         miss: _Miss = super().fetch(slot)

@@ -109,7 +109,7 @@ class KeyedStore:
         return stamp if word > REMOVED else None
 
     def get(self, key: bytes, stamp: int = 0) -> Bytes | None:
-        """Return a copy of a key's payload."""
+        """Return a key's payload as the caller's own."""
         low, high = KEY.unpack(key)
         removals = self.state[_REMOVALS]
         _, stored, word = self.index.find(low, high)
@@ -146,7 +146,8 @@ class KeyedStore:
         log.check_size(parts, lambda: f"a result for {self.segment.identity.name!r}")
         if not self.full:
             record = log.make_record(parts, KEY.unpack(key), note)
-            if self.log.lock.call(self.append, key, stamp, record):
+            if word := self.log.lock.call(self.append, key, stamp, record):
+                self.log.settle(word)
                 return True
         self.log.warn_full(lambda: f"{format_size(self.nbytes)}, with {self.count():,} entries")
         return False

@@ -1,0 +1,64 @@
+"""Large records that a reader maps instead of copying, so that a slice of one costs a slice.
+
+1. The mapping is private: a page is copied when it is written to, and no other reader sees that.
+2. Its other pages are still the file's, so they are *pinned* by a shared lock on the record's bytes. The lock
+   belongs to the open file that was mapped. It so lasts as long as the mapping, in any fork too, and takes
+   no descriptor.
+3. No hole is punched in pinned bytes. Whoever punches marks the records as gone first, and a reader looks
+   at that mark after it has pinned, so one of the two sees the other.
+4. A mapping keeps its whole file alive. So the last user of a segment frees all of it that is not pinned.
+"""
+
+import os
+import sys
+from contextlib import suppress
+
+from onecopy.memory.libc import Bytes, closing_fd, punch_hole
+from onecopy.memory.pages import map_privately
+from onecopy.memory.segments import header
+from onecopy.system import locks
+
+LEAST_MAPPED_BYTES = 1 << 20  # A smaller record is copied in about the time that mapping it takes.
+_MOST_MAPPINGS = 1024  # at a time in a process, which may have 65,530 in all
+
+_owner = object()  # of every mapping. Its references count them, with no code to run when one ends.
+
+
+def map_pinned(fd: int, offset: int, length: int) -> Bytes | None:
+    """Return bytes of a file as the caller's own, or None if the process cannot spare a mapping."""
+    if sys.getrefcount(_owner) > _MOST_MAPPINGS:
+        return None
+    try:
+        with closing_fd(locks.reopen(fd, os.O_RDONLY)) as own:
+            return (
+                map_privately(own, offset, length, _owner) if locks.hold_shared(own, offset, length) else None
+            )
+    except OSError:
+        return None
+
+
+def punch_unpinned(fd: int, start: int, end: int, *, keep_gil: bool = False) -> int:
+    """Free what is not pinned of a range. Returns how many bytes are."""
+    ranges, pinned_bytes = [(start, end)], 0
+    while ranges:
+        start, end = ranges.pop()
+        if start >= end:
+            continue
+        if pin := locks.held_range(fd, start, end - start):
+            ranges += [(start, pin[0]), (sum(pin), end)]
+            pinned_bytes += min(end, sum(pin)) - max(start, pin[0])
+        else:
+            punch_hole(fd, start, end - start, keep_gil=keep_gil)
+    return pinned_bytes
+
+
+def are_held(fd: int) -> bool:
+    return locks.held_range(fd, header.HEADER_BYTES, 0) is not None
+
+
+def free_the_rest(fd: int) -> None:
+    """Free the body of a segment that only mappings keep alive. Hold its users' byte exclusively."""
+    with suppress(header.DamagedError):  # Another has done so.
+        body, size = header.read_identity(fd, "a cache").body_offset, os.fstat(fd).st_size
+        header.retire(fd, size)
+        punch_unpinned(fd, body, size)
