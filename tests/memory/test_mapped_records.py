@@ -20,7 +20,7 @@ from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.readers.file_cache import FileCache
 from onecopy.readers.libraries import PATCHES
 
-SIZE, COUNT = 5_000_001, 4
+SIZE, COUNT = 9_000_001, 4
 pytestmark = pytest.mark.filterwarnings("error::onecopy.OnecopyWarning")
 either = pytest.mark.parametrize("open_store", [by_slot, by_key])
 
@@ -138,7 +138,7 @@ def test_a_process_without_a_free_descriptor_gets_a_copy():
     assert not is_mapped(payload) and is_right(payload, 3)
 
 
-VOLUME = np.arange(60 * 80 * 100, dtype=np.float32).reshape(60, 80, 100)
+VOLUME = np.arange(70 * 80 * 100, dtype=np.float32).reshape(70, 80, 100)
 
 
 def test_memoize_and_cache_give_mappings_that_may_be_written(name):
@@ -187,3 +187,13 @@ def test_nibabel_gives_a_mapping_and_the_same_slices(files, tmp_path, suffix):
                 assert type(proxy[part]) is type(VOLUME[part]) and np.array_equal(proxy[part], VOLUME[part])
         with pytest.raises(ValueError, match="fancy"):
             proxy[[1, 2]]
+
+
+def test_a_large_sample_that_is_read_again_by_hand_is_checked_ever_more_seldom(name, monkeypatch):
+    checks = []
+    monkeypatch.setattr("onecopy.identity.checks._TIME_SHARE", 1e-9)
+    monkeypatch.setattr("onecopy.identity.checks.fingerprint", lambda value: checks.append(1) or "same")
+    dataset = onecopy.cache([VOLUME], name)
+    for _ in range(20):
+        dataset[0]
+    assert 2 <= len(checks) <= 2 * 6

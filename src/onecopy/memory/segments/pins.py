@@ -18,7 +18,7 @@ from onecopy.memory.pages import map_privately
 from onecopy.memory.segments import header
 from onecopy.system import locks
 
-LEAST_MAPPED_BYTES = 1 << 20  # A smaller record is copied in about the time that mapping it takes.
+LEAST_MAPPED_BYTES = 2 << 20  # A smaller record is soon copied, and a copy is quicker to write to.
 _MOST_MAPPINGS = 1024  # at a time in a process, which may have 65,530 in all
 
 _owner = object()  # of every mapping. Its references count them, with no code to run when one ends.

@@ -44,6 +44,7 @@ Words = NDArray[np.uint64]
 Integers = NDArray[np.int64]
 
 MAX_RECORD_BYTES = 10**9
+_LEAST_SETTLED_BYTES = 8 << 20  # Moving to huge pages takes longer than writing, and gains little below this.
 _MOST_PUNCHED_BYTES = 1 << 30  # at a time, since no Python code runs meanwhile
 
 # A word is 0 (empty), 1 (no record), or offset / 64 << 25 | size / 64 << 1 | unproven.
@@ -212,7 +213,7 @@ class RecordLog:
     def settle(self, word: int) -> None:
         """Make a new record quick to map, if it is large. Call it outside the lock."""
         offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
-        if size >= pins.LEAST_MAPPED_BYTES and self.segment.in_ram:
+        if size >= _LEAST_SETTLED_BYTES and self.segment.in_ram:
             move_to_huge_pages(self.segment.fd, offset, size)
 
     def drop(self, forget: Callable[[], None], drops: int) -> bool:

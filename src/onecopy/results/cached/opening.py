@@ -27,6 +27,7 @@ from onecopy.results.cached.fallback import calls_readers
 from onecopy.results.cached.inputs import SourceInputs, steps_before_cache
 from onecopy.results.cached.own_state import OwnState, probe
 from onecopy.results.cached.probing import Findings, Prober
+from onecopy.results.cached.repeats import about_repeats
 from onecopy.results.cached.source import KeyParts, SourceCache, SourceOptions, spent_store
 from onecopy.results.cached.split.stand_ins import HuggingFaceRows
 from onecopy.results.cached.tables import relabelling, table_digests
@@ -45,6 +46,7 @@ class Trial:
     findings: Findings
     relabelling: str | None
     own: OwnState
+    repeats: str | None = None  # what to tell the user, if the cache would hold the same data many times
 
 
 def open_all(openers: Sequence[Opener]) -> list[SourceCache]:
@@ -109,10 +111,13 @@ class Opener:
     @storing()
     def try_out(self, *, probes: bool = True) -> Trial:
         length = self.length if probes else 0
-        findings, own = probe(self.prober(length), self.rows, length)
+        findings, own = probe(prober := self.prober(length), self.rows, length)
         if not any(findings.digests):
             findings.digests = findings.outlines = [None] * len(probe_indices(self.length))
-        return Trial(findings, relabelling(self.source) if probes else None, own)
+        trial = Trial(findings, relabelling(self.source) if probes else None, own)
+        if not (self._before or self.fault(trial)):
+            trial.repeats = about_repeats(prober, findings, length)
+        return trial
 
     def trial_from(self, answer: object) -> Trial:
         if isinstance(answer, Lost):
@@ -191,6 +196,8 @@ class Opener:
                 f"its {findings.split.name} that has to run after the cache. Move that step to the front, "
                 "or wrap the function that reads in onecopy.memoize."
             )
+        if trial.repeats:
+            warn(f"the cache {options.name!r} {trial.repeats}")
         key_parts = KeyParts(fingerprint(recipe), tables, number)
         cache = SourceCache(store, options, findings, inputs, key_parts, self._checks)
         cache.calls_readers = self.calls_readers

@@ -76,6 +76,8 @@ class Findings:
     names_only_files: bool = False
     reads_after_cache: bool = False  # whether the steps that were split off read files
     batches: Batches = "rows"
+    sample_bytes: int = 0  # of a record's arrays and images, on average
+    has_arrays: bool = False
 
 
 class Prober:
@@ -116,6 +118,10 @@ class Prober:
         present = [record for record in records.values() if not record.is_none]
         findings.names_only_files = bool(present) and all(record.names_only_files for record in present)
         if present:
+            findings.sample_bytes = sum(each.array_bytes + each.image_bytes for each in present) // len(
+                present
+            )
+            findings.has_arrays = any(each.array_bytes for each in present)
             findings.form = (
                 present[0].form if len({each.sized_form for each in present}) > 1 else present[0].sized_form
             )
@@ -123,18 +129,23 @@ class Prober:
         return findings
 
     def load(self, index: int) -> bool:
-        """After `run`, load a sample as a miss will. Tell whether that worked."""
-        point = self._findings.split
-        with suppress(Exception), GeneratorWatch(), PrivateGenerators(self.source).restored():
-            if point is None:
-                view_of(self.source, self._pinned)[index]
-            else:
-                transform = getattr(self.source, point.name)
-                Split(transform, point).load(
-                    splitting_view(self.source, point.name, transform, self._pinned), index
-                )
+        """Like `record`, but tell whether that worked."""
+        with suppress(Exception):
+            self.record(index)
             return True
         return False
+
+    def record(self, index: int) -> object:
+        """After `run`, load a sample as a miss will, and return what that would store."""
+        point = self._findings.split
+        with GeneratorWatch(), PrivateGenerators(self.source).restored():
+            if point is None:
+                record = view_of(self.source, self._pinned)[index]
+            else:
+                transform = getattr(self.source, point.name)
+                view = splitting_view(self.source, point.name, transform, self._pinned)
+                record = Split(transform, point).load(view, index)
+        return record if self._images is None or record is None else self._images.prepare(record)
 
     def _kind_of_batches(self) -> Batches:
         source: Any = self.source

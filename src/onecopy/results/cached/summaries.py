@@ -45,6 +45,8 @@ class Summary(NamedTuple):
     sized_form: str  # as in "(RGB image 256x256, int)"
     is_none: bool
     names_only_files: bool
+    array_bytes: int
+    image_bytes: int
 
     @classmethod
     def of(cls, record: object, shown: object = None) -> Summary:
@@ -53,7 +55,14 @@ class Summary(NamedTuple):
         form, sized_form = (
             _describe(record if shown is None else shown, sized=sized) for sized in (False, True)
         )
-        return cls(fingerprint(record), outline, form, sized_form, record is None, _names_only_files(record))
+        leaves = list(leaves_of(record))
+        sizes = (
+            sum(leaf.nbytes for leaf in leaves if is_a(leaf, np.ndarray) or codec.is_plain_tensor(leaf)),
+            sum(leaf.width * leaf.height * len(leaf.getbands()) for leaf in leaves if codec.is_image(leaf)),
+        )
+        return cls(
+            fingerprint(record), outline, form, sized_form, record is None, _names_only_files(record), *sizes
+        )
 
 
 def digests_by_path(value: object, path: Path = ()) -> list[tuple[Path, object]]:
