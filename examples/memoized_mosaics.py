@@ -2,7 +2,7 @@
 
     python examples/memoized_mosaics.py FOLDER
 
-`cache` would refuse it, since no sample comes twice. `memoize` caches the read alone.
+No sample comes twice, so `cache` could hold only the files. `memoize` caches the resize too.
 """
 
 import random

@@ -2,7 +2,6 @@
 
 import importlib
 import pickle
-import re
 import shutil
 from itertools import islice
 
@@ -10,15 +9,14 @@ import pytest
 import support
 import torch
 from support.ranks import error_of, succeed
+from support.recipes import HUGGING_FACE, RECIPES
 from torch.utils import data
 from torchvision.transforms import v2
 
 import onecopy
 
 SAMPLES = 21
-DIFFUSERS, TRAINER = re.findall(
-    r"^```python\n(.*?)^```", (support.ROOT / "docs" / "accelerate.md").read_text(), re.M | re.S
-)
+DIFFUSERS, TRAINER = (RECIPES[name] for name in HUGGING_FACE)
 AS_TORCHRUN = {"init": False, "TORCHELASTIC_RUN_ID": "test", "ACCELERATE_USE_CPU": "true"}
 
 

@@ -6,7 +6,7 @@ import pytest
 import support
 import torch
 from support.ranks import succeed
-from support.recipes import FRAMEWORKS, RECIPES, TRAINING
+from support.recipes import FRAMEWORKS, HUGGING_FACE, RECIPES, TRAINING
 
 import onecopy
 
@@ -28,7 +28,7 @@ def _project(tmp_path, monkeypatch):
 
 
 def train_by(recipe, *, stop_after=None, ranks=2):
-    """Run a recipe as it is printed. Its loss function notes each batch, and may end the run."""
+    """Run a recipe as it is written. Its loss function notes each batch, and may end the run."""
 
     def rank_main(rank):
         names, batches = {"__name__": "recipe"}, []
@@ -39,10 +39,9 @@ def train_by(recipe, *, stop_after=None, ranks=2):
             batches.append(labels.tolist())
             return torch.nn.functional.cross_entropy(scores, labels)
 
-        exec(RECIPES["Common part"], names)
         names["cross_entropy"] = noting
         try:
-            exec(recipe, names)
+            exec(recipe.replace("from torch.nn.functional import cross_entropy", ""), names)
         except Preempted:
             if ranks > 1:
                 torch.distributed.barrier()
@@ -62,10 +61,10 @@ def assert_fresh_whole_epochs(per_rank, steps=STEPS):
     assert len(set(epochs)) == 3 and all(sorted(epoch) == list(range(SAMPLES)) for epoch in epochs)
 
 
-def test_every_block_of_the_page_is_run():
+def test_every_recipe_is_run():
     sources = (Path(__file__).parent / "test_sources.py").read_text()
     others = {name for name in RECIPES if f'follow("{name}"' not in sources}
-    assert others == {"Common part", *TRAINING, *FRAMEWORKS}
+    assert others == {*TRAINING, *FRAMEWORKS, *HUGGING_FACE}
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -75,7 +74,7 @@ def test_two_ranks_share_cover_reshuffle_and_resume(framework):
     assert_fresh_whole_epochs([[batch for run in runs for batch in run[rank][0]] for rank in range(2)])
     for (_, one, plan), (_, other, _) in runs:
         assert one == other
-        if framework != "StatefulDataLoader":
+        if framework != "stateful_dataloader":
             assert "thread" in plan.splitlines()[0] and re.search("RandomResizedCrop +fused", plan), plan
 
 
@@ -84,26 +83,26 @@ def test_two_ranks_share_cover_reshuffle_and_resume(framework):
     ["sampler=onecopy.MachineSampler(train)", "sampler=range(24)"],
 )
 def test_the_trainer_resumes_with_other_samplers(order):
-    recipe = RECIPES["Lightning Trainer"].replace("shuffle=True", order)
+    recipe = RECIPES["lightning_trainer"].replace("shuffle=True", order)
     runs = [train_by(recipe, stop_after=steps) for steps in (STEPS + 1, None)]
     assert_fresh_whole_epochs([[batch for run in runs for batch in run[rank][0]] for rank in range(2)])
 
 
 @pytest.mark.parametrize("when", ["onecopy.Loader", "importlib.reload(onecopy.loader.loader).Loader"])
 def test_the_trainer_keeps_a_loaders_arguments_whenever_it_is_imported(when):
-    recipe = RECIPES["Lightning Trainer"].replace("onecopy.Loader(train,", f"{when}(train, seed=5,")
+    recipe = RECIPES["lightning_trainer"].replace("onecopy.Loader(train,", f"{when}(train, seed=5,")
     recipe = f"import importlib, onecopy.loader.loader\n{recipe}assert trainer.train_dataloader.seed == 5"
     assert_fresh_whole_epochs([batches for batches, _, _ in train_by(recipe)])
 
 
 def test_the_trainer_resumes_on_one_device():
-    recipe = RECIPES["Lightning Trainer"].replace("devices=2", "devices=1")
+    recipe = RECIPES["lightning_trainer"].replace("devices=2", "devices=1")
     runs = [train_by(recipe, stop_after=steps, ranks=1) for steps in (2 * STEPS + 1, 2 * STEPS - 1, None)]
     assert_fresh_whole_epochs([[batch for run in runs for batch in run[0][0]]], 2 * STEPS)
 
 
 def test_the_ddp_recipe_runs_under_torchrun(tmp_path):
-    (tmp_path / "train.py").write_text(RECIPES["Common part"] + RECIPES["DDP"])
+    (tmp_path / "train.py").write_text(RECIPES["ddp"])
     support.run("train.py", ranks=2)
     assert torch.load("last.pt")["loader"]["epoch"] == 2
 
@@ -117,7 +116,7 @@ def test_fabrics_wrapper_shards_once_and_cannot_drop_a_position_silently():
         import lightning
 
         names = {}
-        exec(RECIPES["Common part"], names)
+        exec(RECIPES["fabric_loop"].split("fabric = ")[0], names)
         fabric, train = lightning.Fabric(accelerator="cpu", devices=2), names["train"]
         fabric.launch()
         own = onecopy.Loader(train, 4, sampler=onecopy.DistributedSampler(train))
@@ -135,7 +134,7 @@ def test_fabrics_wrapper_shards_once_and_cannot_drop_a_position_silently():
 
 
 def test_accelerate_checkpoints_a_loader_that_is_left_out_of_prepare():
-    recipe = RECIPES["Accelerate"].replace("model, optimizer, loader", "model, optimizer")
+    recipe = RECIPES["accelerate_loop"].replace("model, optimizer, loader", "model, optimizer")
     recipe = recipe.replace(
         "shuffle=True)",
         "sampler=onecopy.DistributedSampler(train), device=accelerator.device)\n"

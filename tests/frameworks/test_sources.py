@@ -1,4 +1,4 @@
-"""Each recipe of docs/datasets.md runs with the real library."""
+"""Each recipe in examples/own_datasets runs with the real library."""
 
 import json
 import multiprocessing
@@ -42,7 +42,8 @@ def follow(recipe, *, is_random=True, holds_files=False):
     A cache of files would notice that they are gone, so there they are only watched.
     """
     code, names = RECIPES[recipe], {"__name__": "recipe"}
-    assert [line.endswith("# added") for line in code.splitlines() if "onecopy." in line] == [True]
+    lines = code.split('"""')[-1].splitlines()
+    assert [line.endswith("# added") for line in lines if "onecopy." in line] == [True]
     exec(code, names)
     first = list(DataLoader(names["train"], None, num_workers=1, collate_fn=fingerprint))
     if not holds_files:
@@ -69,7 +70,7 @@ def test_albumentations_moves_a_frames_masks_with_its_images():
     for number, row in enumerate(rows):
         save_pair(number, *row)
     pd.DataFrame(rows, columns=["image", "mask"]).to_csv("data/train.csv")
-    train = follow("Albumentations with a mask")["train"]
+    train = follow("albumentations_masks")["train"]
     images, masks = next(iter(onecopy.Loader(train, COUNT, num_workers=1)))
     assert ((images[:, 0] > 0) == masks).float().mean() > 0.9
     assert onecopy.stats(train).nbytes < COUNT * 48 * 48 * 5
@@ -81,7 +82,7 @@ def test_voc_masks_move_with_their_images():
         save_pair(number, root / f"JPEGImages/{number}.jpg", root / f"SegmentationClass/{number}.png")
     (root / "ImageSets/Segmentation").mkdir(parents=True)
     (root / "ImageSets/Segmentation/train.txt").write_text("\n".join(map(str, range(COUNT))))
-    train = follow("VOC segmentation")["train"]
+    train = follow("voc_segmentation")["train"]
     assert isinstance(train[0][1], tv_tensors.Mask)
     images, masks = next(iter(onecopy.Loader(train, COUNT, num_workers=1)))
     assert ((images[:, :1] > 128) == masks).float().mean() > 0.9
@@ -96,7 +97,7 @@ def test_coco_boxes_move_with_their_image():
         boxes.append({"id": number, "image_id": number, "category_id": 1, "bbox": [4, 8, 16, 20]})
     annotations = {"images": images, "annotations": boxes[:-1], "categories": [{"id": 1}]}
     Path("data/coco.json").write_text(json.dumps(annotations))
-    train, seen = follow("COCO")["train"], {}
+    train, seen = follow("coco_boxes")["train"], {}
     for _ in range(40):
         image, target = train[3]
         assert target["boxes"].canvas_size == (32, 32)
@@ -115,7 +116,7 @@ def test_monai_crops_volumes_with_their_labels():
         for folder, volume in (("data/images", 500 * label), ("data/labels", label)):
             Path(folder).mkdir(exist_ok=True)
             nibabel.save(nibabel.Nifti1Image(volume, np.diag([2, 2, 3, 1])), f"{folder}/{number:02}.nii.gz")
-    train = follow("MONAI volumes")["train"]
+    train = follow("monai_volumes")["train"]
     loader = monai.data.DataLoader(
         train, batch_size=COUNT, num_workers=1
     )  # It seeds the steps in its worker.
@@ -134,7 +135,7 @@ def save_arrow():
 
 def test_hugging_face_rows_are_cached_decoded_and_shuffles_are_told_apart():
     save_arrow()
-    names = follow("Hugging Face datasets")
+    names = follow("hugging_face_rows")
     batch = next(iter(onecopy.Loader(names["train"], COUNT, num_workers=1)))
     assert batch["pixels"].shape == (COUNT, 3, 32, 32) and batch["label"].tolist() == list(range(COUNT))
     assert np.array_equal(names["train"].with_transform(None)[5]["image"], support.photo(5))
@@ -159,7 +160,7 @@ def test_machines_agree_on_a_hugging_face_dataset_under_other_mounts():
 
 def test_timms_loader_assigns_its_transform():
     support.make_folder(Path("data/train"))
-    batches = list(follow("timm datasets")["loader"])
+    batches = list(follow("timm_dataset")["loader"])
     assert [images.shape for images, _ in batches] == [(4, 3, 224, 224)] * 3
     assert sorted(torch.cat([labels for _, labels in batches]).tolist()) == sorted([0, 1, 2] * 4)
 
@@ -171,20 +172,22 @@ def test_hdf5_volumes_come_back_exactly():
     with h5py.File("data/scans.h5", "w") as file:
         file.create_dataset("volumes", data=volumes, compression="gzip")
         file["labels"] = np.arange(COUNT)
-    batch, labels = next(iter(onecopy.Loader(follow("HDF5", is_random=False)["train"], COUNT, num_workers=1)))
+    batch, labels = next(
+        iter(onecopy.Loader(follow("hdf5_volumes", is_random=False)["train"], COUNT, num_workers=1))
+    )
     assert np.array_equal(batch, volumes) and labels.tolist() == list(range(COUNT))
 
 
 def test_a_mosaic_holds_each_image_once():
     support.make_folder(Path("data/train"))
-    train = follow("A mosaic", holds_files=True)["train"]
+    train = follow("mosaics", holds_files=True)["train"]
     assert np.array_equal(train[2][:32, :32], train.load_image(2))
     assert onecopy.stats(train).files == COUNT
 
 
 def test_triplets_hold_each_image_once():
     support.make_folder(Path("data/train"))
-    train = follow("Triplets", holds_files=True)["train"]
+    train = follow("triplets", holds_files=True)["train"]
     assert len(train[0]) == 3 and onecopy.stats(train).files == COUNT
 
 
@@ -194,7 +197,7 @@ def test_audio_is_cached_whole_and_cropped_on_each_read():
     Path("data/audio").mkdir()
     for number in range(COUNT):
         soundfile.write(f"data/audio/{number:02}.flac", np.arange(20_000 + number, dtype=np.int16), 16_000)
-    clip = follow("An audio crop", holds_files=True)["train"][3]
+    clip = follow("audio_crops", holds_files=True)["train"][3]
     assert len(clip) == 16_000 and np.all(np.diff(clip * 32768) == 1)
 
 
@@ -215,7 +218,7 @@ def test_video_is_decoded_from_cached_bytes():
     writer = multiprocessing.Process(target=write_videos)
     writer.start()
     writer.join()
-    train = follow("Video clips")["train"]
+    train = follow("video_clips")["train"]
     (clips,) = DataLoader(train, COUNT, num_workers=1)
     assert (clips.float().mean((2, 3, 4)).diff() - 20).abs().max() < 4
     assert onecopy.stats(train.read).cached == COUNT

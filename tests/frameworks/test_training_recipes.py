@@ -1,4 +1,4 @@
-"""The training recipes of docs/recipes.md run as printed, and are fused."""
+"""The training recipes in examples/training run as written, and are fused."""
 
 import re
 import shutil
@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_timm(run):
-    names, plan = run("timm's training script")
+    names, plan = run("timm_recipe")
     assert "thread" in plan and names["images"].shape == (4, 3, 224, 224)
     torch.testing.assert_close(names["labels"].sum(1), torch.ones(4))
     assert names["loader"].dataset.classes == ["10", "2", "33"]
@@ -46,23 +46,23 @@ def test_timm(run):
 
 
 def test_timms_evaluation_gets_timms_own_pixels(run):
-    names, _ = run("timm's training script")
+    names, _ = run("timm_recipe")
     stock = torchvision.datasets.ImageFolder("data/val", names["center"])
     expected = next(iter(torch.utils.data.DataLoader(stock, 4)))
     torch.testing.assert_close([each.cpu() for each in names["first_batch"]], expected)
 
 
 def test_presets(run):
-    names, _ = run("torchvision's reference presets")
+    names, _ = run("torchvision_presets")
     assert type(names["images"]) is torch.Tensor and names["images"].shape == (4, 3, 176, 176)
 
 
 def test_views(run):
-    views = run("SimCLR and DINO")[0]["views"]
+    views = run("several_views")[0]["views"]
     assert [tuple(view.shape) for view in views] == [(4, 3, 224, 224)] * 2 + [(4, 3, 96, 96)] * 6
     assert len({image.numpy().tobytes() for view in views for image in view}) == 32
 
 
 def test_mixup(run):
-    names, plan = run("MixUp on the device")
+    names, plan = run("mixup_on_the_device")
     assert "thread" in plan and names["labels"].shape == (1, 3)
