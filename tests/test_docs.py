@@ -8,7 +8,7 @@ from support import ROOT, make_folder, run
 
 import onecopy
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
             f"docs/{page}.md"
             for page in ("run", "guide", "loader", "fuse", "lists", "images", "storage", "memoize", "sharing")
         ),
+        "docs/datasets.md",
     ],
 )
 def test_a_pages_examples_run_in_order(page, tmp_path):
@@ -36,6 +37,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
+
+
+def test_pages_that_the_code_names_exist():
+    files = [
+        path for top in ("src", "tests", "benchmarks", "examples") for path in (ROOT / top).rglob("*.py")
+    ]
+    named = {name for path in files for name in re.findall(r"\bdocs/\w+\.md", path.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_reference_has_every_public_name_and_only_real_arguments():

@@ -1,6 +1,7 @@
 """Images and masks from a data frame, augmented by Albumentations. The resized pair is cached as bytes.
 
-It reads data/train.csv, whose columns `image` and `mask` hold paths.
+It reads data/train.csv, whose columns `image` and `mask` hold paths. Load it with `onecopy.Loader`: the
+stock workers repeat Albumentations' random numbers in every epoch.
 """
 
 import albumentations as A
