@@ -7,12 +7,14 @@ import struct
 import subprocess
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
 from onecopy.errors import MissingError, OnecopyWarning, StorageError, UnsupportedError
 from onecopy.memory.segments.placement import Placement
 from onecopy.storage.archives import tar
+from onecopy.storage.archives.tar_headers import FILE, walk
 from onecopy.storage.roots import open_storage
 
 DATA = random.Random(0).randbytes(3000)
@@ -161,7 +163,7 @@ def test_a_tar_is_listed_once_for_all_its_folders_processes_and_kept_runs(tmp_pa
     child = multiprocessing.get_context("fork").Process(target=open_storage, args=(path / "train", placement))
     child.start()
     child.join()
-    monkeypatch.delattr(tar, "_Stream")
+    monkeypatch.delattr(tar, "walk")
     assert paths(open_storage(path / "val", placement)) == ["a/2"]
 
 
@@ -189,3 +191,61 @@ def test_an_incremental_tar_has_its_own_names(tmp_path):
     subprocess.run(["tar", "--listed-incremental=state", "-cf", "x.tar", "a"], cwd=tmp_path, check=True)
     storage = open_storage(tmp_path / "x.tar")
     assert paths(storage) == ["a/1.jpg"] and read(storage, "a/1.jpg") == DATA
+
+
+@pytest.mark.parametrize("suffix", [".tar", ".tgz"])
+def test_tars_that_were_concatenated_lose_no_member(tmp_path, suffix):
+    first, second = (pack(tmp_path / f"{n}{suffix}", [(f"a/{n}", DATA[n:])]).read_bytes() for n in (1, 2))
+    (tmp_path / f"x{suffix}").write_bytes(first + second)
+    storage = open_storage(tmp_path / f"x{suffix}")
+    with storage.sequential_access():
+        assert [read(storage, path) for path in paths(storage)] == [DATA[1:], DATA[2:]]
+    (tmp_path / f"cut{suffix}").write_bytes(first + second[:2000])
+    with pytest.raises(StorageError, match="cut short"):
+        open_storage(tmp_path / f"cut{suffix}")
+
+
+def test_what_follows_a_tar_and_is_none_is_named(tmp_path):
+    path = pack(tmp_path / "x.tar", [("a/1", DATA)])
+    path.write_bytes(path.read_bytes() + DATA)
+    with pytest.warns(OnecopyWarning, match="follow its end marker.*byte 10,240"):
+        assert paths(open_storage(path)) == ["a/1"]
+
+
+@pytest.mark.parametrize("form", ["v7", "ustar", "oldgnu", "gnu", "posix"])
+def test_headers_are_read_as_tarfile_reads_them(tmp_path, form):
+    folder = tmp_path / "a" / ("" if form == "v7" else "é" * 45)
+    folder.mkdir(parents=True)
+    for name in ("empty", "x" * 80, "y" * (200 if form not in ("v7", "ustar") else 9), os.fsdecode(b"\xff")):
+        (folder / name).write_bytes(b"" if name == "empty" else DATA)
+    (folder / "soft").symlink_to("empty")
+    with open(folder / "holes", "wb") as file:
+        for step in range(30):
+            file.seek(step << 16)
+            file.write(b"x")
+    sparse = [] if form in ("v7", "ustar") else ["--sparse"]
+    subprocess.run(["tar", f"--format={form}", *sparse, "-cf", "x.tar", "a"], cwd=tmp_path, check=True)
+    with tarfile.open(tmp_path / "x.tar") as archive, open(tmp_path / "x.tar", "rb") as stream:
+        wanted = [e.isfile() and not e.issparse() and (e.name, e.offset_data, e.size) for e in archive]
+        found = [e.kind == FILE and (e.name, e.offset, e.size) for e in walk(stream)]
+    assert found == wanted and len(found) >= 7
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_member_may_exceed_8_gib(form):
+    entry = tarfile.TarInfo("large")
+    entry.size = 1 << 40
+    assert next(walk(io.BytesIO(entry.tobuf(form)))).size == 1 << 40
+
+
+@pytest.mark.parametrize(("checked", "name"), [("猫/1", "猫/1"), ("renamed/1", "è/1")])
+def test_a_zips_unicode_path_counts_while_it_matches_the_name(tmp_path, checked, name):
+    field = struct.pack("<BI", 1, zlib.crc32(checked.encode("gbk"))) + "猫/1".encode()
+    entry = zipfile.ZipInfo("##/1")
+    entry.extra = struct.pack("<HH2xHH", 0xCAFE, 2, 0x7075, len(field)) + field
+    with zipfile.ZipFile(tmp_path / "x.zip", "w") as archive:
+        archive.writestr(entry, DATA)
+    packed = (tmp_path / "x.zip").read_bytes()
+    (tmp_path / "x.zip").write_bytes(packed.replace(b"##/1", "猫/1".encode("gbk")))
+    storage = open_storage(tmp_path / "x.zip")
+    assert paths(storage) == [name] and read(storage, name) == DATA

@@ -10,21 +10,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from onecopy.errors import ArgumentError, MissingError, UnsupportedError
+from onecopy.errors import ArgumentError, MissingError
 from onecopy.memory.segments.placement import Placement
 from onecopy.storage import client
 from onecopy.storage.archives.archive import SUFFIXES, OnListed
 from onecopy.storage.archives.source import ArchiveFile, LocalFile, RemoteFile
-from onecopy.storage.archives.tar import CompressedTar, Tar, decompressor_for
+from onecopy.storage.archives.tar import CompressedTar, Tar, decompressor_for, is_plain_tar
 from onecopy.storage.archives.zip import Zip
 from onecopy.storage.base import Storage
 from onecopy.storage.folder import LocalFolder
 from onecopy.storage.options import StorageOptions
 from onecopy.storage.remote import RemoteFolder, reaching
 from onecopy.storage.urls import Url, is_url
-
-_ZSTD = b"\x28\xb5\x2f\xfd"
-_TAR_MAGIC = slice(257, 262)
 
 
 def open_storage(
@@ -95,15 +92,11 @@ def _open_archive(
     inner = posixpath.normpath(f"/{inner}").lstrip("/")
     placement = replace(placement, max_bytes=None)
     start = file.read(0, 512).tobytes()
-    is_tar = start[_TAR_MAGIC] == b"ustar"
-    if not is_tar and decompressor_for(start):
+    is_tar = is_plain_tar(start)
+    if decompressor_for(start, file):
         return CompressedTar(root, file, inner, placement)
     if not is_tar and (start.startswith(b"PK") or file.name.lower().endswith(".zip")):
         return Zip(root, file, inner, replace(placement, keep=False))
-    if start.startswith(_ZSTD):
-        raise UnsupportedError(
-            f"{file.name!r} is compressed with Zstandard.", remedy="Make it a plain tar with `zstd -d`."
-        )
     if is_tar or is_archive_name(file.name):
         return Tar(root, file, inner, placement, on_listed)
     raise MissingError(

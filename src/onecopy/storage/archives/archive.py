@@ -20,7 +20,6 @@ from onecopy.storage.base import Entry, FileInfo, Storage, check_size
 from onecopy.storage.urls import Url, is_url, without_credentials
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst")
-LINK = "that are links or special files"
 
 # Takes a member's path below the root, and a function that reads it.
 OnListed = Callable[["Archive", str, Callable[[], tuple[Bytes, FileInfo]]], None]
@@ -43,9 +42,7 @@ class Archive(Storage):
         self._placement = placement
         self.nbytes, self.stamp = file.info[:2]
         self._index: ArchiveIndex | None = ArchiveIndex(file, partial(self._list, on_listed), placement)
-        for reason, (count, examples) in self.index.skipped.items():
-            shown = ", ".join(map(repr, examples)) + (", ..." if count > len(examples) else "")
-            warn(f"skipped members of {file.name!r} {reason} ({count:,}): {shown}")
+        self.index.skipped.warn(f"skipped members of {file.name!r}")
         self._check_inner()
 
     @staticmethod

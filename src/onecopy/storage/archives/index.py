@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onecopy.errors import warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
@@ -21,6 +22,7 @@ from onecopy.memory.stores.blob import Blob, BlobWriter
 from onecopy.storage.archives.source import ArchiveFile
 
 _LAYOUT_VERSION = 1
+_RULES_VERSION = 2  # of what a listing finds. An index by other rules is made again.
 _EXAMPLES = 3
 
 
@@ -44,22 +46,37 @@ _FIELDS = len(Member._fields)
 Members = Iterable[tuple[str, Member | str]]
 
 
+class Skipped(dict[str, tuple[int, list[str]]]):
+    """For each reason to skip members: how many were, and the first few names."""
+
+    def add(self, name: str, reason: str) -> None:
+        self.merge({reason: (1, [name])})
+
+    def merge(self, other: dict[str, tuple[int, list[str]]]) -> None:
+        for reason, (more, names) in other.items():
+            count, examples = self.get(reason, (0, []))
+            self[reason] = count + more, [*examples, *names][:_EXAMPLES]
+
+    def warn(self, start: str) -> None:
+        for reason, (count, examples) in self.items():
+            shown = ", ".join(map(repr, examples)) + (", ..." if count > len(examples) else "")
+            warn(f"{start} {reason} ({count:,}): {shown}")
+
+
 class ArchiveIndex:
     def __init__(
         self, file: ArchiveFile, list_members: Callable[[ArchiveFile], Members], placement: Placement
     ) -> None:
         place = fingerprint([_LAYOUT_VERSION, file.name])
-        identity = Identity(
-            "listing", f"{file.name} (index)", fingerprint([place, *file.info[:2]]), lineage=place
-        )
+        key = fingerprint([place, *file.info[:2], _RULES_VERSION])
+        identity = Identity("listing", f"{file.name} (index)", key, lineage=place)
         blob = Blob.obtain(identity, placement, lambda writer: _write(writer, list_members(file)))
         layout = json.loads(blob.root)
         self._count: int = layout["count"]
         self._keys = blob.data[layout["keys"] :]
         self._bounds = blob.data[layout["bounds"] :][: 8 * (self._count + 1)].view(np.int64)
         self._rows = blob.data[layout["rows"] :][: 8 * _FIELDS * self._count].view(np.int64)
-        # For each reason to skip members: how many were, and the first few names.
-        self.skipped: dict[str, tuple[int, list[str]]] = layout["skipped"]
+        self.skipped = Skipped(layout["skipped"])
 
     def find(self, path: str) -> Member | None:
         key = _key(path)
@@ -84,27 +101,22 @@ class ArchiveIndex:
 def _write(writer: BlobWriter, members: Members) -> bytes:
     rows = array("q", FOLDER)  # All folders share the first row.
     row_of: dict[bytes, int] = {}
-    skipped: dict[str, tuple[int, list[str]]] = {}
-
-    def skip(name: str, reason: str) -> None:
-        count, examples = skipped.get(reason, (0, []))
-        skipped[reason] = count + 1, [*examples, name][:_EXAMPLES]
-
+    skipped = Skipped()
     for name, member in members:
         steps = [step for step in name.split("/") if step not in ("", ".")]
         if not steps:
             continue
         if name.startswith("/") or ".." in steps:
-            skip(name, "with an absolute path or '..'")
+            skipped.add(name, "with an absolute path or '..'")
         elif isinstance(member, str):
-            skip(name, member)
+            skipped.add(name, member)
         else:
             for depth in range(1, len(steps) + member.is_folder):  # An archive need not name its folders.
                 row_of.setdefault(_key("/".join(steps[:depth])), 0)
             if not member.is_folder:
                 key = _key("/".join(steps))
                 if key in row_of:
-                    skip(name, "repeated by a later member, which is used")
+                    skipped.add(name, "repeated by a later member, which is used")
                 row_of[key] = len(rows) // _FIELDS
                 rows.extend(member)
 

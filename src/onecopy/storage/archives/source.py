@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -22,7 +26,6 @@ from onecopy.storage.urls import Url
 from onecopy.system.threads import READS_IN_FLIGHT, map_io
 
 _BLOCK_BYTES = 1 << 20
-_BLOCKS_IN_FLIGHT = 8
 # Pages are dropped so many reads late. The kernel's read-ahead for a slower thread would fetch them again.
 _DROPPING_LAG = 4 * READS_IN_FLIGHT
 
@@ -33,10 +36,14 @@ class ArchiveFile(ABC):
     name: str
     info: FileInfo
     reads_in_flight = READS_IN_FLIGHT
+    blocks_in_flight = 8  # while it is read from front to back
 
     @abstractmethod
     def read(self, offset: int, count: int, *, drop_pages: bool = False) -> Bytes:
         """Read `count` bytes, or fewer at the end of the file."""
+
+    def advise(self, advice: int) -> None:  # noqa: B027 (only a local file has pages)
+        """Give the kernel a `POSIX_FADV_` hint for the whole file."""
 
     def changed(self) -> StorageError:
         return StorageError(
@@ -66,6 +73,10 @@ class LocalFile(ArchiveFile):
                 drop_cached_pages(fd, *earlier)
         return data
 
+    def advise(self, advice: int) -> None:
+        with suppress(OSError):
+            os.posix_fadvise(self._open(), 0, 0, advice)
+
     def _open(self) -> int:
         if self._fd is None:
             try:
@@ -79,6 +90,7 @@ class LocalFile(ArchiveFile):
 
 class RemoteFile(ArchiveFile):
     reads_in_flight = client.REQUESTS_IN_FLIGHT
+    blocks_in_flight = 32
 
     def __init__(self, url: Url, info: FileInfo) -> None:
         self._url = url
@@ -102,7 +114,7 @@ class SeekableReader(io.RawIOBase):
     """An archive as the file object that `zipfile` wants."""
 
     def __init__(self, file: ArchiveFile) -> None:
-        self._file = file
+        self.file = file
         self._position = 0
 
     def readable(self) -> bool:
@@ -112,7 +124,7 @@ class SeekableReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.info.size)[whence]
+        position = offset + (0, self._position, self.file.info.size)[whence]
         if position < 0:
             raise OSError("cannot seek before the start of the file")
         self._position = position
@@ -125,7 +137,7 @@ class SeekableReader(io.RawIOBase):
         return len(data)
 
     def _read(self, count: int) -> Bytes:
-        return self._file.read(self._position, count)
+        return self.file.read(self._position, count)
 
 
 class StreamingReader(SeekableReader):
@@ -136,28 +148,67 @@ class StreamingReader(SeekableReader):
     """
 
     _LONGEST_GAP_BYTES = 256 << 20
-    _blocks: Iterator[Bytes]
 
-    def __init__(self, file: ArchiveFile) -> None:
+    def __init__(self, file: ArchiveFile, blocks: Iterator[Bytes] | None = None) -> None:
+        """`blocks` are the file's, if they are being read already."""
         super().__init__(file)
-        self._restart()
+        self._restart(blocks)
 
     def close(self) -> None:
-        self._blocks = iter(())
+        self._blocks: Iterator[Bytes] = iter(())
         super().close()
 
-    def _restart(self) -> None:
-        file = self._file
+    def _restart(self, blocks: Iterator[Bytes] | None = None) -> None:
         self._start, self._block = self._position, np.empty(0, np.uint8)
-        offsets = range(self._position, file.info.size, _BLOCK_BYTES)
-        self._blocks = map_io(lambda offset: file.read(offset, _BLOCK_BYTES), offsets, _BLOCKS_IN_FLIGHT)
+        self._longest_gap = math.inf if blocks else self._LONGEST_GAP_BYTES
+        self._blocks = blocks or (block for _, block in _read_blocks([self.file], self._position))
 
     def _read(self, count: int) -> Bytes:
-        if not 0 <= self._position - self._start <= self._LONGEST_GAP_BYTES:
+        if not 0 <= self._position - self._start <= self._longest_gap:
             self._restart()
         while self._position >= self._start + len(self._block):
             block = next(self._blocks, None)
             if block is None:
                 break
             self._start, self._block = self._start + len(self._block), block
+        return self._block[self._position - self._start :][:count]
+
+
+def stream_each(files: Iterable[ArchiveFile]) -> Iterator[StreamingReader]:
+    """Yield a reader of each file in turn. The next file is under way before one ends."""
+    for (_, file), blocks in groupby(_read_blocks(files), itemgetter(0)):
+        yield StreamingReader(file, map(itemgetter(1), blocks))
+
+
+def _read_blocks(
+    files: Iterable[ArchiveFile], start: int = 0
+) -> Iterator[tuple[tuple[int, ArchiveFile], Bytes]]:
+    """Yield at least one block of each file, along with the file and its number."""
+    rest = iter(files)
+    if (first := next(rest, None)) is not None:
+        tasks = (
+            ((number, file), offset)
+            for number, file in enumerate(chain([first], rest))
+            for offset in range(start, max(file.info.size, start + 1), _BLOCK_BYTES)
+        )
+        yield from map_io(
+            lambda task: (task[0], task[0][1].read(task[1], _BLOCK_BYTES)), tasks, first.blocks_in_flight
+        )
+
+
+class HoppingReader(SeekableReader):
+    """Reads as little as it can of what `seek` skips. Reads that follow each other closely grow longer."""
+
+    _LEAST_BYTES = 4096
+
+    def __init__(self, file: ArchiveFile) -> None:
+        super().__init__(file)
+        self._start, self._block = 0, np.empty(0, np.uint8)
+
+    def _read(self, count: int) -> Bytes:
+        gap = self._position - self._start - len(self._block)
+        if gap >= 0 or self._position < self._start:
+            length = min(2 * len(self._block), _BLOCK_BYTES) if 0 <= gap < self._LEAST_BYTES else 0
+            self._block = self.file.read(self._position, max(length, self._LEAST_BYTES))
+            self._start = self._position
         return self._block[self._position - self._start :][:count]

@@ -7,21 +7,22 @@ import gzip
 import io
 import lzma
 import os
-import tarfile
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from onecopy.errors import StorageError
+from onecopy.errors import OnecopyError, StorageError, UnsupportedError
 from onecopy.memory.libc import Bytes
 from onecopy.memory.segments.placement import Placement
-from onecopy.storage.archives.archive import LINK, Archive, damaged
+from onecopy.storage.archives import tar_headers
+from onecopy.storage.archives.archive import Archive, damaged
 from onecopy.storage.archives.index import FOLDER, Member, Members
-from onecopy.storage.archives.source import ArchiveFile, StreamingReader
+from onecopy.storage.archives.source import ArchiveFile, SeekableReader, StreamingReader
+from onecopy.storage.archives.tar_headers import BLOCK_BYTES, TarError, walk
 from onecopy.storage.base import make_stamp
 
 DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -29,43 +30,26 @@ DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
-_HEADER_BYTES = tarfile.BLOCKSIZE
-_INCREMENTAL_FOLDER = b"D"
-_LONGEST_HEADER_BYTES = 1 << 20  # with a long name or extended attributes
-_STREAM_ERRORS = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
+_ZSTD = b"\x28\xb5\x2f\xfd"
+_TAR_MAGIC = slice(257, 262)
+_STREAM_ERRORS = (TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
 
 
 class Tar(Archive):
     @staticmethod
     def _list_members(file: ArchiveFile) -> Members:
-        try:
-            with closing(_Stream(file)) as stream:
-                archive = tarfile.TarFile(fileobj=stream, encoding="utf-8")  # type: ignore[arg-type]
-                while entry := archive.next():
-                    archive.members.clear()  # type: ignore[attr-defined]
-                    header = stream.last_read
-                    if header[257:265] == tarfile.GNU_MAGIC:  # tarfile takes its times for a name's start.
-                        entry.name = entry.name.removeprefix(header[345:356].decode("latin-1") + "/")
-                    if entry.isdir() or entry.type == _INCREMENTAL_FOLDER:
-                        yield entry.name, FOLDER
-                    elif not entry.isfile() or entry.issparse():
-                        yield entry.name, LINK
-                    elif not 0 <= entry.size < 1 << 63:
-                        raise tarfile.ReadError(f"{entry.name!r} has no valid size")
-                    else:
-                        # A member's own time is in whole seconds, and reproducible archives set it to 0.
-                        stamp = make_stamp(file.info.stamp, entry.offset_data)
-                        offset, checksum = entry.offset_data - _HEADER_BYTES, zlib.crc32(header)
-                        yield entry.name, Member(entry.size, stamp, offset, checksum)
-                if stream.last_read != bytes(_HEADER_BYTES):  # tarfile takes a bad header for the end.
-                    raise tarfile.ReadError("it has no end marker")
-                stream.check_to_end()
-        except _STREAM_ERRORS as error:
-            raise damaged(file, error) from error
+        with reading_tar(StreamingReader(file)) as stream:
+            for entry in walk(stream):
+                if entry.kind == tar_headers.FILE:
+                    # A member's own time is in whole seconds, and reproducible archives set it to 0.
+                    stamp, checksum = make_stamp(file.info.stamp, entry.offset), zlib.crc32(entry.header)
+                    yield entry.name, Member(entry.size, stamp, entry.offset - BLOCK_BYTES, checksum)
+                else:
+                    yield entry.name, FOLDER if entry.kind == tar_headers.FOLDER else entry.kind
 
     def _read_member(self, member: Member, drop_pages: bool) -> Bytes:
-        record = self._read_record(member.offset, _HEADER_BYTES + member.size, drop_pages)
-        header, data = record[:_HEADER_BYTES], record[_HEADER_BYTES:]
+        record = self._read_record(member.offset, BLOCK_BYTES + member.size, drop_pages)
+        header, data = record[:BLOCK_BYTES], record[BLOCK_BYTES:]
         if len(data) != member.size or zlib.crc32(header.data) != member.checksum:
             raise self._file.changed()
         return data
@@ -108,13 +92,12 @@ class CompressedTar(Tar):
                 remedy="Call onecopy.warm(dataset) first, with room for every sample, or use a plain tar or "
                 "a zip.",
             )
-        cursor.stream = cursor.stream or _Stream(self._file)
-        try:
-            cursor.stream.seek(offset)
-            return np.frombuffer(cursor.stream.plain.read(count), np.uint8)
-        except _STREAM_ERRORS as error:
-            cursor.stream = None
-            raise damaged(self._file, error) from error
+        stream, cursor.stream = cursor.stream, None  # One that fails is not used again.
+        with _reporting_damage(self._file):
+            stream = stream or _decompressed(io.BufferedReader(StreamingReader(self._file)), self._file)
+            stream.seek(offset)
+            data, cursor.stream = stream.read(count), stream
+        return np.frombuffer(data, np.uint8)
 
 
 class _Cursor:
@@ -123,30 +106,41 @@ class _Cursor:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.thread: int | None = None
-        self.stream: _Stream | None = None
+        self.stream: io.BufferedIOBase | None = None
 
 
-class _Stream:
-    """A tar's decompressed bytes, as the file object that `tarfile` reads headers from."""
-
-    def __init__(self, file: ArchiveFile) -> None:
-        self._raw = io.BufferedReader(StreamingReader(file))
-        self._decompressor = decompressor_for(self._raw.peek())
-        self.plain: io.BufferedIOBase = self._decompressor(self._raw) if self._decompressor else self._raw
-        self.seek, self.tell, self.close = self.plain.seek, self.plain.tell, self._raw.close
-        self.last_read = b""
-
-    def read(self, count: int) -> bytes:
-        if not 0 <= count <= _LONGEST_HEADER_BYTES:
-            raise tarfile.ReadError(f"a header claims {count:,} bytes")
-        self.last_read = self.plain.read(count)
-        return self.last_read
-
-    def check_to_end(self) -> None:
-        """Let a decompressor compare its checksum, which follows the last member."""
-        if self._decompressor:
-            self.plain.seek(0, os.SEEK_END)
+@contextmanager
+def reading_tar(reader: SeekableReader) -> Iterator[io.BufferedIOBase]:
+    """Give a tar's bytes, decompressed if need be. Damage that is met inside names the archive."""
+    with _reporting_damage(reader.file), io.BufferedReader(reader) as raw:
+        yield _decompressed(raw, reader.file)
 
 
-def decompressor_for(start: bytes) -> Callable[[Any], Any] | None:
+@contextmanager
+def _reporting_damage(file: ArchiveFile) -> Iterator[None]:
+    try:
+        yield
+    except OnecopyError:
+        raise
+    except _STREAM_ERRORS as error:
+        raise damaged(file, error) from error
+
+
+def _decompressed(raw: io.BufferedReader, file: ArchiveFile) -> io.BufferedIOBase:
+    decompressor = decompressor_for(raw.peek(), file)
+    return decompressor(raw) if decompressor else raw
+
+
+def is_plain_tar(start: bytes) -> bool:
+    return start[_TAR_MAGIC] == b"ustar"
+
+
+def decompressor_for(start: bytes, file: ArchiveFile) -> Callable[[Any], Any] | None:
+    """Tell a file's compression by its first bytes."""
+    if is_plain_tar(start):  # It starts with a name, which may be anything.
+        return None
+    if start.startswith(_ZSTD):
+        raise UnsupportedError(
+            f"{file.name!r} is compressed with Zstandard.", remedy="Make it a plain tar with `zstd -d`."
+        )
     return next((opener for magic, opener in DECOMPRESSORS.items() if start.startswith(magic)), None)

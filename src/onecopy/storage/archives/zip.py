@@ -14,12 +14,15 @@ import numpy as np
 
 from onecopy.errors import UnsupportedError
 from onecopy.memory.libc import Bytes
-from onecopy.storage.archives.archive import LINK, Archive, damaged
+from onecopy.storage.archives.archive import Archive, damaged
 from onecopy.storage.archives.index import FOLDER, Member, Members
 from onecopy.storage.archives.source import ArchiveFile, SeekableReader
+from onecopy.storage.archives.tar_headers import LINK
 from onecopy.storage.base import make_stamp
 
 _HEADER = struct.Struct("<4s22xHH")  # signature; the lengths of the name and the extra field, which follow
+_EXTRA_FIELD = struct.Struct("<HH")  # its kind and length
+_UNICODE_PATH = 0x7075
 _USUAL_HEADER_BYTES = 512
 _ENCRYPTED, _UTF8_NAME = 1, 1 << 11
 _MADE_ON_WINDOWS = 0
@@ -102,6 +105,18 @@ def _name_of(entry: zipfile.ZipInfo) -> str:
     """Return the name that `unzip` would give the file."""
     name = entry.filename
     if not entry.flag_bits & _UTF8_NAME:
+        stored = entry.orig_filename.encode("cp437")
         with suppress(UnicodeError):  # macOS writes UTF-8 without saying so.
-            name = name.encode("cp437").decode()
+            name = (_unicode_path(entry.extra, stored) or stored).decode().partition("\0")[0]
     return name.replace("\\", "/") if entry.create_system == _MADE_ON_WINDOWS else name
+
+
+def _unicode_path(extra: bytes, stored_name: bytes) -> bytes:
+    """Return the UTF-8 name that zippers add to one in a local code page, unless that has since changed."""
+    start = struct.pack("<BI", 1, zlib.crc32(stored_name))  # the field's version, and the name's checksum
+    while len(extra) >= _EXTRA_FIELD.size:
+        kind, length = _EXTRA_FIELD.unpack_from(extra)
+        field, extra = extra[_EXTRA_FIELD.size :][:length], extra[_EXTRA_FIELD.size + length :]
+        if kind == _UNICODE_PATH and field.startswith(start):
+            return field[len(start) :]
+    return b""
