@@ -17,7 +17,18 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
         "README.md",
         *(
             f"docs/{page}.md"
-            for page in ("run", "guide", "loader", "fuse", "lists", "images", "storage", "memoize", "sharing")
+            for page in (
+                "run",
+                "guide",
+                "loader",
+                "fuse",
+                "lists",
+                "images",
+                "storage",
+                "shards",
+                "memoize",
+                "sharing",
+            )
         ),
         "docs/datasets.md",
     ],

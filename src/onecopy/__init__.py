@@ -36,6 +36,7 @@ __all__ = [
     "RandomSourceError",
     "ReadOnlyError",
     "SampleError",
+    "Shards",
     "SharedDict",
     "SharedList",
     "StorageError",
@@ -61,6 +62,7 @@ _HOMES = {
     "Loader": "loader.loader",
     "MachineSampler": "loader.samplers.machine",
     "Memoized": "results.memoized.memoize",
+    "Shards": "datasets.shards.shards",
     "SharedDict": "sharing.containers.shared_dict",
     "SharedList": "sharing.containers.shared_list",
     "audit": "cli.diagnostics.audit.findings",
@@ -79,6 +81,7 @@ if TYPE_CHECKING:
     from onecopy.cli.diagnostics.audit.findings import audit
     from onecopy.datasets.images.image_folder import ImageFolder
     from onecopy.datasets.images.image_list import ImageList
+    from onecopy.datasets.shards.shards import Shards
     from onecopy.datasets.statistics import stats
     from onecopy.fill.warming import warm
     from onecopy.hooks.installation import install

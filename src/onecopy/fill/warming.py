@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import atexit
 import threading
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Subset
 
+from onecopy.datasets.shards.first_pass import FirstPass
+from onecopy.datasets.shards.shards import Shards, list_sparingly
 from onecopy.datasets.statistics import Stats, stats_of
 from onecopy.datasets.tree import Selection, leaves, machine_indices, selections
 from onecopy.errors import ArgumentError, UnsupportedError, warn
@@ -20,10 +22,12 @@ from onecopy.fill.cluster.exchange import Exchange
 from onecopy.fill.cluster.machines import machine_id, number_machines
 from onecopy.fill.cluster.rendezvous import join_rendezvous
 from onecopy.fill.filler import Signals, fill
-from onecopy.fill.progress import showing_progress
+from onecopy.fill.progress import showing_count, showing_progress
 from onecopy.fill.runners import check_workers
 from onecopy.identity import passes
 from onecopy.identity.hashing import fingerprint
+from onecopy.storage.shards.files import ShardFiles
+from onecopy.storage.shards.listing import Contents
 from onecopy.stored_names import public
 
 if TYPE_CHECKING:
@@ -67,6 +71,10 @@ def warm(
         1281167
     """
     check_workers(workers)
+    if isinstance(dataset, Shards) and sampler is None and group is None and not background:
+        _fill_while_listing(dataset, workers, progress)
+    elif sampler is not None or group is not None:
+        list_sparingly(dataset)
     passes.look_at(dataset)
     if group is not None:
         if background:
@@ -90,6 +98,19 @@ def warm(
             parts = [replace(part, cache=part.cache.duplicate()) for part in parts]
         work = partial(_fill, parts, workers, progress)
     return BackgroundFill(work) if background else work(Signals())
+
+
+def _fill_while_listing(dataset: Shards, workers: int | None, progress: bool | None) -> None:
+    """Unless the shards have been listed, as by another rank, one pass over them does that too."""
+    store = dataset._shard_source.open_store()
+    first = FirstPass(store, workers, substitutes=dataset._on_error == "substitute")
+
+    def list_all(files: ShardFiles) -> Iterator[Contents]:
+        name = f"the shards in {files.folder}"
+        with showing_count(name, len(files.shards), lambda: first.shards_done, progress):
+            yield from first.run()
+
+    dataset._shard_source.open_cache(list_all)
 
 
 def _fill(parts: list[Selection], workers: int | None, progress: bool | None, signals: Signals) -> Stats:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.sample_cache import SampleCache
+from onecopy.datasets.shards.cache import ShardCache
 from onecopy.loader.batching.device import Destination
 from onecopy.loader.batching.routes import Route, Routes, obstacle_to_threads
 from onecopy.loader.randomness.seeds import has_workers
@@ -62,7 +63,7 @@ def _title(route: Route) -> str:
         return f"cache({route.leaf._title()!r})"
     if cache is None:
         return title
-    maker = title if isinstance(cache, ImageCache) else "cache"
+    maker = title if isinstance(cache, ImageCache | ShardCache) else "cache"
     return f"{maker}({cache.name!r}), stored as {cache.store.segment.identity.form or 'its samples'}"
 
 

@@ -212,7 +212,7 @@ class ThreadedBatches:
                     if position in whole:
                         reader.give(position, batch.put)
                     elif address and (transform := address[0].target_transform) is not None:
-                        batch.put_label(position, transform(*address[2]))
+                        batch.put_label(position, transform(reads.labels[position]))
         return batch.finish()
 
     @contextmanager

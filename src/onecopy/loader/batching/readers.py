@@ -52,6 +52,7 @@ class BatchReads:
     def __init__(self, task: BatchTask, routes: Routes, ahead: ReadAhead[Miss]) -> None:
         self.task, self.routes, self._ahead = task, routes, ahead
         self.addresses: list[Address | None] = [None] * len(task.indices)  # None: only the dataset knows
+        self.labels: dict[int, object] = {}  # by position: those that threads left for `target_transform`
         self._misses: list[Miss] = []
         for samples in routes.locate(task.indices):
             for position, address in zip(samples.positions.tolist(), _addresses(samples)):
@@ -83,7 +84,8 @@ def _addresses(samples: RoutedSamples) -> Iterable[Address]:
 class SampleReader(Caller):
     """Fuses the steps that it knows, and runs all else as written. One thread uses it at a time."""
 
-    _random: RandomSource  # of the sample that is being read
+    _position: int  # of the sample that is being read
+    _random: RandomSource
 
     def __init__(self, reads: BatchReads, *, has_lazy_images: bool = False) -> None:
         """`has_lazy_images` says that Pillow has the hooks that those need, and keeps them."""
@@ -103,7 +105,7 @@ class SampleReader(Caller):
         reads = self._reads
         if (address := reads.addresses[position]) is None:
             raise Detour
-        self._random = reads.random(position)
+        self._position, self._random = position, reads.random(position)
         try:
             return self._follow(*address)
         except SampleError as error:
@@ -127,6 +129,9 @@ class SampleReader(Caller):
         if self._defer:
             arguments = tuple(map(self._defer, arguments))
         return transform(*finished(arguments), **finished(named))
+
+    def relabel(self, target_transform: Transform, label: object) -> Any:
+        return target_transform(finished(label))
 
     def call(self, function: Transform, argument: object) -> Any:
         return function(finished(argument))
@@ -172,6 +177,7 @@ class ThreadReader(SampleReader):
 
     def relabel(self, target_transform: Transform, label: object) -> None:
         """Leave the label out. The training loop's thread puts it in."""
+        self._reads.labels[self._position] = finished(label)
 
     def call(self, function: Transform, argument: object) -> Any:
         raise Detour

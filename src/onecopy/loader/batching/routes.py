@@ -17,6 +17,7 @@ from onecopy.datasets.images.base import ImageDataset
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.leaf import NO_SLOT, CachedLeaf, Indices, StagedDataset
 from onecopy.datasets.sample_cache import SampleCache
+from onecopy.datasets.shards.cache import ShardCache
 from onecopy.datasets.stage import AS_WRITTEN, Transform
 from onecopy.datasets.tree import NO_INDICES, Branch, Wrapper, cached_branches, descend, machine_indices
 from onecopy.errors import OnecopyError
@@ -59,6 +60,13 @@ class Route:
         self.target_transform: Transform | None = self.stages[0].target_transform if self.stages else None
         self._pipelines = pipelines
 
+    @property
+    def leads_with_image(self) -> bool:
+        """Whether each sample is a tuple that starts with an image which we have decoded ourselves."""
+        if isinstance(self.cache, ShardCache):
+            return self.cache.form.leads_with_image
+        return isinstance(self.cache, ImageCache) and self.cache.thread_safe
+
     def before_transforms(self, stored: object, slot: int) -> Any:
         """Return the sample that a slot's value is when it comes to the first transform, with no label."""
         if isinstance(self.cache, ImageCache):
@@ -72,7 +80,7 @@ class Route:
         Only its types and shapes may be used, since its values lie in the cache and may be dropped.
         """
         cache = self.cache
-        if cache is None or (isinstance(cache, ImageCache) and cache.thread_safe):
+        if cache is None or self.leads_with_image:
             return RGB
         slots = np.linspace(0, len(cache.store) - 1, _SLOTS_TRIED).astype(np.int64)
         for slot in slots[cache.store.cached(slots)].tolist():

@@ -9,6 +9,7 @@ import numpy as np
 import torch.distributed as dist
 
 from onecopy.datasets.leaf import Indices
+from onecopy.datasets.shards.shards import list_sparingly
 from onecopy.errors import ArgumentError, ClusterError
 from onecopy.fill.cluster.machines import machine_id, number_machines
 from onecopy.fill.cluster.rendezvous import join_rendezvous
@@ -16,6 +17,7 @@ from onecopy.loader.samplers.checks import State
 from onecopy.loader.samplers.distributed import DistributedSampler
 from onecopy.loader.samplers.permutation import Permutation
 from onecopy.loader.samplers.ranks import has_group
+from onecopy.loader.samplers.shares import order_of_shares
 from onecopy.stored_names import public
 from onecopy.system.launchers import number
 
@@ -24,7 +26,8 @@ from onecopy.system.launchers import number
 class MachineSampler(DistributedSampler):
     """Gives each machine a fixed random share of the samples, which its ranks reshuffle every epoch.
 
-    Each machine then caches only its share, so the RAM of a cluster adds up.
+    Each machine then caches only its share, so the RAM of a cluster adds up. Of `Shards`, a share is whole
+    shards, and parts of at most two.
 
     Args:
         dataset: Anything with a length.
@@ -51,6 +54,7 @@ class MachineSampler(DistributedSampler):
         ranks_per_machine: int | None = None,
         seed: int = 0,
     ) -> None:
+        list_sparingly(dataset)
         super().__init__(dataset, num_replicas, rank, seed=seed)
         if ranks_per_machine is not None and (
             not isinstance(ranks_per_machine, int) or ranks_per_machine < 1
@@ -65,7 +69,7 @@ class MachineSampler(DistributedSampler):
         """Return the indices of this machine's share."""
         self._ranks.check_sure()
         start, size = self._machine_share()
-        return Permutation(self._length, int(self.seed), "shares")(np.arange(start, start + size))
+        return order_of_shares(self.dataset, self._length, int(self.seed))(np.arange(start, start + size))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last index that was given out, and each rank's machine."""
@@ -161,6 +165,6 @@ class MachineSampler(DistributedSampler):
         own = machines[place]
         peers = [rank for rank, machine in enumerate(machines) if machine == own]
         start, size = self._machine_share()
-        fixed = Permutation(self._length, int(self.seed), "shares")
+        fixed = order_of_shares(self.dataset, self._length, int(self.seed))
         shuffle = Permutation(size, int(self.seed), int(self.epoch), own)
         return lambda steps: fixed(start + shuffle((steps * len(peers) + peers.index(place)) % size))

@@ -126,7 +126,7 @@ def _reporting_damage(file: ArchiveFile) -> Iterator[None]:
         raise damaged(file, error) from error
 
 
-def _decompressed(raw: io.BufferedReader, file: ArchiveFile) -> io.BufferedIOBase:
+def _decompressed(raw: io.BufferedReader[Any], file: ArchiveFile) -> io.BufferedIOBase:
     decompressor = decompressor_for(raw.peek(), file)
     return decompressor(raw) if decompressor else raw
 

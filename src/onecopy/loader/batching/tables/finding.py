@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.image_store import PIXELS_OFFSET
 from onecopy.datasets.leaf import Indices
+from onecopy.datasets.shards.cache import ShardCache
+from onecopy.datasets.shards.records import leading_images
 from onecopy.loader.batching.batch import PLACED
 from onecopy.loader.batching.routes import Route
 from onecopy.loader.batching.tables.record_images import FIELDS, RecordImages, SampleForm, images_in
@@ -35,8 +37,8 @@ class FoundImages(NamedTuple):
 
 def has_images(route: Route) -> bool:
     """Tell whether a route's cache holds 8-bit images, in a form that `ImageFinder` knows."""
-    if isinstance(route.cache, ImageCache):
-        return route.cache.thread_safe
+    if isinstance(route.cache, ImageCache | ShardCache):
+        return route.leads_with_image
     return any(isinstance(describe(leaf), ImageType) for leaf in leaves_of(route.example))
 
 
@@ -53,9 +55,13 @@ class ImageFinder:
         """Return None unless every sample is cached, and all have one form. May raise `Unfit`."""
         if slots.min() < 0 or (located := self._cache.store.locate(slots, views)).lengths.min() < 0:
             return None
-        return self._of_samples(located, slots, views) if labels is None else self._of_files(located, labels)
+        if isinstance(self._cache, ShardCache):
+            return self._of_files(*leading) if (leading := leading_images(located)) else None
+        if labels is None:
+            return self._of_samples(located, slots, views)
+        return self._of_files(located, [(PLACED, label) for label in labels])
 
-    def _of_files(self, located: Located, labels: list[Any]) -> FoundImages | None:
+    def _of_files(self, located: Located, rests: list[Any]) -> FoundImages | None:
         mapping, offsets, lengths = located
         rows, store = np.zeros(len(offsets), ROW), self._cache.image_store
         if store.store == "pixels":
@@ -69,9 +75,7 @@ class ImageFinder:
         if not sizes.all():
             return None
         rows["height"], rows["width"] = sizes.T
-        return FoundImages(
-            mapping, rows[:, None], SampleForm(RGB, ((0,),)), [(PLACED, label) for label in labels]
-        )
+        return FoundImages(mapping, rows[:, None], SampleForm(RGB, ((0,),)), rests)
 
     def _of_samples(self, located: Located, slots: Indices, views: Views) -> FoundImages | None:
         mapping, offsets, lengths = located

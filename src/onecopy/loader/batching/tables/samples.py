@@ -6,7 +6,6 @@ import copy
 from contextlib import suppress
 from typing import Any
 
-from onecopy.datasets.images.cache import ImageCache
 from onecopy.loader.batching.routes import Routes
 from onecopy.loader.batching.tables.drawing import Tables
 from onecopy.loader.batching.tables.rendering import RenderTable
@@ -26,7 +25,7 @@ class TableSamples:
         self._tables = None if any(route.obstacle() for route in routes.all) else Tables(routes)
         self._keeps_mappings = keeps_mappings
         # The rest of a stored sample may view the cache, or be shared with other samples.
-        self._copies_rests = not all(isinstance(cache, ImageCache) for cache in routes.caches)
+        self._copies_rests = not all(route.leads_with_image for route in routes.all)
 
     def of(self, task: BatchTask) -> list[Any] | None:
         """Return None if the samples must be read one by one."""

@@ -1,0 +1,1 @@
+"""`Shards`: WebDataset's tars as a map-style dataset."""
