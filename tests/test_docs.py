@@ -26,6 +26,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
                 "images",
                 "storage",
                 "shards",
+                "open",
                 "memoize",
                 "sharing",
             )

@@ -71,6 +71,7 @@ _HOMES = {
     "install": "hooks.installation",
     "memoize": "results.memoized.memoize",
     "once": "results.once.once",
+    "open": "readers.files.opening",  # not in `__all__`, where `import *` would hide Python's own
     "read_file_list": "storage.file_lists.reading",
     "share": "sharing.share",
     "stats": "datasets.statistics",
@@ -88,6 +89,7 @@ if TYPE_CHECKING:
     from onecopy.loader.loader import Loader
     from onecopy.loader.samplers.distributed import DistributedSampler
     from onecopy.loader.samplers.machine import MachineSampler
+    from onecopy.readers.files.opening import open as open
     from onecopy.results.cached.dataset import CachedDataset, cache
     from onecopy.results.memoized.memoize import Memoized, memoize
     from onecopy.results.once.once import once
@@ -106,4 +108,4 @@ else:
         return value
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "open"]

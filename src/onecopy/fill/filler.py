@@ -16,7 +16,7 @@ from onecopy.datasets.tree import Selection
 from onecopy.errors import OnecopyError, SampleError, warn
 from onecopy.fill.plan import FillPlan, FillTask, Samples, Stopped, count_quickly
 from onecopy.fill.read_ahead import ReadAhead, size_of_miss
-from onecopy.fill.runners import Loads, Outcome, run_in_processes, run_on_threads, taking_from
+from onecopy.fill.runners import Loads, Outcome, run_here, run_in_processes, run_on_threads, taking_from
 from onecopy.fill.window import Window
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.memory.libc import Buffer
@@ -140,6 +140,10 @@ class _Filler:
         with self._signals.sparing_generators():
             if first.thread_safe:
                 run_on_threads(loads, self._workers)
+            elif first.storage is not None and not first.storage.random_access:
+                self._signals.launched.set()
+                with first.storage.sequential_access():
+                    run_here(loads)
             else:
                 signals = self._signals
                 run_in_processes(

@@ -24,7 +24,7 @@ def report(loops: Sequence[Loop], files: FileCache) -> str:
     lines = [line for loop in loops[:_MOST_LOOPS] for line in _about(loop)]
     if rest := loops[_MOST_LOOPS:]:
         lines.append(f"Other loops ({len(rest)}) waited {_time(sum(loop.waited_seconds for loop in rest))}.")
-    if any(_counted(loop, "hit", "stored") for loop in loops):
+    if any(_counted(loop, "hit", "stored") for loop in loops) and files.nbytes:
         lines.append(f"The cache holds {files.count():,} files in {format_size(files.nbytes)}.")
     lines.append(_advice(loops))
     return "".join(f"onecopy: {printable(line)}\n" for line in lines)

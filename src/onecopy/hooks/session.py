@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from onecopy import errors
 from onecopy.hooks.options import Options
+from onecopy.readers import reading
 from onecopy.text import printable
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def begin(options: Options) -> None:
     current, errors.may_warnings_raise = current or Session(options), False
     if options != current.options:
         current.options, current.has_failed = options, False
+    reading.placement_of_run = {name: value for name, value in vars(options).items() if name != "quiet"}
 
 
 def end() -> None:
@@ -80,6 +82,7 @@ def end() -> None:
     ended, current = current, None
     if ended is not None:
         ended.close()
+    reading.placement_of_run = {}
     errors.may_warnings_raise = True
 
 

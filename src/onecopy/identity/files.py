@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from onecopy.identity.hashing import PATH_MAX
 
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE
 _LONGEST_TICK_NS = 20_000_000
+_ARCHIVE = re.compile(r".*\.(tar|zip)(?=/)", re.IGNORECASE)
 
 
 class NamedFile(NamedTuple):
@@ -53,8 +55,11 @@ def look_at(path: str) -> NamedFile:
         return NOTHING
     if not stat.S_ISREG(status.st_mode):
         return NamedFile(path_digest(real), 0, 0)
-    stamp = xxh3_64_intdigest(b"%d %d" % (status.st_size, status.st_mtime_ns)) or 1
-    return NamedFile(path_digest(real), stamp, status.st_size, change_time(status))
+    return NamedFile(path_digest(real), stamp_of(status), status.st_size, change_time(status))
+
+
+def stamp_of(status: os.stat_result) -> int:
+    return xxh3_64_intdigest(b"%d %d" % (status.st_size, status.st_mtime_ns)) or 1
 
 
 def change_time(status: os.stat_result) -> int:
@@ -70,10 +75,14 @@ def exact_stamp(stamp: int, changed: int) -> int:
 
 
 def named_by(text: str, path: str, look: Look) -> list[tuple[str, NamedFile]]:
-    """Return what a text names. If that is nothing, as with "train/001" before a suffix, add its folder."""
+    """Return what a text names. If that is nothing, as with "train/001" before a suffix, add its folder.
+
+    For a member of an archive, which `onecopy.open` reads, that is the archive.
+    """
     found = look(path)
     if found == NOTHING and "/" in text:
-        folder = os.path.dirname(path)
+        archive = _ARCHIVE.match(path)
+        folder = archive[0] if archive and look(archive[0]).stamp else os.path.dirname(path)
         return [(path, found), (folder, look(folder))]
     return [(path, found)]
 

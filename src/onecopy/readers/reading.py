@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from onecopy.readers.pillow.opened_file import OpenedFile
 
 current: ContextVar[Reading | None] = switch("reading")
+placement_of_run: dict[str, Any] = {}  # what `run` or `install` has been given, for `open` to follow
 
 _USABLE_SHARE = 0.8  # of the room, since validation needs some too
 

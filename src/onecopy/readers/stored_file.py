@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import errno
 import io
-import os
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from onecopy.memory.libc import Bytes
 from onecopy.memory.segments.pins import LEAST_MAPPED_BYTES
 from onecopy.readers.file_cache import MAX_FILE_BYTES, Entry, FileCache
+from onecopy.readers.positioned_reader import PositionedReader
 from onecopy.readers.reading import Reading
 
-Opener = Callable[
-    [str], BinaryIO
-]  # It gives the bytes that are stored for a path, such as its unpacked ones.
+# It gives the bytes that are stored for a path, such as its unpacked ones.
+Opener = Callable[[str], BinaryIO]
 
 _NOTHING = memoryview(bytearray())
 _REFUSED = b"\0"  # the payload of a file that is too large, so that no other process unpacks it to find out
@@ -49,42 +48,21 @@ def store_file(reading: Reading, entry: Entry, opener: Opener = open_plain) -> b
     return reading.files.put(entry, [_REFUSED if is_too_large else memoryview(data)]) and not is_too_large
 
 
-class _StoredFile(io.RawIOBase):
+class _StoredFile(PositionedReader):
     """If its record is dropped meanwhile, it goes on with the file itself."""
 
-    mode = "rb"
-
     def __init__(self, files: FileCache, entry: Entry, length: int, name: object, opener: Opener) -> None:
-        self.name = name
-        self._files, self._entry, self._length, self._opener = files, entry, length, opener
-        self._position = 0
+        super().__init__(name, length)
+        self._files, self._entry, self._opener = files, entry, opener
         self._real: BinaryIO | None = None
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._length)[whence]) < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")[: max(0, self._length - self._position)]
+    def _fill(self, out: memoryview) -> None:
         key, stamp = self._entry[:2]
         is_open = self._real is None and not self._files.is_closed
-        if out and not (is_open and self._files.store.read_part(key, stamp, self._position, out)):
+        if not (is_open and self._files.store.read_part(key, stamp, self._position, out)):
             real = self._reopened()
             real.seek(self._position)
             out[:] = real.read(len(out))
-        self._position += len(out)
-        return len(out)
 
     def mapping(self) -> Bytes | None:
         data = self._files.get(self._entry) if self._length >= LEAST_MAPPED_BYTES else None

@@ -73,6 +73,11 @@ def read_range(url: Url, offset: int, count: int) -> bytes:
     return bytes(_request(url, "cat_file", seconds, start=offset, end=offset + count))
 
 
+def call(url: Url, method: str, **arguments: Any) -> Any:
+    """Call any method of the URL's file system, with the URL's path first."""
+    return _request(url, method, **arguments)
+
+
 def _file_info(details: Mapping[str, Any]) -> FileInfo:
     size = -1 if details["size"] is None else int(details["size"])
     version = next((details[field] for field in _VERSION_FIELDS if details.get(field)), None)

@@ -13,7 +13,7 @@ from typing import Any
 from onecopy.errors import ArgumentError, MissingError
 from onecopy.memory.segments.placement import Placement
 from onecopy.storage import client
-from onecopy.storage.archives.archive import SUFFIXES, OnListed
+from onecopy.storage.archives.archive import SUFFIXES, Archive, OnListed
 from onecopy.storage.archives.source import ArchiveFile, LocalFile, RemoteFile
 from onecopy.storage.archives.tar import CompressedTar, Tar, decompressor_for, is_plain_tar
 from onecopy.storage.archives.zip import Zip
@@ -64,7 +64,7 @@ def _open_path(path: str, placement: Placement, on_listed: OnListed | None) -> S
             f"cannot list {path!r}: it is not a folder (No such file or directory).",
             remedy="Give the path or URL of a folder, a zip or a tar.",
         )
-    return _open_archive(path, LocalFile(archive), whole[len(archive) :], placement, on_listed)
+    return open_archive(path, LocalFile(archive), whole[len(archive) :], placement, on_listed)
 
 
 def is_archive_name(path: str) -> bool:
@@ -79,16 +79,16 @@ def _open_url(url: Url, placement: Placement) -> Storage:
             archive = Url("/".join(steps[:depth]) + rest, url.options)
             with reaching(archive), suppress(IsADirectoryError):
                 file = RemoteFile(archive, client.stat(archive))
-                return _open_archive(str(url), file, "/".join(steps[depth:]), placement)
+                return open_archive(str(url), file, "/".join(steps[depth:]), placement)
     if not url.is_http:  # A web server need not answer for a folder.
         with reaching(url), suppress(IsADirectoryError):
             client.stat(url)
     return RemoteFolder(url)
 
 
-def _open_archive(
+def open_archive(
     root: str, file: ArchiveFile, inner: str, placement: Placement, on_listed: OnListed | None = None
-) -> Storage:
+) -> Archive:
     inner = posixpath.normpath(f"/{inner}").lstrip("/")
     placement = replace(placement, max_bytes=None)
     start = file.read(0, 512).tobytes()

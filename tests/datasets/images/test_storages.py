@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from support import make_folder, photo, start
 from support.servers import upload, web_server
 from torch.utils.data import DataLoader
 from torchvision import datasets
 from torchvision import transforms as v1
 
-from onecopy import ImageFolder, ImageList, Loader, OnecopyError, OnecopyWarning, SampleError, stats, warm
+from onecopy import ImageFolder, ImageList, Loader, OnecopyWarning, SampleError, stats, warm
 from onecopy.datasets.images import early_fill
 from onecopy.errors import MissingError, StorageError
 from onecopy.storage import client
@@ -130,11 +131,6 @@ def test_a_broken_member_is_named_or_substituted(folder):
         ImageFolder(root)[1]
     with pytest.warns(OnecopyWarning, match="003.jpg"):
         assert warm(ImageFolder(root, on_error="substitute"), progress=False).failed == 1
-
-
-def test_a_loader_of_ones_own_needs_a_local_folder(folder):
-    with pytest.raises(OnecopyError, match="loader= opens files itself.*transform="):
-        ImageFolder(pack(folder, "zip"), loader=os.path.basename)
 
 
 def test_a_filter_and_a_subclass_work_in_an_archive(folder):
@@ -294,3 +290,46 @@ def test_a_key_may_hold_two_colons(s3, folder, name):
     photo(50).save(folder / "class0" / "x::y.jpg")
     upload(s3.url, name, folder)
     assert list(ImageFolder(f"s3://{name}")) == list(datasets.ImageFolder(folder))
+
+
+def by_path(path):
+    """Like many loaders, it wants a real file, and reads a meaning into the path."""
+    assert path.endswith((".jpg", ".png"))
+    return Path(path).parent.name, Path(path).name, Path(path).read_bytes()
+
+
+def test_a_loader_of_ones_own_gets_a_path_wherever_the_files_lie(root, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(copies := tmp_path / "copies"))
+    copies.mkdir()
+    dataset, expected = ImageFolder(root, loader=by_path), list(datasets.ImageFolder(folder, loader=by_path))
+    assert dataset[3] == expected[3]
+    assert warm(dataset, workers=2, progress=False).cached == len(expected)
+    assert list(dataset) == expected
+    assert not list(copies.glob("onecopy-*"))
+
+
+def test_a_loader_of_ones_own_warms_a_compressed_tar(folder):
+    dataset = ImageFolder(pack(folder, "gztar"), loader=by_path, on_error="substitute")
+    with pytest.raises(StorageError, match="can only be warmed"):
+        dataset[0]
+    assert warm(dataset, progress=False).cached == 12
+    assert list(dataset) == list(datasets.ImageFolder(folder, loader=by_path))
+
+
+def test_a_librarys_reader_gets_a_copy_of_a_url_and_follows_its_changes(folder):
+    with web_server(folder) as server:
+        rows = [(f"{server.url}/{path}", label) for path, label in rows_of(folder)]
+        first = ImageList(rows, loader=Image.open)
+        assert first[0][0].size == Image.open(folder / "class0/000.jpg").size
+        photo(0, 20, 30).save(folder / "class0/000.jpg")
+        assert ImageList(rows, loader=Image.open)[0][0].size == (30, 20)
+        assert ImageList(rows, loader=str.lower)[0][0] == rows[0][0]
+
+
+def test_a_kept_loaders_results_follow_a_zip(folder, tmp_path):
+    options = {"loader": by_path, "keep": True, "directory": tmp_path / "kept"}
+    list(first := ImageFolder(pack(folder, "zip"), **options))
+    first.close()
+    photo(99).save(folder / "class0/000.jpg")
+    second = ImageFolder(pack(folder, "zip"), **options)
+    assert stats(second).cached == 11 and second[0][0] == by_path(str(folder / "class0/000.jpg"))

@@ -86,7 +86,8 @@ class ImageCache(SampleCache):
         try:
             return super().fetch(slot)
         except SampleError as error:
-            if isinstance(error.__cause__, StorageError) and self.thread_safe:  # No other sample would do.
+            is_ours = self.thread_safe or not self.files.root.local  # A loader may raise anything.
+            if isinstance(error.__cause__, StorageError) and is_ours:  # No other sample would do.
                 raise error.__cause__ from None
             raise
 

@@ -16,7 +16,6 @@ from onecopy.datasets.images.files.watched_store import WatchedStore
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.own_loader.cache import CustomLoaderCache
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
-from onecopy.errors import UnsupportedError
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.readers import is_reader
 from onecopy.identity.scope import Scope
@@ -47,11 +46,6 @@ def open_cache(
         given_rows: A list's rows, before `is_valid_file` chose among them. Older keys may need them.
         scope: That of a pickled dataset with a loader of the user's.
     """
-    if options.loader is not None and not files.root.local:
-        raise UnsupportedError(
-            f"loader= opens files itself, and those of {files.root.name!r} are not in a local folder.",
-            remedy="Leave loader out, and convert the images in transform=.",
-        )
     ListedStore.check_length(files.root.name, len(files.paths))
     probes = None if options.loader is None else LoaderProbes(files, options.loader, scope)
     is_oldest = files.root.local and keeps_older(options.placement.directory, "images", up_to_format=1)

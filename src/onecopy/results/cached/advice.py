@@ -15,7 +15,9 @@ from onecopy.samples import Source
 
 _MOVES_PIXELS = re.compile(r"Crop|Flip|Resize|Size|Scale|Zoom|Pad|Rotat|Affine|Perspective|Elastic|Augment")
 
-_KNOWN_READERS = "those of Pillow, OpenCV, torchvision, NumPy, soundfile, SimpleITK and nibabel"
+_KNOWN_READERS = (
+    "onecopy.open, and those of Pillow, OpenCV, torchvision, NumPy, soundfile, SimpleITK and nibabel"
+)
 
 
 def refusal(source: Source, fault: str) -> RandomSourceError:

@@ -52,6 +52,9 @@ class Archive(Storage):
     @abstractmethod
     def _read_member(self, member: Member, drop_pages: bool) -> Bytes: ...
 
+    @abstractmethod
+    def _start_of(self, member: Member) -> int | None: ...
+
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_index": None}  # The receiver finds it by its key.
 
@@ -83,6 +86,11 @@ class Archive(Storage):
         if is_url(path):
             return client.read(Url(path, self.options), listed)
         return self._read(self._member(path), drop_pages)
+
+    def extent(self, path: str) -> tuple[int, int] | None:
+        """Return a member's offset and length in the archive, or None if it is to be `read` whole."""
+        member = self._member(path)
+        return None if (start := self._start_of(member)) is None else (start, member.size)
 
     def full_path(self, path: str) -> str:
         path = self._below_root(path)

@@ -71,7 +71,7 @@ class ArchiveIndex:
         key = fingerprint([place, *file.info[:2], _RULES_VERSION])
         identity = Identity("listing", f"{file.name} (index)", key, lineage=place)
         blob = Blob.obtain(identity, placement, lambda writer: _write(writer, list_members(file)))
-        layout = json.loads(blob.root)
+        self.segment, layout = blob.segment, json.loads(blob.root)
         self._count: int = layout["count"]
         self._keys = blob.data[layout["keys"] :]
         self._bounds = blob.data[layout["bounds"] :][: 8 * (self._count + 1)].view(np.int64)

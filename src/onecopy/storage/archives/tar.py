@@ -54,6 +54,9 @@ class Tar(Archive):
             raise self._file.changed()
         return data
 
+    def _start_of(self, member: Member) -> int | None:
+        return member.offset + BLOCK_BYTES if self.random_access else None
+
     def _read_record(self, offset: int, count: int, drop_pages: bool) -> Bytes:
         return self._file.read(offset, count, drop_pages=drop_pages)
 

@@ -24,6 +24,7 @@ _HEADER = struct.Struct("<4s22xHH")  # signature; the lengths of the name and th
 _EXTRA_FIELD = struct.Struct("<HH")  # its kind and length
 _UNICODE_PATH = 0x7075
 _USUAL_HEADER_BYTES = 512
+_MOST_CHECKED_BYTES = 16 << 20  # Of a larger member a reader may want a part, which has no checksum.
 _ENCRYPTED, _UTF8_NAME = 1, 1 << 11
 _MADE_ON_WINDOWS = 0
 _COMPRESSIONS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
@@ -66,6 +67,16 @@ class Zip(Archive):
                 size, stamp = entry.file_size, make_stamp(entry.file_size, entry.CRC, entry.date_time)
                 stored = entry.compress_size, entry.compress_type
                 yield name, Member(size, stamp, entry.header_offset, entry.CRC, *stored)
+
+    def _start_of(self, member: Member) -> int | None:
+        if member.compression != zipfile.ZIP_STORED or member.size <= _MOST_CHECKED_BYTES:
+            return None
+        header = self._file.read(member.offset, _HEADER.size).tobytes().ljust(_HEADER.size)
+        signature, *lengths = _HEADER.unpack(header)
+        start: int = member.offset + _HEADER.size + sum(lengths)
+        if signature != b"PK\3\4" or start + member.size > self._file.info.size:
+            raise OSError("the member is damaged (its header does not match)")
+        return start
 
     def _read_member(self, member: Member, drop_pages: bool) -> Bytes:
         record = self._file.read(

@@ -112,8 +112,8 @@ class Root:
 
     def for_loader(self, path: str) -> str:
         """Return a path for the user's `loader`: as the row spells it, while that leads to the same file."""
-        if is_url(path):
-            return path
+        if is_url(path) or not self.local:
+            return self.locate(path)
         spelled, located = self.absolute(path), self.locate(path)
         if spelled == located or os.path.realpath(os.path.dirname(spelled)) == os.path.dirname(located):
             return spelled

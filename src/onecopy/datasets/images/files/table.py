@@ -18,6 +18,7 @@ from onecopy.datasets.leaf import NO_SLOT, Indices
 from onecopy.identity.files import exact_stamp, path_digest
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import probe_indices
+from onecopy.identity.readers import is_reader
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.stores.blob import Blob
 from onecopy.sharing.containers.positions import Positions, write_positions
@@ -37,6 +38,8 @@ class FileTable:
     and one that cannot be seen is served as it was cached.
     """
 
+    copies_urls = False  # whether the loader gets a copy of a row that is a URL, and not the URL
+
     def __init__(
         self, root: Root, rows: SharedList, options: ImageOptions, listing: Listing | None = None
     ) -> None:
@@ -49,6 +52,7 @@ class FileTable:
         self.has_links = listing is not None and listing.has_links  # as far as its files have been seen
         self._placement = options.transient
         self._by_spelling = options.loader is not None
+        self.copies_urls = self._by_spelling and (not root.local or is_reader(options.loader))
         self._index: Positions | None = None
         probed = [root.locate(self.paths[slot]) for slot in probe_indices(len(rows))]
         facts = [self.paths, root.name, root.stamp, root.start, root.path, probed]
@@ -80,7 +84,8 @@ class FileTable:
     def stamps_now(self, slots: Indices) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
         locations = map(self.location, slots.tolist())
         # A loader's URL may be of a kind that only the loader knows.
-        infos = map_io(local_info, locations) if self._by_spelling else self.root.storage.stat_many(locations)
+        is_loaders = self._by_spelling and not self.copies_urls
+        infos = map_io(local_info, locations) if is_loaders else self.root.storage.stat_many(locations)
         fields = chain.from_iterable((info.exact, info.stamp, info.is_link) for info in infos)
         exact, plain, links = np.fromiter(fields, np.uint64, 3 * len(slots)).reshape(-1, 3).T
         self.has_links |= bool(links.any())

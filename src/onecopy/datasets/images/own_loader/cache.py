@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 from onecopy.datasets.images.cache import ImageCache
 from onecopy.datasets.images.files.table import FileTable, local_info
 from onecopy.datasets.images.options import ImageOptions
+from onecopy.datasets.images.own_loader.files import LoaderFiles
 from onecopy.datasets.images.own_loader.probes import LoaderProbes, knows_loader
 from onecopy.errors import RandomSourceError, UnsupportedError, warn
 from onecopy.identity import passes
@@ -60,7 +61,7 @@ class CustomLoaderCache(ImageCache):
     ) -> None:
         super().__init__(store, files, options)
         self._loader, self.scope, self._open_store = probes.loader, probes.scope, reopen
-        self._checks = Checks(are_on=not is_reader(probes.loader))
+        self._checks = Checks(are_on=not is_reader(probes.loader) and not LoaderFiles(files).is_stream)
         self._unused_stores = 0  # that were left in a row with no hit
         self._is_random = False
         self._turn, self._has_changed = passes.turn, False  # since a pass last began
@@ -133,8 +134,8 @@ class CustomLoaderCache(ImageCache):
             return self.decode(slot, payload)
 
         def load() -> object:
-            path = self.files.root.for_loader(self.files.paths[slot])
-            return self.decode(slot, codec.join(self._encode(self._guard.check(self._loader, path))))
+            with self._reachable(self.files.paths[slot]) as path:
+                return self.decode(slot, codec.join(self._encode(self._guard.check(self._loader, path))))
 
         self.follow()
         held = (store.keyed if isinstance(store, ListedStore) else store).segment.identity
@@ -163,12 +164,26 @@ class CustomLoaderCache(ImageCache):
         return fetched.parts
 
     def _load_unlisted(self, path: str) -> object:
-        return self.image_store.resized(self._loader(self.files.root.for_loader(path)))
+        with self._reachable(path) as reachable:
+            return self.image_store.resized(self._loader(reachable))
+
+    def _reachable(self, path: str) -> AbstractContextManager[str]:
+        return LoaderFiles(self.files).reachable(self.files.root.for_loader(path))
 
     def _from_storage(self, slot: int) -> Loaded:
         self.follow()
-        root, location, state = self.files.root, self.path(slot), self.store.verdicts
-        path, before = root.for_loader(self.files.paths[slot]), local_info(location)
+        root, location, files = self.files.root, self.path(slot), LoaderFiles(self.files)
+        if files.is_copied(path := root.for_loader(self.files.paths[slot])):
+            listed = None if self.store.has_failed(slot) else self.files.listed_info(slot)
+            with files.copy(path, listed) as (copy, info):
+                return self._load(slot, copy, info)
+        loaded = self._load(slot, path, before := local_info(location))
+        # The file, or a link on the way to it, may have changed during the call.
+        is_same = before == local_info(location) and path == root.for_loader(self.files.paths[slot])
+        return loaded if is_same else Loaded(loaded.parts, None)
+
+    def _load(self, slot: int, path: str, info: FileInfo) -> Loaded:
+        state = self.store.verdicts
         with self._checks.loading(state):
             call = self._run(self._guard.run, self._loader, path)
         if call.drew and is_first(state, State.UNSTORED):
@@ -176,9 +191,7 @@ class CustomLoaderCache(ImageCache):
                 f"loader= drew random numbers from {call.drew} for {self.describe(slot)}, so such loads are "
                 "not cached. Move the random steps to transform=."
             )
-        # The file, or a link on the way to it, may have changed during the call.
-        is_same = before == local_info(location) and path == root.for_loader(self.files.paths[slot])
-        return Loaded(self._encode(call.result), before if is_same and call.repeats else None)
+        return Loaded(self._encode(call.result), info if call.repeats else None)
 
     def _run(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Call what calls the loader, and see what that does to the state which it reads."""

@@ -12,8 +12,9 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from onecopy.datasets.images.files.table import FileTable, local_info
+from onecopy.datasets.images.files.table import FileTable
 from onecopy.datasets.images.options import FileLoader
+from onecopy.datasets.images.own_loader.files import LoaderFiles
 from onecopy.errors import RandomSourceError
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.draws.generators import PrivateGenerators
@@ -42,7 +43,7 @@ class LoaderProbes:
     def __init__(self, files: FileTable, loader: FileLoader, scope: Scope | None = None) -> None:
         self.loader = loader
         self.scope = scope or Scope(is_shared=False)  # for a store that the machine does not share
-        self._files_digest = files.digest
+        self._files, self._files_digest = LoaderFiles(files), files.digest
         self._trials: dict[tuple[str, ...], _Trial] = {}
         self._own = tuple(files.root.for_loader(files.paths[row]) for row in probe_indices(len(files.paths)))
 
@@ -75,7 +76,7 @@ class LoaderProbes:
         if self.evidence.opaque:
             warn_of_no_sharing("loader=", self.evidence.opaque)
         files = [
-            (without_credentials(path), local_info(path).stamp, digest)
+            (without_credentials(path), self._files.info(path).stamp, digest)
             for path, digest in zip(self._own, trial.digests)
         ]
         while len(json.dumps(files)) > _MOST_NOTE_CHARACTERS:
@@ -92,10 +93,10 @@ class LoaderProbes:
         noted = {
             with_credentials.get(path, path): digest
             for path, stamp, digest in theirs["files"]
-            if digest and local_info(path).stamp == stamp
+            if digest and self._files.info(path).stamp == stamp
         }
         if not noted:  # If no file is there at all, a checkpoint is being loaded away from its data.
-            return all(local_info(path) == MISSING for path in self._own) or None
+            return all(self._files.info(path) == MISSING for path in self._own) or None
         paths = self._own if noted.keys() <= set(self._own) else tuple(noted)
         ours, is_older = self._trial(paths), store.identity.format_version < FORMAT_VERSION
         if is_older and not set(noted.values()) <= set(ours.digests):  # Its samples may be very large.
@@ -125,13 +126,14 @@ class LoaderProbes:
         return self._trials[paths]
 
     def _try_anew(self, paths: tuple[str, ...]) -> _Trial:
-        # In a child, so that what the loader opens never reaches a worker.
-        (answer,) = map_in_child(partial(_try, self.loader), [paths])
-        if isinstance(answer, Lost):
-            return _Trial([None] * len(paths))
-        if isinstance(answer, _Trial) and any(answer.digests):
-            return answer
-        return _try(self.loader, paths)  # It may need this process's GPU or connections.
+        with self._files.all_reachable(paths) as reachable:
+            # In a child, so that what the loader opens never reaches a worker.
+            (answer,) = map_in_child(partial(_try, self.loader), [reachable])
+            if isinstance(answer, Lost):
+                return _Trial([None] * len(paths))
+            if isinstance(answer, _Trial) and any(answer.digests):
+                return answer
+            return _try(self.loader, reachable)  # It may need this process's GPU or connections.
 
 
 def knows_loader(note: str) -> bool:

@@ -1,0 +1,1 @@
+"""`onecopy.open`: files whose blocks the machine holds once, and the fsspec protocol on top."""
