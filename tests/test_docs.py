@@ -32,6 +32,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
             )
         ),
         "docs/datasets.md",
+        "docs/recipes.md",
     ],
 )
 def test_a_pages_examples_run_in_order(page, tmp_path):
