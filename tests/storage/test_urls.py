@@ -8,7 +8,7 @@ import pytest
 from support.servers import upload, web_server
 
 from onecopy.errors import MissingError, StorageError, UnsupportedError
-from onecopy.storage import client
+from onecopy.storage.protocols import patience
 from onecopy.storage.roots import open_storage
 from onecopy.storage.urls import without_credentials
 
@@ -93,7 +93,7 @@ def test_missing_credentials_are_named(s3):
 
 def test_a_server_that_stops_answering_is_an_error_not_a_hang(s3, bucket, monkeypatch):
     storage = open_storage(f"s3://{bucket}")
-    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.2)
     s3.answering.clear()
     for attempt in (
         lambda: storage.read("class0/000.jpg"),

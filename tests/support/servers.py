@@ -9,7 +9,7 @@ from pathlib import Path
 
 from werkzeug.serving import make_server
 from werkzeug.utils import send_from_directory
-from werkzeug.wrappers import Response
+from werkzeug.wrappers import Request, Response
 
 
 class Server:
@@ -107,3 +107,14 @@ def upload(endpoint, bucket, folder):
             client.put_object(Bucket=bucket, Key=key, Body=path.read_bytes())
         else:  # As Amazon's console marks a folder.
             client.put_object(Bucket=bucket, Key=f"{key}/")
+
+
+def intercept(server, answer):
+    """Let `answer(request)` reply in the server's place, unless it returns None. Returns what ends that."""
+    usual = server.application
+
+    def application(environ, start_response):
+        return (answer(Request(environ)) or usual)(environ, start_response)
+
+    server.application = application
+    return lambda: setattr(server, "application", usual)

@@ -14,6 +14,7 @@ from rich.progress import Progress
 
 from onecopy.cli.output import JsonObject, make_console, make_progress, make_table, print_json
 from onecopy.cli.signals import termination_as_interrupt
+from onecopy.cli.storage_options import StorageOption, parse_storage_options
 from onecopy.errors import OnecopyError
 from onecopy.memory.sizes import format_size
 
@@ -41,6 +42,7 @@ def compare(
         int, typer.Option(min=64, max=200_000, help="Images in an epoch: files are picked or repeated.")
     ] = 3200,
     epochs: Annotated[int, typer.Option(min=2, max=100)] = 3,
+    storage_option: StorageOption = None,
     as_json: JsonObject = False,
 ) -> None:
     """Measure RAM and speed beside stock ImageFolder and a Python list cache."""
@@ -52,7 +54,8 @@ def compare(
         tempfile.TemporaryDirectory(prefix="onecopy-compare-") as scratch,
         make_progress() as progress,
     ):
-        storage, files = list_images(_own_photos(Path(scratch, "photos")) if folder is None else folder)
+        folder = _own_photos(Path(scratch, "photos")) if folder is None else folder
+        storage, files = list_images(folder, parse_storage_options(storage_option))
         root = _stage(storage, files, samples, Path(scratch, "images"), progress)
         task = progress.add_task("", total=len(WAYS) * epochs)
         for way, title in WAYS.items():

@@ -1,6 +1,6 @@
 """The images below a root, for the commands that look at a few of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
@@ -14,10 +14,10 @@ from onecopy.system.threads import map_io
 _LAYOUT = "The layout must be ROOT/CLASS/IMAGE, in a folder, a zip or a tar, or at a URL."
 
 
-def list_images(root: str) -> tuple[Storage, list[str]]:
+def list_images(root: str, storage_options: Mapping[str, object] | None = None) -> tuple[Storage, list[str]]:
     """List the files that an `ImageFolder` would have, without looking at any of them."""
     try:
-        storage = open_storage(root)
+        storage = open_storage(root, storage_options=storage_options)
         classes = [name for name in storage.folders() if not is_hidden(name)]
     except MissingError as error:
         raise MissingError(str(error), remedy=_LAYOUT) from error

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onecopy.cli.output import JsonObject, make_console, make_progress, make_table, print_json
+from onecopy.cli.storage_options import StorageOption, parse_storage_options, placeholder_for
 from onecopy.errors import SampleError, warn
 from onecopy.memory.sizes import format_size
 from onecopy.text import printable
@@ -37,6 +38,7 @@ def plan(
         list[int] | None,
         typer.Option(min=1, help="A shorter side to try; may be repeated. Default: 256, 128."),
     ] = None,
+    storage_option: StorageOption = None,
     as_json: JsonObject = False,
 ) -> None:
     """Estimate the RAM and decoding cost of each store and size, and give the line to write."""
@@ -51,7 +53,8 @@ def plan(
     ]
     with make_progress() as progress:
         listing = progress.add_task("Listing", total=None)
-        (storage, paths), spare = list_images(folder), max(spare_ram_bytes(), 0)
+        storage, paths = list_images(folder, parse_storage_options(storage_option))
+        spare = max(spare_ram_bytes(), 0)
         progress.remove_task(listing)
         files = _read_sample(storage, random.Random(0).sample(paths, min(len(paths), _SAMPLED_FILES)))
         options = [
@@ -68,6 +71,7 @@ def plan(
     arguments = (f", size={best.size}" if best.size else "") + (
         ", store='jpeg'" if best.store == "jpeg" else ""
     )
+    arguments += placeholder_for(storage_option)
     line = f"dataset = onecopy.ImageFolder({storage.root!r}, transform{arguments})"
     if as_json:
         print_json(

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from onecopy.cli.caches import Directory
+from onecopy.cli.storage_options import StorageOption, parse_storage_options, placeholder_for
 from onecopy.errors import ArgumentError, OnecopyError, PassOption, warn
 
 
@@ -30,6 +31,7 @@ def warm(
     max_bytes: Annotated[str | None, typer.Option(help="Such as 80GB. Default: what can be spared.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, max=1024, help="Reads in flight.")] = None,
     directory: Directory = None,
+    storage_option: StorageOption = None,
 ) -> None:
     """Fill a cache of images and keep it, for later runs with the same root, size and store."""
     import onecopy
@@ -58,9 +60,11 @@ def warm(
         "directory": directory,
     }
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    storage_options = parse_storage_options(storage_option)
     kind = onecopy.ImageList if is_list else onecopy.ImageFolder
     try:
-        result = onecopy.warm(kind(source, max_bytes=max_bytes, keep=True, **options), workers=workers)
+        dataset = kind(source, max_bytes=max_bytes, keep=True, storage_options=storage_options, **options)
+        result = onecopy.warm(dataset, workers=workers)
     except OnecopyError as error:
         if isinstance(error.remedy, PassOption):
             raise OnecopyError(error.problem, remedy=error.remedy.as_flag()) from error
@@ -68,6 +72,7 @@ def warm(
     if "root" in options:
         options["root"] = without_credentials(options["root"])
     arguments = "".join(f", {name}={value!r}" for name, value in options.items())
+    arguments += placeholder_for(storage_option)
     print(f"{result}, kept until `onecopy rm`. This reads them:")
     print(f"dataset = onecopy.{kind.__name__}({shown!r}, transform=transform{arguments})")
 

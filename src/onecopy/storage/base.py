@@ -23,7 +23,7 @@ from onecopy.memory.libc import Bytes
 from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.log import MAX_RECORD_BYTES
 from onecopy.storage.options import NO_OPTIONS
-from onecopy.storage.urls import is_url
+from onecopy.storage.urls import Url, is_url
 from onecopy.system.threads import READS_IN_FLIGHT, map_io
 
 T = TypeVar("T")
@@ -70,6 +70,7 @@ class Storage(ABC):
     random_access = True  # whether `read` works outside `sequential_access`
     reads_in_flight = READS_IN_FLIGHT
     options = NO_OPTIONS  # for the paths that are URLs
+    opened_at: float | None = None  # No listing from before this `time.monotonic` may answer for a URL.
 
     @abstractmethod
     def folders(self) -> list[str]:
@@ -172,6 +173,12 @@ class Storage(ABC):
             return self.stat(path)
         except OSError:  # It is reported when the file is read.
             return MISSING
+
+    def _own_url(self, path: str) -> Url:
+        """Return a path that is a URL. A remote root's options never go to another protocol or web server."""
+        url, root = Url(path), Url(self.root)
+        is_meant = url.origin == root.origin if root.is_http else url.protocol == root.protocol
+        return Url(path, self.options) if is_meant or not is_url(self.root) else url
 
     def _below_root(self, path: str) -> str:
         """Take the root off a path that starts with it."""

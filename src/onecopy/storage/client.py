@@ -1,146 +1,120 @@
-"""Requests through fsspec, which notice a dead server and never show credentials in an error.
+"""Files at URLs. A fault raises a built-in `OSError` that shows no credentials.
 
-No connection is kept here: fsspec has one for each process, or each thread where a protocol needs that.
+Only "not found" is a `FileNotFoundError`. A server that is dead or busy for good gives one of `OUTAGES`.
 """
 
 from __future__ import annotations
 
-import asyncio
-import math
 import time
-from collections.abc import Mapping
-from concurrent.futures import wait
-from datetime import datetime
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
-from onecopy.errors import OnecopyError, UnsupportedError
+from onecopy.errors import StorageError, UnsupportedError
 from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.log import MAX_RECORD_BYTES
 from onecopy.storage.base import MISSING, Entry, FileInfo, check_size, make_stamp
+from onecopy.storage.protocols.base import REQUESTS_IN_FLIGHT as REQUESTS_IN_FLIGHT
+from onecopy.storage.protocols.base import Part, Resource, file_info
+from onecopy.storage.protocols.buckets import GoogleResource, S3Resource
+from onecopy.storage.protocols.faults import Fault
+from onecopy.storage.protocols.hub import HubResource
+from onecopy.storage.protocols.ranges import no_ranges
+from onecopy.storage.protocols.recent import RecentAnswers
+from onecopy.storage.protocols.web import WebResource
 from onecopy.storage.urls import Url
 
-REQUESTS_IN_FLIGHT = 64
-PATIENCE_SECONDS = 7.0
-_SLOWEST_BYTES_PER_SECOND = 10_000
-# Composing botocore's own user agent, and checking our arguments, would take a seventh of a request's time.
-_S3_SETTINGS = {
-    "max_pool_connections": 2 * REQUESTS_IN_FLIGHT,
-    "user_agent": "onecopy",
-    "parameter_validation": False,
+OUTAGES = (TimeoutError, ConnectionError)
+
+_KINDS: dict[str, type[Resource]] = {
+    **dict.fromkeys(("http", "https"), WebResource),
+    **dict.fromkeys(("s3", "s3a"), S3Resource),
+    **dict.fromkeys(("gs", "gcs"), GoogleResource),
+    "hf": HubResource,
 }
-# What the file systems call a version of a file, the most telling first.
-_VERSION_FIELDS = (
-    *("ETag", "etag", "md5Hash", "blob_id", "CRC"),
-    *("mtime", "LastModified", "last_modified", "Last-Modified", "modify", "updated", "created"),
-)
+
+_versions = RecentAnswers[FileInfo]()
 
 
-def stat(url: Url) -> FileInfo:
-    details = _request(url, "info")
+def stat(url: Url, since: float | None = None) -> FileInfo:
+    """Where that saves a request, a listing may answer that is no older than the `time.monotonic` `since`."""
+    details = _resource(url).details(since)
     if details["type"] == "directory":
         raise IsADirectoryError(f"{url} is a folder")
-    return _file_info(details)
+    return file_info(details)
 
 
 def scan(url: Url) -> list[Entry]:
-    own_path = _connect(url)[1].strip("/")
-    entries = {}
-    for details in _request(url, "ls", detail=True):
-        path = details["name"].strip("/")
-        if path != own_path:  # Some tools mark a folder in a bucket with an empty object.
-            name = path.rpartition("/")[2]
-            name = unquote(name) if url.is_http else name
-            info = MISSING if details["size"] is None else _file_info(details)
-            entries[name] = Entry(name, details["type"] == "directory", info)
-    return list(entries.values())
+    return list(_resource(url).entries())
 
 
-def read(url: Url, listed: FileInfo | None) -> tuple[Bytes, FileInfo]:
-    size, stamp, *_ = stat(url) if listed is None or listed == MISSING else listed
+def read(url: Url, listed: FileInfo | None, since: float | None = None) -> tuple[Bytes, FileInfo]:
+    """Read a whole file. `listed` is what a listing said of it, and `since` is as for `stat`."""
+    size, stamp, *_ = stat(url, since) if listed is None or listed == MISSING else listed
     check_size(size)
     # A range spares some libraries a request for the size. The extra byte shows that a file has grown.
-    data = read_range(url, 0, (MAX_RECORD_BYTES if size < 0 else size) + 1) if size else b""
-    check_size(len(data))
-    info = FileInfo(len(data), stamp) if size in (-1, len(data)) else stat(url)
-    return np.frombuffer(data, np.uint8), info
+    count = (MAX_RECORD_BYTES if size < 0 else size) + 1
+    part = _fetch(url, 0, count, is_whole=True) if size else Part(b"")
+    check_size(len(part.data))
+    if size in (-1, len(part.data)):
+        return np.frombuffer(part.data, np.uint8), FileInfo(len(part.data), stamp)
+    now = stat(url, time.monotonic())
+    if len(part.data) > size:  # We may have only its start.
+        check_size(now.size)
+        return read(url, now._replace(size=-1))
+    return np.frombuffer(part.data, np.uint8), now
 
 
-def read_range(url: Url, offset: int, count: int) -> bytes:
-    seconds = 4 * PATIENCE_SECONDS + count / _SLOWEST_BYTES_PER_SECOND
-    return bytes(_request(url, "cat_file", seconds, start=offset, end=offset + count))
+def read_range(url: Url, offset: int, count: int, opened: FileInfo) -> bytes:
+    """Read bytes that lie within the version `opened` of a file, or raise `StorageError` if that is gone."""
+    if opened.size < 0:
+        raise no_ranges(url)
+    if not count:
+        return b""
+    part = _fetch(url, offset, count, is_whole=False)
+    if part.size not in (-1, opened.size) or len(part.data) < count or not _is_of(opened, part, url):
+        raise StorageError(
+            f"{str(url)!r} has changed since it was opened.",
+            remedy="Construct the dataset, or open it, again.",
+        )
+    if len(part.data) > count:
+        raise no_ranges(url)
+    return part.data
 
 
 def call(url: Url, method: str, **arguments: Any) -> Any:
     """Call any method of the URL's file system, with the URL's path first."""
-    return _request(url, method, **arguments)
+    return _resource(url).call(method, **arguments)
 
 
-def _file_info(details: Mapping[str, Any]) -> FileInfo:
-    size = -1 if details["size"] is None else int(details["size"])
-    version = next((details[field] for field in _VERSION_FIELDS if details.get(field)), None)
-    return FileInfo(size, make_stamp(size, version.timestamp() if isinstance(version, datetime) else version))
+def _is_of(opened: FileInfo, part: Part, url: Url) -> bool:
+    """Where an answer does not name the version, a look at the file after the read proves it."""
+    if opened.stamp in (make_stamp(opened.size, part.version), make_stamp(opened.size, None)):
+        return True
+    ended = time.monotonic()
+    return _versions.get((url.secret, url.options), ended, lambda: stat(url, ended)) == opened
 
 
-def _connect(url: Url) -> tuple[Any, str]:
-    """Return fsspec's file system for a URL, and the path in it."""
-    import fsspec
+def _fetch(url: Url, offset: int, count: int, *, is_whole: bool) -> Part:
+    """A server may send less than was asked for. Then ask for the rest."""
+    resource = _resource(url)
+    parts = [resource.read(offset, count, is_whole=is_whole)]
+    done, end = offset + len(parts[0].data), min(offset + count, parts[0].size)
+    while done < end and parts[-1].data and parts[-1][1:] == parts[0][1:]:
+        parts.append(resource.read(done, end - done, is_whole=False))
+        done += len(parts[-1].data)
+    if parts[-1][1:] != parts[0][1:]:
+        raise OSError("the file changed while it was read")
+    return parts[0]._replace(data=b"".join(part.data for part in parts))
 
-    # A cached listing would hide new files, and be a private copy in each process.
-    text, options = url.secret, {"use_listings_cache": False, **url.options.values}
-    if is_s3 := text.startswith(("s3://", "s3a://")):
-        key, secret, text = url.split_user()
-        if key:
-            options.update(key=key, secret=secret)
-        settings = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs", {})
-        options["config_kwargs"] = {**_S3_SETTINGS, **settings}
+
+def _resource(url: Url) -> Resource:
     try:
-        if is_s3:  # A key may hold "::", which `url_to_fs` takes for a chain of URLs.
-            return fsspec.filesystem("s3", **options), text.partition("://")[2].rstrip("/")
-        return fsspec.url_to_fs(text, **options)  # type: ignore[no-any-return]
+        return (Resource if url.is_chain else _KINDS.get(url.protocol, Resource))(url)
     except (ImportError, ValueError) as error:
         raise UnsupportedError(
             f"cannot open {url}: {url.redact(str(error)).rstrip('.')}.",
             remedy="Check the URL, and install fsspec's package for it. For S3: pip install 'onecopy[s3]'",
         ) from None
     except Exception as error:
-        raise _redacted(url, error) from None
-
-
-def _request(url: Url, method: str, seconds: float = math.inf, **arguments: object) -> Any:
-    """Call a file system's method. It may take up to `seconds`, while the server answers other requests."""
-    system, path = _connect(url)
-    try:
-        if not system.async_impl:  # FTP and the like, which have timeouts of their own.
-            return getattr(system, method)(path, **arguments)
-        # fsspec's coroutines have the names of its methods, after an underscore.
-        answer = asyncio.run_coroutine_threadsafe(
-            getattr(system, f"_{method}")(path, **arguments), system.loop
-        )
-        started = time.monotonic()
-        try:
-            while not wait([answer], PATIENCE_SECONDS).done:
-                ping = asyncio.run_coroutine_threadsafe(system._info(path), system.loop)
-                alive = wait([ping, answer], PATIENCE_SECONDS, "FIRST_COMPLETED").done
-                ping.cancel()
-                if not answer.done() and (not alive or time.monotonic() - started > seconds):
-                    raise TimeoutError(f"the server has not answered for {time.monotonic() - started:.0f} s")
-            return answer.result()
-        finally:
-            answer.cancel()
-    except (OnecopyError, MemoryError):
-        raise
-    except Exception as error:
-        raise _redacted(url, error) from None
-
-
-def _redacted(url: Url, error: Exception) -> OSError:
-    """Turn a library's error, which may be of any class and quote the URL, into a plain `OSError`."""
-    if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, OSError):
-        error = error.__cause__  # fsspec reports a web server that cannot be reached as a missing file.
-    for kind in (FileNotFoundError, PermissionError, TimeoutError):
-        if isinstance(error, kind):
-            return kind(url.redact(str(error)))
-    return OSError(f"{type(error).__name__}: {url.redact(str(error))}")
+        raise Fault.of(error).as_error(url) from None

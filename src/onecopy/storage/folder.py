@@ -19,7 +19,7 @@ from onecopy.identity.files import change_time
 from onecopy.memory.libc import Bytes
 from onecopy.storage import client
 from onecopy.storage.base import Entry, FileInfo, Storage, check_size, make_stamp
-from onecopy.storage.urls import Url, is_url, without_credentials
+from onecopy.storage.urls import is_url, without_credentials
 from onecopy.system.mounts import mount_of
 from onecopy.system.threads import map_io
 
@@ -46,13 +46,17 @@ class LocalFolder(Storage):
             raise MissingError(f"cannot list {self.root!r}: {error.strerror}.") from error
 
     def stat(self, path: str) -> FileInfo:
-        return client.stat(Url(path, self.options)) if is_url(path) else stat_file(self.full_path(path))
+        return (
+            client.stat(self._own_url(path), self.opened_at)
+            if is_url(path)
+            else stat_file(self.full_path(path))
+        )
 
     def read(
         self, path: str, listed: FileInfo | None = None, *, drop_pages: bool = False
     ) -> tuple[Bytes, FileInfo]:
         if is_url(path):
-            return client.read(Url(path, self.options), listed)
+            return client.read(self._own_url(path), listed, self.opened_at)
         fd, is_link = _open(self.full_path(path))
         try:
             info = _with_changes(os.fstat(fd), is_link=is_link)

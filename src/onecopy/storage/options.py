@@ -38,6 +38,20 @@ class StorageOptions:
     def _fingerprint_(self) -> None:
         return None
 
+    def for_protocol(self, protocol: str, *, in_chain: bool) -> dict[str, Any]:
+        """Return a copy to hand to fsspec. Options may stand under a protocol's name, as a chain needs."""
+        from fsspec import available_protocols
+
+        values: dict[str, Any] = _copied(self.values)
+        if in_chain or not values:
+            return values
+        known = available_protocols()
+        plain = {
+            name: value for name, value in values.items() if not (name in known and isinstance(value, dict))
+        }
+        own = values.get(protocol)
+        return plain | (own if isinstance(own, dict) else {})
+
     def redact(self, message: str) -> str:
         """Take the values out of a library's message. Any of them may be a secret."""
         for text in sorted(_texts(self.values), key=len, reverse=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from onecopy.errors import MissingError, StorageError
 from onecopy.memory.libc import Bytes
@@ -24,14 +24,14 @@ class RemoteFolder(Storage):
             return sorted(entry.name for entry in client.scan(self._url) if entry.is_folder)
 
     def stat(self, path: str) -> FileInfo:
-        with reaching(self._url, TimeoutError):
-            return client.stat(self._url_of(path))
+        with self._reaching_root(path):
+            return client.stat(self._url_of(path), self.opened_at)
 
     def read(
         self, path: str, listed: FileInfo | None = None, *, drop_pages: bool = False
     ) -> tuple[Bytes, FileInfo]:
-        with reaching(self._url, TimeoutError):
-            return client.read(self._url_of(path), listed)
+        with self._reaching_root(path):
+            return client.read(self._url_of(path), listed, self.opened_at)
 
     def full_path(self, path: str) -> str:
         path = self._below_root(path)
@@ -47,13 +47,17 @@ class RemoteFolder(Storage):
             except FileNotFoundError:
                 return []
 
+    def _reaching_root(self, path: str) -> AbstractContextManager[None]:
+        """An outage of the root's server is no fault of one file. That of another server is."""
+        return nullcontext() if is_url(self._below_root(path)) else reaching(self._url, client.OUTAGES)
+
     def _url_of(self, path: str) -> Url:
         path = self._below_root(path)
-        return Url(path, self.options) if is_url(path) else self._url.join(path.lstrip("/"))
+        return self._own_url(path) if is_url(path) else self._url.join(path.lstrip("/"))
 
 
 @contextmanager
-def reaching(url: Url, faults: type[OSError] = OSError) -> Iterator[None]:
+def reaching(url: Url, faults: tuple[type[OSError], ...] = (OSError,)) -> Iterator[None]:
     """Report `faults` as those of the storage as a whole, which no other sample would escape."""
     try:
         yield

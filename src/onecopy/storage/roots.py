@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -39,11 +40,11 @@ def open_storage(
     """
     options = StorageOptions.of(storage_options)
     path = os.path.expanduser(os.fsdecode(root).removeprefix("file://"))
-    placement = placement or Placement()
+    placement, opened_at = placement or Placement(), time.monotonic()
     storage = (
         _open_url(Url(path, options), placement) if is_url(path) else _open_path(path, placement, on_listed)
     )
-    storage.options = options
+    storage.options, storage.opened_at = options, opened_at
     return storage
 
 

@@ -47,8 +47,22 @@ class Url:
         return self
 
     @property
+    def protocol(self) -> str:
+        return self.secret.partition("://")[0]
+
+    @property
     def is_http(self) -> bool:
-        return self.secret.startswith(("http://", "https://"))
+        return self.protocol in ("http", "https")
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether it is several URLs, as in `zip://a::s3://b`. A key or a web address may hold "::" too."""
+        return "::" in self.secret and self.protocol not in ("s3", "s3a", "http", "https")
+
+    @property
+    def origin(self) -> str:
+        """The protocol with the host or bucket."""
+        return "/".join(str(self).partition("?")[0].split("/")[:3])
 
     def parts(self) -> tuple[str, str]:
         """Split the URL where its path ends: before a query, or the next link of an fsspec chain."""
@@ -60,7 +74,8 @@ class Url:
         if not path:
             return self
         start, rest = self.parts()
-        return Url(f"{start.removesuffix('/')}/{quote(path) if self.is_http else path}{rest}", self.options)
+        below = quote(path, errors="surrogateescape") if self.is_http else path
+        return Url(f"{start.removesuffix('/')}/{below}{rest}", self.options)
 
     def split_user(self) -> tuple[str, str, str]:
         """Return the user, the password, and the URL without them."""

@@ -21,8 +21,8 @@ from torchvision import transforms as v1
 from onecopy import ImageFolder, ImageList, Loader, OnecopyWarning, SampleError, stats, warm
 from onecopy.datasets.images import early_fill
 from onecopy.errors import MissingError, StorageError
-from onecopy.storage import client
 from onecopy.storage.archives.tar import Tar
+from onecopy.storage.protocols import patience
 
 STEPS = v1.Compose([v1.CenterCrop(32), v1.PILToTensor()])
 
@@ -189,7 +189,7 @@ def test_rows_that_are_urls_need_no_root(bucket, folder, tmp_path):
 
 def test_a_server_that_stops_in_mid_fill_is_an_error_even_with_substitutes(s3, bucket, monkeypatch):
     dataset = ImageFolder(bucket, on_error="substitute")
-    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.2)
     s3.answering.clear()
     for read in (lambda: dataset[0], lambda: warm(dataset, progress=False)):
         with pytest.raises(StorageError, match="has not answered"):

@@ -17,7 +17,7 @@ from onecopy.storage import client
 from onecopy.storage.archives.index import FOLDER, ArchiveIndex, Member, Members
 from onecopy.storage.archives.source import ArchiveFile
 from onecopy.storage.base import Entry, FileInfo, Storage, check_size
-from onecopy.storage.urls import Url, is_url, without_credentials
+from onecopy.storage.urls import is_url, without_credentials
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst")
 
@@ -77,14 +77,14 @@ class Archive(Storage):
 
     def stat(self, path: str) -> FileInfo:
         path = self._below_root(path)
-        return client.stat(Url(path, self.options)) if is_url(path) else FileInfo(*self._member(path)[:2])
+        return client.stat(self._own_url(path)) if is_url(path) else FileInfo(*self._member(path)[:2])
 
     def read(
         self, path: str, listed: FileInfo | None = None, *, drop_pages: bool = False
     ) -> tuple[Bytes, FileInfo]:
         path = self._below_root(path)
         if is_url(path):
-            return client.read(Url(path, self.options), listed)
+            return client.read(self._own_url(path), listed)
         return self._read(self._member(path), drop_pages)
 
     def extent(self, path: str) -> tuple[int, int] | None:

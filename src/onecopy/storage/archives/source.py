@@ -100,13 +100,7 @@ class RemoteFile(ArchiveFile):
     def read(self, offset: int, count: int, *, drop_pages: bool = False) -> Bytes:
         count = max(0, min(count, self.info.size - offset))
         with reaching(self._url):
-            data = client.read_range(self._url, offset, count) if count else b""
-        if len(data) > count or self.info.size < 0:
-            raise StorageError(
-                f"the server of {self.name} does not send parts of a file.", remedy="Download the archive."
-            )
-        if len(data) < count:
-            raise self.changed()
+            data = client.read_range(self._url, offset, count, self.info)
         return np.frombuffer(data, np.uint8)
 
 
