@@ -9,6 +9,7 @@ from support import run, running
 from support.faults import wait_until
 from support.running import command_line, job
 from support.servers import web_server
+from support.shards import write_shards
 from typer.testing import CliRunner
 
 import onecopy
@@ -166,3 +167,16 @@ def test_warm_takes_a_lists_columns_and_suffix(folder, tmp_path):
         names := {"onecopy": onecopy, "transform": None},
     )
     assert onecopy.stats(names["dataset"]).cached == 12 and names["dataset"][0][1].tolist() == [0, 1]
+
+
+def test_plan_and_warm_take_shards(tmp_path):
+    pattern, kept = write_shards(tmp_path / "shards"), tmp_path / "kept"
+    planned = json.loads(running.onecopy("plan", tmp_path / "shards", "--size", 20, "--json"))
+    assert planned["samples"] == 24 and "Shards(" in planned["line"]
+    line = running.onecopy(
+        "warm", pattern, "--fields", "jpg cls", "--size", 20, "--directory", kept
+    ).splitlines()[-1]
+    exec(line, scope := {"onecopy": onecopy, "transform": None})
+    stats = onecopy.stats(scope["dataset"])
+    estimate = next(each["nbytes"] for each in planned["options"] if each["size"] == 20)
+    assert stats.cached == 24 and 0.7 < estimate / stats.nbytes < 1.3

@@ -7,13 +7,16 @@ import typer
 
 from onecopy.cli.caches import Directory
 from onecopy.cli.storage_options import StorageOption, parse_storage_options, placeholder_for
+from onecopy.cli.shards import Fields, names_shards
 from onecopy.errors import ArgumentError, OnecopyError, PassOption, warn
 
 
 def warm(
     source: Annotated[
         str,
-        typer.Argument(help="Images by class, in a folder, zip or tar, or at a URL. Or a list file."),
+        typer.Argument(
+            help="Images by class, in a folder, zip or tar, or at a URL. Or a list file, or shards."
+        ),
     ],
     size: Annotated[str | None, typer.Option(help="The shorter side, or HEIGHTxWIDTH.")] = None,
     store: Annotated[str | None, typer.Option(help="file, pixels or jpeg.")] = None,
@@ -26,6 +29,7 @@ def warm(
         list[str] | None, typer.Option(help="A list's column of labels; may be repeated.")
     ] = None,
     suffix: Annotated[str | None, typer.Option(help="Added to a list's paths, such as .jpg.")] = None,
+    fields: Fields = None,
     on_error: Annotated[str, typer.Option(help="raise, or substitute to go on past bad files.")] = "raise",
     allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Accept a class with no image.")] = False,
     max_bytes: Annotated[str | None, typer.Option(help="Such as 80GB. Default: what can be spared.")] = None,
@@ -38,7 +42,8 @@ def warm(
     from onecopy.storage.roots import is_archive_name
     from onecopy.storage.urls import without_credentials
 
-    is_list = os.path.isfile(source) and not is_archive_name(source)
+    is_shards = names_shards(source, fields)
+    is_list = not is_shards and os.path.isfile(source) and not is_archive_name(source)
     shown = without_credentials(source)
     labels = list(map(_column, label_column or ()))
     of_list = {
@@ -52,6 +57,7 @@ def warm(
             warn(f"--{name.replace('_', '-')} is ignored, since {shown!r} is not a list file.")
     given = {
         **(of_list if is_list else {}),
+        "fields": fields,
         "size": _sides(size),
         "store": store,
         "interpolation": None if interpolation == "bilinear" else interpolation,
@@ -61,7 +67,7 @@ def warm(
     }
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     storage_options = parse_storage_options(storage_option)
-    kind = onecopy.ImageList if is_list else onecopy.ImageFolder
+    kind = onecopy.Shards if is_shards else onecopy.ImageList if is_list else onecopy.ImageFolder
     try:
         dataset = kind(source, max_bytes=max_bytes, keep=True, storage_options=storage_options, **options)
         result = onecopy.warm(dataset, workers=workers)

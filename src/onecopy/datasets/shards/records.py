@@ -70,6 +70,10 @@ def _extension(field: str) -> str:
     return field.rpartition(".")[2]
 
 
+def is_image(field: str) -> bool:
+    return _extension(field) in _IMAGES
+
+
 @dataclass(frozen=True)
 class RecordForm:
     fields: Fields  # None for a dict of all
@@ -84,7 +88,7 @@ class RecordForm:
 
     @property
     def leads_with_image(self) -> bool:
-        return self.fields is not None and _extension(self.fields[0]) in _IMAGES
+        return self.fields is not None and is_image(self.fields[0])
 
     def encode(self, raw: RawSample, shard_name: str) -> list[Buffer]:
         """Return the parts of a payload. An error names the sample's key."""
@@ -93,7 +97,7 @@ class RecordForm:
         images, end = [], _HEAD.size
         for place, (field, data) in self._chosen(raw, shard_name).items():
             value = values[place] = data if isinstance(data, str) else self._decoded(raw.key, field, data)
-            if _extension(field) in _IMAGES:
+            if is_image(field):
                 size = sum(map(len, value))  # type: ignore[call-overload]
                 parts += [*value, bytes(-size % _ALIGNMENT)]  # type: ignore[misc]
                 images.append((place, end, end + size))

@@ -57,13 +57,13 @@ class LocalFile(ArchiveFile):
         self._fd: int | None = None
         self._to_drop = deque([(0, 0)] * _DROPPING_LAG)
         # Opened before anyone lists it: on some mounts an open drops the pages that the listing has read.
-        self.info = info or file_info(os.fstat(self._open()))
+        self.info = info or file_info(os.fstat(self.descriptor()))
 
     def __reduce__(self) -> tuple[type[LocalFile], tuple[str, FileInfo]]:
         return LocalFile, (self.name, self.info)
 
     def read(self, offset: int, count: int, *, drop_pages: bool = False) -> Bytes:
-        fd = self._open()
+        fd = self.descriptor()
         data = read_at(fd, offset, max(0, min(count, self.info.size - offset)))
         if file_info(os.fstat(fd)) != self.info:
             raise self.changed()
@@ -75,9 +75,9 @@ class LocalFile(ArchiveFile):
 
     def advise(self, advice: int) -> None:
         with suppress(OSError):
-            os.posix_fadvise(self._open(), 0, 0, advice)
+            os.posix_fadvise(self.descriptor(), 0, 0, advice)
 
-    def _open(self) -> int:
+    def descriptor(self) -> int:
         if self._fd is None:
             try:
                 fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)

@@ -42,7 +42,9 @@ class Shard(NamedTuple):
     def open(self) -> ArchiveFile:
         if isinstance(self.place, Url):
             return RemoteFile(self.place, self.info)
-        return LocalFile(self.place, FileInfo(self.info.size, self.info.stamp))
+        file = LocalFile(self.place, FileInfo(self.info.size, self.info.stamp))
+        file.descriptor()  # Now, or each of the threads that read it would open it.
+        return file
 
 
 class ShardFiles:
