@@ -171,11 +171,9 @@ def test_warm_takes_a_lists_columns_and_suffix(folder, tmp_path):
 
 def test_plan_and_warm_take_shards(tmp_path):
     pattern, kept = write_shards(tmp_path / "shards"), tmp_path / "kept"
-    planned = json.loads(running.onecopy("plan", tmp_path / "shards", "--size", 20, "--json"))
+    planned = json.loads(invoke("plan", tmp_path / "shards", "--size", 20, "--json"))
     assert planned["samples"] == 24 and "Shards(" in planned["line"]
-    line = running.onecopy(
-        "warm", pattern, "--fields", "jpg cls", "--size", 20, "--directory", kept
-    ).splitlines()[-1]
+    line = invoke("warm", pattern, "--fields", "jpg cls", "--size", 20, "--directory", kept).splitlines()[-1]
     exec(line, scope := {"onecopy": onecopy, "transform": None})
     stats = onecopy.stats(scope["dataset"])
     estimate = next(each["nbytes"] for each in planned["options"] if each["size"] == 20)

@@ -43,10 +43,18 @@ def showing_progress(parts: list[Selection], wanted: bool | None, *, bar: bool =
 
 @contextmanager
 def showing_count(
-    name: str, total: int, finished: Callable[[], int], wanted: bool | None, *, bar: bool = True
+    name: str,
+    total: int,
+    finished: Callable[[], int],
+    wanted: bool | None,
+    *,
+    bar: bool = True,
+    unit: str = "samples",
 ) -> Iterator[None]:
     """Show how many of this process's own loads have finished."""
-    meter = _Meter(lambda: Stats(total, finished(), 0, 0), lambda now: f"{now.cached:,} of {total:,} read")
+    meter = _Meter(
+        lambda: Stats(total, finished(), 0, 0), lambda now: f"{now.cached:,} of {total:,} read", unit
+    )
     with _showing(name, meter, bar) if total and wanted is not False else nullcontext():
         yield
 
@@ -70,17 +78,20 @@ def _showing(name: str, meter: _Meter, bar: bool) -> Iterator[None]:
 
 
 class _Meter:
-    def __init__(self, measure: Callable[[], Stats], describe: Callable[[Stats], str]) -> None:
+    def __init__(
+        self, measure: Callable[[], Stats], describe: Callable[[Stats], str], unit: str = "samples"
+    ) -> None:
         self.now = self._first = measure()
         self._measure = measure
         self._describe = describe
+        self._unit = unit
         self._started = time.monotonic()
 
     def read(self, *, last: bool) -> str:
         now = self.now = self._measure()
         seconds = time.monotonic() - self._started
         rate = (now.cached - self._first.cached) / seconds
-        text = f"{self._describe(now)}, {rate:,.0f} samples/s"
+        text = f"{self._describe(now)}, {rate:,.{1 if rate < 10 else 0}f} {self._unit}/s"
         if now.nbytes:
             text += f", {format_size((now.nbytes - self._first.nbytes) / seconds)}/s"
         if last:

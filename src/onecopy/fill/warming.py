@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Subset
 
+from onecopy.datasets.leaf import CachedLeaf, Indices
 from onecopy.datasets.shards.first_pass import FirstPass
 from onecopy.datasets.shards.shards import Shards, list_sparingly
 from onecopy.datasets.statistics import Stats, stats_of
-from onecopy.datasets.tree import Selection, leaves, machine_indices, selections
+from onecopy.datasets.tree import NO_INDICES, Selection, Wrapper, descend, leaves, machine_indices, selections
 from onecopy.errors import ArgumentError, UnsupportedError, warn
 from onecopy.fill.calls import read_each
 from onecopy.fill.cluster.agreement import agree
@@ -32,8 +33,6 @@ from onecopy.stored_names import public
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-    from onecopy.datasets.leaf import Indices
 
 
 @public
@@ -71,10 +70,12 @@ def warm(
         1281167
     """
     check_workers(workers)
-    if isinstance(dataset, Shards) and sampler is None and group is None and not background:
-        _fill_while_listing(dataset, workers, progress)
-    elif sampler is not None or group is not None:
+    if sampler is not None or group is not None:
         list_sparingly(dataset)
+    elif not background:
+        whole = next(branch for branch in descend(dataset, NO_INDICES) if branch.kind is not Wrapper)
+        if whole.kind is CachedLeaf and isinstance(whole.dataset, Shards):
+            _fill_while_listing(whole.dataset, whole.substitutes, workers, progress)
     passes.look_at(dataset)
     if group is not None:
         if background:
@@ -100,14 +101,17 @@ def warm(
     return BackgroundFill(work) if background else work(Signals())
 
 
-def _fill_while_listing(dataset: Shards, workers: int | None, progress: bool | None) -> None:
+def _fill_while_listing(
+    dataset: Shards, substitutes: bool, workers: int | None, progress: bool | None
+) -> None:
     """Unless the shards have been listed, as by another rank, one pass over them does that too."""
     store = dataset._shard_source.open_store()
-    first = FirstPass(store, workers, substitutes=dataset._on_error == "substitute")
+    first = FirstPass(store, workers, substitutes=substitutes)
 
     def list_all(files: ShardFiles) -> Iterator[Contents]:
-        name = f"the shards in {files.folder}"
-        with showing_count(name, len(files.shards), lambda: first.shards_done, progress):
+        with showing_count(
+            files.folder, len(files.shards), lambda: first.shards_done, progress, unit="shards"
+        ):
             yield from first.run()
 
     dataset._shard_source.open_cache(list_all)

@@ -20,7 +20,7 @@ from onecopy import OnecopyWarning, Shards, StorageError
 from onecopy.loader.batching.readers import SampleReader
 from onecopy.storage.archives.source import LocalFile
 
-FIELDS = ("jpg", "cls")
+FIELDS = ("png;jpg", "cls")
 LARGE = {"height": 300, "width": 400}
 
 
@@ -56,6 +56,11 @@ def test_warm_reads_each_byte_once_listing_included(tmp_path, reads, suffix):
     assert reads == []
     assert onecopy.warm(dataset).cached == 60 and labels(dataset) == list(range(60))
     assert bytes_by_shard(reads) == sizes(tmp_path) and len(reads) == 6
+
+
+def test_warm_takes_one_pass_through_a_wrapper_too(tmp_path, reads):
+    wrapped = onecopy.cache(Shards(write_shards(tmp_path), FIELDS), "wrapped", transform=T.ToTensor())
+    assert onecopy.warm(wrapped).cached == 24 and bytes_by_shard(reads) == sizes(tmp_path)
 
 
 def test_a_miss_in_a_compressed_shard_stores_the_shard(tmp_path, reads):

@@ -88,7 +88,7 @@ class RecordForm:
 
     @property
     def leads_with_image(self) -> bool:
-        return self.fields is not None and is_image(self.fields[0])
+        return self.fields is not None and any(map(is_image, self.fields[0].split(";")))
 
     def encode(self, raw: RawSample, shard_name: str) -> list[Buffer]:
         """Return the parts of a payload. An error names the sample's key."""
