@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from onecopy.cli.output import JsonObject, make_console, make_progress, make_table, print_json
-from onecopy.cli.storage_options import StorageOption, parse_storage_options, placeholder_for
 from onecopy.cli.shards import Fields, estimate, names_shards
+from onecopy.cli.storage_options import StorageOption, parse_storage_options, placeholder_for
 from onecopy.errors import SampleError, warn
 from onecopy.memory.sizes import format_size
 from onecopy.text import printable
@@ -64,7 +64,9 @@ def plan(
     with make_progress() as progress:
         listing = progress.add_task("Listing", total=None)
         remote = parse_storage_options(storage_option)
-        images = _in_shards(folder, fields, remote) if names_shards(folder, fields) else _in_folder(folder, remote)
+        images = (
+            _in_shards(folder, fields, remote) if names_shards(folder, fields) else _in_folder(folder, remote)
+        )
         spare = max(spare_ram_bytes(), 0)
         progress.remove_task(listing)
         options = [

@@ -29,7 +29,9 @@ def names_shards(source: str, fields: str | None) -> bool:
     return not os.path.exists(source) and ("{" in source or "*" in source)
 
 
-def estimate(source: str, fields: str | None, storage_options: Mapping[str, object] | None, most_images: int) -> Estimate:
+def estimate(
+    source: str, fields: str | None, storage_options: Mapping[str, object] | None, most_images: int
+) -> Estimate:
     """Read the first shard, and take the others to be like it."""
     from onecopy.datasets.images.image_store import ImageStore
     from onecopy.datasets.shards.records import RecordForm, check_fields, is_image

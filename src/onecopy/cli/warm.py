@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from onecopy.cli.caches import Directory
-from onecopy.cli.storage_options import StorageOption, parse_storage_options, placeholder_for
 from onecopy.cli.shards import Fields, names_shards
+from onecopy.cli.storage_options import StorageOption, parse_storage_options, placeholder_for
 from onecopy.errors import ArgumentError, OnecopyError, PassOption, warn
 
 

@@ -11,6 +11,7 @@ from onecopy.datasets.failures import load_error
 from onecopy.errors import RandomSourceError
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
+from onecopy.memory.stores.log import Integers
 from onecopy.memory.stores.records import RecordStore
 from onecopy.readers.file_cache import FileCache
 from onecopy.storage.base import Storage
@@ -83,6 +84,11 @@ class SampleCache(ABC):
         """Return a slot's value, from a hit or a miss."""
         payload = self.store.read(slot)
         return self.decode(slot, codec.join(self.fill(slot)) if payload is None else payload)
+
+    def fill_in_bulk(  # noqa: B027 (most caches have no such way)
+        self, slots: Integers | None, workers: int | None, is_stopped: Callable[[], bool]
+    ) -> None:
+        """Store those of some slots, or of all, for which there is a quicker way than one miss each."""
 
     def fill(self, slot: int) -> list[Buffer]:
         """Run a whole miss, and return the parts of the payload."""

@@ -82,6 +82,8 @@ class _Filler:
             return
         if self._caches[0].thread_safe or self._workers == 0:
             self._signals.launched.set()
+        for part in self._parts:
+            part.cache.fill_in_bulk(part.slots, self._workers, self._is_over)
         with closing(FillPlan(samples)) as plan:
             with plan.working():
                 self._load(plan.take, count)

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Subset
 
-from onecopy.datasets.leaf import CachedLeaf, Indices
-from onecopy.datasets.shards.first_pass import FirstPass
+from onecopy.attributes import is_a
+from onecopy.datasets.leaf import Indices
 from onecopy.datasets.shards.shards import Shards, list_sparingly
+from onecopy.datasets.shards.store import ShardStore
+from onecopy.datasets.shards.streaming import StreamingFill
 from onecopy.datasets.statistics import Stats, stats_of
-from onecopy.datasets.tree import NO_INDICES, Selection, Wrapper, descend, leaves, machine_indices, selections
+from onecopy.datasets.tree import Selection, leaves, machine_indices, selections
 from onecopy.errors import ArgumentError, UnsupportedError, warn
 from onecopy.fill.calls import read_each
 from onecopy.fill.cluster.agreement import agree
@@ -27,7 +29,6 @@ from onecopy.fill.progress import showing_count, showing_progress
 from onecopy.fill.runners import check_workers
 from onecopy.identity import passes
 from onecopy.identity.hashing import fingerprint
-from onecopy.storage.shards.files import ShardFiles
 from onecopy.storage.shards.listing import Contents
 from onecopy.stored_names import public
 
@@ -72,10 +73,8 @@ def warm(
     check_workers(workers)
     if sampler is not None or group is not None:
         list_sparingly(dataset)
-    elif not background:
-        whole = next(branch for branch in descend(dataset, NO_INDICES) if branch.kind is not Wrapper)
-        if whole.kind is CachedLeaf and isinstance(whole.dataset, Shards):
-            _fill_while_listing(whole.dataset, whole.substitutes, workers, progress)
+    elif is_a(dataset, Shards) and not background:
+        _fill_while_listing(dataset, workers, progress)
     passes.look_at(dataset)
     if group is not None:
         if background:
@@ -101,20 +100,17 @@ def warm(
     return BackgroundFill(work) if background else work(Signals())
 
 
-def _fill_while_listing(
-    dataset: Shards, substitutes: bool, workers: int | None, progress: bool | None
-) -> None:
+def _fill_while_listing(shards: Any, workers: int | None, progress: bool | None) -> None:
     """Unless the shards have been listed, as by another rank, one pass over them does that too."""
-    store = dataset._shard_source.open_store()
-    first = FirstPass(store, workers, substitutes=substitutes)
 
-    def list_all(files: ShardFiles) -> Iterator[Contents]:
+    def list_all(store: ShardStore) -> Iterator[Contents]:
+        one_pass, files = StreamingFill(store, workers, shards._on_error), store.files
         with showing_count(
-            files.folder, len(files.shards), lambda: first.shards_done, progress, unit="shards"
+            files.folder, len(files.shards), lambda: one_pass.shards_listed, progress, unit="shards"
         ):
-            yield from first.run()
+            yield from one_pass.list_all()
 
-    dataset._shard_source.open_cache(list_all)
+    shards._shard_source.open_cache(list_all)
 
 
 def _fill(parts: list[Selection], workers: int | None, progress: bool | None, signals: Signals) -> Stats:

@@ -58,11 +58,6 @@ def test_warm_reads_each_byte_once_listing_included(tmp_path, reads, suffix):
     assert bytes_by_shard(reads) == sizes(tmp_path) and len(reads) == 6
 
 
-def test_warm_takes_one_pass_through_a_wrapper_too(tmp_path, reads):
-    wrapped = onecopy.cache(Shards(write_shards(tmp_path), FIELDS), "wrapped", transform=T.ToTensor())
-    assert onecopy.warm(wrapped).cached == 24 and bytes_by_shard(reads) == sizes(tmp_path)
-
-
 def test_a_miss_in_a_compressed_shard_stores_the_shard(tmp_path, reads):
     pattern = write_shards(tmp_path, suffix=".tgz", more=lambda n: {"cls": b"bad"} if n == 9 else {})
     dataset = Shards(pattern, FIELDS, on_error="substitute")
@@ -191,7 +186,8 @@ def test_copies_and_pickles_share_the_cache_and_close_on_their_own(tmp_path):
         pickle.loads(saved := pickle.dumps(dataset)),
     ]
     wanted = plain(dataset[3])
-    assert [onecopy.stats(twin).cached for twin in [*twins, onecopy.cache(dataset, "again")]] == [1] * 4
+    assert [onecopy.stats(twin).cached for twin in twins] == [1] * 3
+    assert onecopy.warm(onecopy.cache(dataset, "again", transform=T.ToTensor())).cached == 24
     dataset.close()
     with pytest.raises(StorageError, match="closed"):
         dataset[3]
@@ -207,6 +203,7 @@ def test_credentials_reach_a_spawned_worker_and_nothing_else(tmp_path):
         pattern = server.url.replace("://", "://me:SECRET1@") + "/s-{00..02}.tar?sign=SECRET2"
         options = {"keep": True, "directory": tmp_path, "storage_options": {"headers": {"Key": "SECRET3"}}}
         dataset = Shards(pattern, ["cls"], **options)
+        onecopy.MachineSampler(dataset)  # It caches nothing, so the worker must download.
         loader = DataLoader(Subset(dataset, [0, 23]), 2, num_workers=1, multiprocessing_context="spawn")
         assert next(iter(loader))[0].tolist() == [0, 23]
         with pytest.raises(onecopy.SampleError) as bad:
@@ -222,10 +219,24 @@ def test_credentials_reach_a_spawned_worker_and_nothing_else(tmp_path):
     assert files and b"SECRET" not in b"".join([texts.encode(), pickle.dumps(dataset), *files])
 
 
-def test_warm_downloads_each_shard_of_a_bucket_once(tmp_path, s3):
+@pytest.mark.parametrize("first_use", [onecopy.warm, len])
+def test_each_shard_of_a_bucket_is_downloaded_once(tmp_path, s3, first_use):
     local = Shards(write_shards(tmp_path), FIELDS)
     upload(s3.url, "shards", tmp_path)
     dataset = Shards("s3://shards/s-{00..02}.tar", FIELDS)
     s3.requests.clear()
-    assert onecopy.warm(dataset).cached == 24 and plain(list(dataset)) == plain(list(local))
+    first_use(dataset)
+    assert plain(list(dataset)) == plain(list(local))
     assert [request["REQUEST_METHOD"] for request in s3.requests] == ["GET"] * 3
+
+
+def test_a_machine_downloads_its_whole_shards_in_one_piece(tmp_path, monkeypatch):
+    write_shards(tmp_path)
+    for variable, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(variable, value)
+    with web_server(tmp_path) as server:
+        dataset = ConcatDataset([Shards(f"{server.url}/s-{{00..02}}.tar", FIELDS)])
+        server.requests.clear()
+        assert onecopy.warm(dataset, sampler=onecopy.MachineSampler(dataset, 2, 0)).cached == 12
+    assert sorted(Counter(request["PATH_INFO"] for request in server.requests).values()) == [1, 4]
+    assert onecopy.stats(dataset).cached == 12

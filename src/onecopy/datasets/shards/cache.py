@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+from collections import deque
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +14,7 @@ import numpy as np
 
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.datasets.shards.store import ShardStore, Sweep
+from onecopy.datasets.shards.streaming import StreamingFill
 from onecopy.errors import MissingError, SampleError, StorageError, warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.libc import Buffer, Bytes
@@ -24,10 +27,6 @@ from onecopy.storage.archives.tar_headers import TarError
 from onecopy.storage.base import check_size
 from onecopy.storage.shards.grouping import RawSample, read_samples
 from onecopy.storage.shards.listing import ShardListing
-
-
-def describe(slot: int, shard_name: str, start: int) -> str:
-    return f"sample {slot}, at byte {start:,} of {shard_name!r}"
 
 
 @dataclass
@@ -75,8 +74,26 @@ class ShardCache(SampleCache):
         return ShardCache(self._records.duplicate(), self.listing)
 
     def describe(self, slot: int) -> str:
-        shard, start, _ = self.listing.place_of(slot)
-        return describe(slot, self.files.shards[shard].name, start)
+        return self._records.describe(slot, *self.listing.place_of(slot)[:2])
+
+    def fill_in_bulk(
+        self, slots: Integers | None, workers: int | None, is_stopped: Callable[[], bool]
+    ) -> None:
+        """Download the shards that are wanted whole and mostly missing, with no request for each sample."""
+        if not self.files.has_urls:
+            return
+        with closing(self.store.segment.lock(BUILD_BYTE)) as lock:
+            lock.acquire()
+            lengths, slots = (
+                np.diff(self.listing.firsts),
+                np.arange(len(self.store)) if slots is None else slots,
+            )
+            wanted, missing = (
+                np.bincount(self.listing.shards_of(some), minlength=len(lengths))
+                for some in (slots, slots[self.store.empty(slots)])
+            )
+            shards = np.flatnonzero((wanted == lengths) & (2 * missing > lengths) & (not self.full)).tolist()
+            deque(StreamingFill(self._records, workers).read(shards, is_stopped), 0)
 
     def decode(self, slot: int, payload: Bytes) -> Any:
         return self.attempt(slot, self.form.decode, payload, discard=True)

@@ -167,7 +167,7 @@ def list_sparingly(dataset: object) -> None:
     """List the shards in a dataset by their headers alone, since others may be the ones to read them."""
     for leaf in leaves(dataset):
         if isinstance(leaf, Shards):
-            leaf._shard_source.open_cache(lambda files: list_by_headers(files.shards))
+            leaf._shard_source.open_cache(lambda store: list_by_headers(store.files.shards))
 
 
 def _check_target(fields: Sequence[str] | None, target_transform: object) -> None:

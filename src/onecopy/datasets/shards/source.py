@@ -13,11 +13,22 @@ from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.shards.cache import ShardCache
 from onecopy.datasets.shards.records import Fields
 from onecopy.datasets.shards.store import ShardStore
+from onecopy.datasets.shards.streaming import StreamingFill
 from onecopy.errors import MissingError, PassOption
 from onecopy.storage.shards.files import ShardFiles
-from onecopy.storage.shards.listing import Contents, ShardListing, list_quickly
+from onecopy.storage.shards.listing import Contents, ShardListing, list_by_headers, list_quickly
 from onecopy.storage.shards.patterns import Place
 from onecopy.storage.urls import Url, is_url
+from onecopy.system.cpus import ranks_on_machine
+from onecopy.system.launchers import current_launch
+
+
+def _list_unasked(store: ShardStore) -> Iterator[Contents]:
+    """List shards for a caller who has not said which samples this machine will want."""
+    if (launch := current_launch()) and launch.size > ranks_on_machine():  # A machine may take only a share.
+        return list_by_headers(store.files.shards)
+    # A request for each header takes longer than a download, and no page cache would keep that.
+    return StreamingFill(store).list_all() if store.files.has_urls else list_quickly(store.files)
 
 
 class ShardSource:
@@ -62,11 +73,11 @@ class ShardSource:
             self.places = [shard.place for shard in self._store.files.shards]
         return self._store
 
-    def open_cache(self, list_all: Callable[[ShardFiles], Iterator[Contents]] = list_quickly) -> ShardCache:
+    def open_cache(self, list_all: Callable[[ShardStore], Iterator[Contents]] = _list_unasked) -> ShardCache:
         if self.cache is None:
             store = self.open_store()
             store.keyed.segment.descriptor()  # It raises if this is closed.
-            listing = ShardListing.obtain(store.files, self.options.placement, lambda: list_all(store.files))
+            listing = ShardListing.obtain(store.files, self.options.placement, lambda: list_all(store))
             if not len(listing) and not self.allow_empty:
                 raise MissingError(
                     f"the shards in {store.files.folder!r} hold no sample.",

@@ -59,6 +59,9 @@ class ShardStore:
         place = self.files.shards[shard].place
         return encoded(place) if isinstance(place, str) else b""
 
+    def describe(self, slot: int, shard: int, start: int) -> str:
+        return f"sample {slot}, at byte {start:,} of {self.files.shards[shard].name!r}"
+
     def put(self, shard: int, sample: RawSample, *, is_compressed: bool) -> None:
         """Store a sample. If that fails in a compressed shard, keep its members, which are slow to reach."""
         key, stamp, note = self.key(shard, sample.start), self.stamp(shard), self.note(shard)

@@ -55,6 +55,7 @@ class ShardFiles:
         names = [shard.name.rpartition("/")[0] + "/" for shard in self.shards]
         folder = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071 (cut back to a whole name)
         self.folder = folder if is_url(folder) or folder.startswith("/") else "several places"
+        self.has_urls = any(isinstance(place, Url) for place in places)
         self._open: dict[int, ArchiveFile] = {}
 
     def __getstate__(self) -> dict[str, object]:

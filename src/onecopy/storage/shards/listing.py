@@ -94,8 +94,7 @@ def list_by_headers(shards: list[Shard]) -> Iterator[Contents]:
 def list_quickly(files: ShardFiles) -> Iterator[Contents]:
     """Read local shards through if the page cache can hold them, as that is where they are read next."""
     shards = files.shards
-    is_local = not any(isinstance(shard.place, Url) for shard in shards)
-    if is_local and sum(shard.info.size for shard in shards) < spare_ram_bytes(0.25) / 2:
+    if not files.has_urls and sum(shard.info.size for shard in shards) < spare_ram_bytes(0.25) / 2:
         return map(Contents.of, stream_each(map(files.file, range(len(shards)))))
     return list_by_headers(shards)
 
