@@ -39,3 +39,18 @@ def test_the_images_of_such_a_list_are_found(run_first_release, run_today, tmp_p
     """
     assert run_first_release(code, cwd=tmp_path) == f"0 {{'{label}'}}\n" * 2
     assert run_today(code, cwd=tmp_path) == f"12 {{{number}}}\n4 {{{number}}}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ('{"file_name": "a.png", "label": 1}\n' * 3, "[1, 1, 1]"),
+        ('a.wav|Yes.\nb.wav|"No," he said.\nc.wav|So.\n', """['Yes.', '"No," he said.', 'So.']"""),
+        ("# made by prep.py\na.jpg\n", "[None]"),
+    ],
+)
+def test_one_that_may_have_been_misread_is_read_anew(run_first_release, run_today, tmp_path, text, labels):
+    (tmp_path / "list.txt").write_text(text)
+    assert run_first_release(READ, cwd=tmp_path) != f"{labels} parsed\n"
+    assert run_today(READ, cwd=tmp_path) == f"{labels} parsed\n"
+    assert len(list(tmp_path.glob("kept/*/*.kept"))) == 1

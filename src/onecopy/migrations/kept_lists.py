@@ -1,4 +1,8 @@
-"""Finding what was kept by the releases in which fractions, `True` and `False` could be text labels."""
+"""Finding the lists that earlier releases kept, where today's rules give the same rows.
+
+Those releases took JSON, comments and headers for rows, dropped some quotation marks, and could make
+text of fractions, `True` and `False`.
+"""
 
 from __future__ import annotations
 
@@ -17,22 +21,39 @@ from onecopy.sharing.containers.blocks import BLOCK_ROWS
 from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.storage.file_lists.column_choice import Wanted
+from onecopy.storage.file_lists.names import is_file, names_path, names_url
 
 _SAMPLED_LABELS = 64
+_BLOCK_BYTES = 1 << 20
 _NUMBER_LIKE = re.compile(r"[-+.,e\d\s]+|true|false", re.IGNORECASE)
 
 
-def find(identity: Identity, placement: Placement, build: Build) -> Blob | None:
-    """Return the list that such a release kept for the same call, unless its labels may differ today."""
+def find(identity: Identity, placement: Placement, build: Build, files: list[str]) -> Blob | None:
+    """Return the list that such a release kept for the same call, unless its rows may differ today."""
     if not any(held.probes == () for _, held, _ in older_files(placement.directory, identity.key)):
         return None
+    if any(map(_may_be_misread, files)):
+        return None
     blob = Blob.obtain(replace(identity, probes=()), placement, build)
-    labels = list(islice(SharedList(blob, decode_row(blob.root)).column(1), BLOCK_ROWS))
+    paths, labels = zip(*islice(SharedList(blob, decode_row(blob.root)), BLOCK_ROWS))
+    has_header = any(names_path(path) or names_url(path) for path in paths if not is_file(path))
     columns = zip(*labels) if type(labels[0]) is tuple else [labels]
-    if any(2 * sum(map(_may_differ, column)) >= len(labels) for column in columns):
+    if has_header or any(2 * sum(map(_may_differ, column)) >= len(labels) for column in columns):
         blob.segment.close()  # The list that is kept in its place removes it.
         return None
     return blob
+
+
+def _may_be_misread(file: str) -> bool:
+    with open(file, "rb") as stream:
+        block = stream.read(_BLOCK_BYTES)
+        if block.startswith((b"\x93NUMPY", b"PAR1")):
+            return False
+        if block.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"[", b"{")):
+            return True
+        while block and b'"' not in block and b"#" not in block:
+            block = stream.read(_BLOCK_BYTES)
+        return bool(block)
 
 
 def _may_differ(label: object) -> bool:

@@ -154,7 +154,11 @@ def test_several_labels_are_compact_and_a_late_fraction_makes_floats(tmp_path):
         (X_RAYS + "c.png 1 0\n", {"label_column": 1}, "line 3.*too few columns"),
         (X_RAYS + "my c.png 1 0 0\n", {"label_column": 1}, "line 3.*too many columns.*Quote"),
         (X_RAYS + 'c.png "1 0 0\n' + X_RAYS, {"label_column": 1}, "line 3.*quote"),
-        (LEAVES + "Train_2,1,,0\n", {"label_column": [1, 2]}, r"line 4.*no label in label_column\[1\]"),
+        (
+            LEAVES + ",1,1,0\n",
+            {"path_column": 3, "label_column": [1, 0]},
+            r"line 4.*no label in label_column\[1\]",
+        ),
         (LEAVES + "Train_2,1,n/a,0\n", {"label_column": [1, 2]}, "line 4.*'n/a'.*not a number"),
         ("path;size\na.jpg;1,5\nb.jpg;2,25\n", {"label_column": 1}, "line 2.*'1,5'.*comma"),
         (LEAVES, {"label_column": 1.0}, "label_column holds 1.0"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +66,11 @@ def text_array(data: object, ends: NDArray[np.int64]) -> pa.Array:
     return pa.Array.from_buffers(
         pa.large_string(), len(ends), [None, pa.py_buffer(bounds), pa.py_buffer(data)]
     )
+
+
+def strings_array(strings: Sequence[str]) -> pa.Array:
+    data, _, ends = Texts.of(strings)
+    return text_array(data, ends)
 
 
 def number_array(numbers: NDArray[Any]) -> pa.Array:

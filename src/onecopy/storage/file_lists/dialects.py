@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-import csv
 import re
 from collections import Counter
 from typing import NamedTuple
 
-from onecopy.errors import ArgumentError
+import numpy as np
+import pyarrow.compute as pc
+
+from onecopy.errors import ArgumentError, MissingError
+from onecopy.storage.file_lists.batches import SAMPLE_ROWS, Batch, to_mask
+from onecopy.storage.file_lists.cells import BLANKS, NONE, SPACE, rows_of
 from onecopy.storage.file_lists.column_choice import ColumnSample, Wanted
 from onecopy.storage.file_lists.names import (
     holds_files,
@@ -20,11 +24,6 @@ from onecopy.storage.file_lists.names import (
     redacted,
 )
 
-# Beside single characters, there are three separators. NONE: a line is one cell. SPACE: a line is a path,
-# which may hold spaces, and then a label. BLANKS: each run of spaces and tabs ends a cell.
-NONE, SPACE, BLANKS = "", " ", " \t"
-# The label is the last field, which may be quoted. Python's `re` and Arrow's RE2 both read this.
-SPACED_ROW = r'^(?P<path>.*?)[ \t]+(?P<label>"[^"]*"|[^ \t]+)$'
 _SEPARATORS = ("\t", ",", ";", "|", SPACE)
 _MOST_TITLE_LINES = 20
 _PANDAS_HEADERS = (["0", "1"], ["", "0", "1"], ["", "0"])  # of columns that have no names
@@ -37,36 +36,57 @@ class Dialect(NamedTuple):
     separator: str
     width: int
     columns: list[int]
-    header: str  # its whole line, or nothing
+    skipped: list[str]  # the starts of lines that are no rows, though they lie among them
 
 
-def sniff(file: str, lines: dict[int, str], wanted: Wanted) -> Dialect:
-    """`lines` are the first that hold anything, by number."""
-    texts, numbers = list(lines.values()), [*lines, max(lines) + 1]
-    separator = _separator(texts, wanted)
-    if separator in (SPACE, NONE) and _has_blank_columns(texts, separator, wanted):
+def sniff(file: str, lines: Batch, wanted: Wanted) -> Dialect:
+    """`lines` are the first that hold anything."""
+    sample, commented_header = _without_comments(file, lines, wanted)
+    texts, numbers = list(sample.values()), [*sample, max(sample) + 1]
+    splits = {each: rows_of(texts, each) for each in (*_SEPARATORS, NONE, BLANKS)}
+    separator = _separator(splits, wanted)
+    if separator in (SPACE, NONE) and _has_blank_columns(splits, separator, wanted):
         separator = BLANKS
-    rows = [_split(text, separator) for text in texts]
-    start, header = _find_start(file, rows, numbers, wanted)
-    data = rows[start:]
+    start, header = _find_start(file, splits[separator], numbers, wanted)
+    data = splits[separator][(start := max(start, commented_header)) :]
     width = _usual_width(data)
     if header and (width != len(header) + 1 or any(map(names_path, header))):
         width = len(header)  # Otherwise the first column has no name, as in CelebA's lists and R's tables.
     cells = [[row[column] for row in data if len(row) > column] for column in range(width)]
     ignored = [] if header or separator == BLANKS else _unused_columns(cells, wanted)
     columns = ColumnSample(repr(file), [""] * (width - len(header)) + header, cells, ignored).choose(wanted)
-    return Dialect(numbers[start], separator, width, columns, texts[start - 1] if header else "")
+    # Files that `cat` has joined repeat their comments and headers. But a label may be the word "class".
+    skipped = [texts[start - 1]] if header and (wanted.role != "labels" or width > 1) else []
+    skipped += ["# "] if wanted.role != "labels" and columns[0] == 0 else []
+    return Dialect(numbers[start], separator, width, columns, skipped)
 
 
-def _split(text: str, separator: str) -> Row:
-    if separator == BLANKS:  # `np.savetxt` puts "# " before a header.
-        cells = re.findall(r'"[^"]*"|[^ \t\n]+', text.removeprefix("# "))
-        return [cell.strip('"') for cell in cells] or [""]
-    if separator not in (SPACE, NONE):
-        return [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
-    text = text.strip()
-    match = separator and not re.fullmatch(r'"[^"]*"', text) and re.match(SPACED_ROW, text)
-    return [cell.strip('"') for cell in (match.groups() if match else [text])]
+def _without_comments(file: str, lines: Batch, wanted: Wanted) -> tuple[dict[int, str], bool]:
+    """Return a sample of lines by number, and whether the first is a header that stood in a comment."""
+    comment = r'^ *"?#\s' if wanted.role == "labels" else '^ *(#|"# )'  # A label may be a tag or a colour.
+    count = int(np.append(to_mask(pc.match_substring_regex(lines.columns[0], comment)), False).argmin())
+    numbers, texts = (
+        lines.numbers[: count + SAMPLE_ROWS].tolist(),
+        lines.columns[0][: count + SAMPLE_ROWS].to_pylist(),
+    )
+    for number, text in zip(numbers, texts[:count]):
+        if (match := re.match(r" *(#[^\s#][^,;|\t]*?)([,;|\t].*| \S+)?$", text)) and is_file(match[1]):
+            raise ArgumentError(
+                f"{file!r}, line {number}: {redacted(match[1])[:80]!r} may be a comment, or a path.",
+                remedy="Put a space after the # of a comment, or quotes around a path.",
+            )
+    sample = {number: text for number, text in zip(numbers[count:], texts[count:]) if text[:2] != "# "}
+    if not sample:
+        raise MissingError(
+            f"{file!r} lists no files, only comments.", remedy="Check that it was saved in full."
+        )
+    last = texts[count - 1].lstrip("# ")
+    for separator in (*_SEPARATORS, BLANKS) if count and last.strip() else ():
+        header, row = rows_of([last, texts[count]], separator)
+        has_names = wanted.is_named_in(header) or (_is_header(header) and any(map(names_path, header)))
+        if has_names and len(header) == len(row) and not _is_header(row):
+            return {numbers[count - 1]: last, **sample}, True
+    return sample, False
 
 
 def _usual_width(rows: list[Row]) -> int:
@@ -74,12 +94,11 @@ def _usual_width(rows: list[Row]) -> int:
     return max(widths, key=widths.__getitem__, default=1)
 
 
-def _separator(texts: list[str], wanted: Wanted) -> str:
+def _separator(splits: dict[str, list[Row]], wanted: Wanted) -> str:
     """Prefer a separator that cuts a file's name cleanly out of the lines, since paths hold all of them."""
-    whole = [is_file(_split(text, NONE)[0]) for text in texts]
-    splits = {separator: [_split(text, separator) for text in texts] for separator in _SEPARATORS}
-    votes = {}
-    for separator, rows in splits.items():
+    whole, votes = [is_file(line) for (line,) in splits[NONE]], {}
+    for separator in _SEPARATORS:
+        rows = splits[separator]
         cut = [len(row) > 1 and any(map(is_file, row[:1] if separator == SPACE else row)) for row in rows]
         # A line that ends in a file's name may be one path, unless nearly all are cut in the same way.
         doubtful = sum(is_cut and is_whole for is_cut, is_whole in zip(cut, whole))
@@ -90,7 +109,7 @@ def _separator(texts: list[str], wanted: Wanted) -> str:
     by_cuts = sorted(_SEPARATORS[:-1], key=lambda each: sum(len(row) == 1 for row in splits[each]))
     for separator in [*by_cuts, SPACE]:
         rows = splits[separator]
-        if 2 * sum(whole) >= len(texts) or (separator == SPACE and wanted.role != "rows"):
+        if 2 * sum(whole) >= len(rows) or (separator == SPACE and wanted.role != "rows"):
             break
         # A label may well hold a comma.
         is_plausible = wanted.role != "labels" or wanted.is_named or _is_header(rows[0])
@@ -99,9 +118,9 @@ def _separator(texts: list[str], wanted: Wanted) -> str:
     return NONE
 
 
-def _has_blank_columns(texts: list[str], separator: str, wanted: Wanted) -> bool:
+def _has_blank_columns(splits: dict[str, list[Row]], separator: str, wanted: Wanted) -> bool:
     """Tell whether spaces lie between columns, though a plain list would have them inside its paths."""
-    rows = [_split(text, BLANKS) for text in texts]
+    rows = splits[BLANKS]
     width, plain_width = _usual_width(rows[::-1]), 2 if separator == SPACE else 1
     first_fields = [row[0] for row in rows]
     path_ends = [row[-plain_width] for row in rows if len(row) > plain_width and is_file(row[0])]
@@ -113,7 +132,7 @@ def _has_blank_columns(texts: list[str], separator: str, wanted: Wanted) -> bool
     share = len(data) / (len(rows) - start)
     if width <= plain_width or share <= 0.5:
         return False
-    plain_header = _split(texts[start - 1], separator) if start else [""]
+    plain_header = splits[separator][start - 1] if start else [""]
     if _is_header(plain_header[:1]):  # Such as "File name  Label".
         return len(header) == width and wanted.is_named_in(set(header) - set(plain_header))
     # The columns that a plain list's first cell would take in.
@@ -156,7 +175,7 @@ def _find_start(file: str, rows: list[Row], numbers: list[int], wanted: Wanted) 
         return 0, []
     shape = [*map(is_number, rows[first])]
     for at, row in enumerate(above):
-        is_like_data = any(shape) and [*map(is_number, row)] == shape and not row[0].startswith("#")
+        is_like_data = any(shape) and [*map(is_number, row)] == shape
         if " " not in row[0] and (is_like_data or "/" in row[0]):  # A path with no extension.
             return at, []
         if is_like_data:
@@ -195,11 +214,15 @@ def _is_header(row: Row) -> bool:
     return len(known) > 1 or row[0] in known or names_index(row[0])
 
 
+def _are_numbers(cells: Row) -> bool:
+    return any(cells) and all(is_number(cell) for cell in cells if cell)
+
+
 def _find_header_of_numbers(rows: list[Row], width: int) -> tuple[int, Row]:
     """A word above a column of numbers is its name. Only a wide table is told from titles in this way."""
     for at, row in enumerate(rows[:-2][: _MOST_TITLE_LINES if width > 2 else 1]):
         columns = zip(*rows[at:]) if len(row) == len(rows[at + 1]) else ()
-        if any(name and not is_number(name) and all(map(is_number, rest)) for name, *rest in columns):
+        if any(name and not is_number(name) and _are_numbers(rest) for name, *rest in columns):
             return at + 1, row
         if len(row) == width and any(map(is_number, row)):
             break

@@ -1,4 +1,4 @@
-"""A list's labels: integers, floats, text or none. The first block decides, as the rest is yet to be read."""
+"""A list's labels: integers, floats, text or none. A blank among numbers is NaN, as in a data frame."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from onecopy.storage.file_lists.batches import (
     cell_text,
     find_missing,
     is_text,
+    number_array,
     to_mask,
     to_numbers,
     to_texts,
@@ -29,8 +30,8 @@ _COMMA_NUMBER = r"^[+-]?([0-9]+|[0-9]+([. \x{a0}\x{202f}][0-9]{3})*,[0-9]+)$"
 Cells = tuple[str, Any]  # a kind of column and its values, as a shared list stores them
 
 
-class LateFraction(Exception):
-    """A column that began with whole numbers has turned out to hold fractions, so reading starts over."""
+class OtherKind(Exception):
+    """A later block has changed a column's kind, as a fraction may do. Reading starts over."""
 
 
 class LabelReader:
@@ -55,23 +56,36 @@ class LabelReader:
 
         cells = batch.columns[place]
         missing = find_missing(cells)
-        if place not in self._kinds:
-            self._kinds[place] = "none" if missing.all() and not self._as_tuple else _choose_kind(cells)
-            if _matches(cells, _COMMA_NUMBER).all():
+        filled = cells.filter(number_array(~missing).cast(pa.bool_())) if missing.any() else cells
+        before = self._kinds.get(place)
+        if before in (None, "none"):
+            self._kinds[place] = (
+                _choose_kind(filled) if len(filled) else "float" if self._as_tuple else "none"
+            )
+            if _matches(filled, _COMMA_NUMBER).all():
                 problem = "the label {label} is among numbers with a comma"
                 refuse(_matches(cells, ","), problem, "Write a point, or give each label a column")
+            if before and len(filled):
+                raise OtherKind
         if (kind := self._kinds[place]) == "none":
-            refuse(~missing, "this row has a label, unlike those before", "Label every row, or none")
             return kind, None
-        refuse(missing, "this row has no label{which}", "Label every row, or none")
         if kind == "str":
+            refuse(missing, "this row has no label{which}", "Label every row, or none")
             return kind, to_texts(cells.cast(pa.large_string()))
-        numbers = _to_numbers(cells)
+        numbers = given = _to_numbers(filled)
+        if missing.any():
+            numbers = np.full(len(cells), np.nan)
+            numbers[~missing] = given
         problem = "the label {label} is not a number, so the column mixes numbers and text"
-        refuse(np.isnan(numbers), problem, "Correct it, or make every label text")
+        refuse(np.isnan(numbers) & ~missing, problem, "Correct it, leave it blank, or make every label text")
         if kind == "int" and not _are_whole(numbers):
             self._kinds[place] = "float"
-            raise LateFraction
+            raise OtherKind
+        if kind == "float" and given.dtype.kind == "i":
+            problem = (
+                "the label {label} is too long for a float, which blanks or fractions make of its column"
+            )
+            refuse(abs(numbers) >= 2**53, problem, "Label every row")
         return kind, numbers.astype(np.int64 if kind == "int" else np.float64)
 
 
@@ -92,7 +106,7 @@ def _are_whole(numbers: NDArray[Any]) -> bool:
 def _matches(cells: pa.Array, pattern: str) -> Mask:
     if not is_text(cells):
         return np.zeros(len(cells), bool)
-    return to_mask(pc.match_substring_regex(cells, pattern, ignore_case=True))
+    return to_mask(pc.match_substring_regex(cells, pattern, ignore_case=True)) & ~find_missing(cells)
 
 
 def _to_numbers(cells: pa.Array) -> NDArray[Any]:

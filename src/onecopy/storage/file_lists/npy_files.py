@@ -14,7 +14,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from onecopy.errors import ArgumentError
-from onecopy.sharing.containers.texts import Texts
 from onecopy.storage.file_lists.batches import (
     CHUNK_BYTES,
     MAX_LINE_BYTES,
@@ -22,6 +21,7 @@ from onecopy.storage.file_lists.batches import (
     Batch,
     first_texts,
     number_array,
+    strings_array,
     text_array,
 )
 from onecopy.storage.file_lists.column_choice import ColumnSample, Wanted
@@ -119,8 +119,7 @@ def _to_arrow(file: str, cells: NDArray[Any]) -> pa.Array:
         raise ArgumentError(f"{file!r} is damaged: a cell holds what is no text.", remedy="Save it again.")
     if highest >= 0x80:
         # Bytes are a file system's names, which need not be UTF-8.
-        data, _, ends = Texts.of(list(map(os.fsdecode, cells.tolist())))
-        return text_array(data, ends)
+        return strings_array(list(map(os.fsdecode, cells.tolist())))
     narrow = units.astype(np.uint8, copy=False)
     lengths = np.char.str_len(narrow.view(f"S{units.shape[1]}")[:, 0])
     used = np.arange(units.shape[1], dtype=np.uint16) < lengths.astype(np.uint16)[:, None]

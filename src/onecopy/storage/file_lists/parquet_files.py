@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from onecopy.errors import ArgumentError
-from onecopy.sharing.containers.texts import Texts
-from onecopy.storage.file_lists.batches import CHUNK_BYTES, SAMPLE_ROWS, Batch, first_texts, text_array
+from onecopy.storage.file_lists.batches import CHUNK_BYTES, SAMPLE_ROWS, Batch, first_texts, strings_array
 from onecopy.storage.file_lists.column_choice import ColumnSample, Wanted
 
 
@@ -68,6 +67,5 @@ def _plain(file: str, name: str, cells: pa.Array) -> pa.Array:
             remedy="Read the table in a function of your own, under onecopy.once.",
         )
     if cells.type in (pa.binary(), pa.large_binary()):
-        data, _, ends = Texts.of([os.fsdecode(cell or b"") for cell in cells.to_pylist()])
-        return text_array(data, ends)
+        return strings_array([os.fsdecode(cell or b"") for cell in cells.to_pylist()])
     return cells.cast(pa.large_string())

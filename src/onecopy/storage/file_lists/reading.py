@@ -21,7 +21,7 @@ from onecopy.storage.file_lists.names import HasCredentials
 from onecopy.storage.folder import stat_file
 from onecopy.stored_names import public
 
-_RULES = "2"  # A new value tells apart the lists that other rules have read from the same files.
+_RULES = "3"  # A new value tells apart the lists that other rules have read from the same files.
 
 
 @public
@@ -35,11 +35,11 @@ def read_file_list(
 ) -> SharedList:
     """Return the (path, label) rows of a list file, held once on the machine.
 
-    Labels are integers where all of them are whole numbers, floats where some are fractions, else text, and
-    None where there are none.
+    Labels are integers where all of them are whole numbers, floats where some are fractions or blank (NaN),
+    else text, and None where there are none.
 
     Args:
-        path: A text, CSV, TSV, Parquet or `.npy` file.
+        path: A text, CSV, TSV, JSON, JSON Lines, Parquet or `.npy` file.
         labels: A second file, with the labels in the same order. `label_column` then refers to it.
         path_column: The column of the paths: a name from the header, or a position from 0. It is needed
             only where the file leaves a doubt.
@@ -74,7 +74,7 @@ def read_file_list(
     key, changed = fingerprint((lineage, stamps)), make_stamp(*(stat_file(file).changed for file in files))
     identity = Identity("list", files[0], key, probes=(_RULES,), lineage=lineage, files=changed)
     try:
-        blob = _obtain(identity, place, build)
+        blob = _obtain(identity, place, build, files)
     except HasCredentials:
         if place.keep:
             warn(f"{files[0]!r} is not kept, since its URLs may hold credentials.")
@@ -83,12 +83,12 @@ def read_file_list(
     return SharedList(blob, decode_row(blob.root))
 
 
-def _obtain(identity: Identity, placement: Placement, build: Build) -> Blob:
+def _obtain(identity: Identity, placement: Placement, build: Build, files: list[str]) -> Blob:
     # Not by its name, which depends on the link through which the file was reached.
     if keeps_older(placement.directory, "list", up_to_format=2) and not Blob.exists(identity, placement):
         from onecopy.migrations import kept_lists
 
-        if blob := kept_lists.find(identity, placement, build):
+        if blob := kept_lists.find(identity, placement, build, files):
             return blob
     return Blob.obtain(identity, placement, build)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -15,6 +16,7 @@ from onecopy.errors import ArgumentError, MissingError
 from onecopy.memory.stores.blob import BlobWriter
 from onecopy.sharing.containers.blocks import BLOCK_ROWS, ListWriter
 from onecopy.sharing.containers.regions import ListLayout
+from onecopy.storage.file_lists import json_files
 from onecopy.storage.file_lists.batches import (
     Batch,
     OpenList,
@@ -25,7 +27,7 @@ from onecopy.storage.file_lists.batches import (
     to_texts,
 )
 from onecopy.storage.file_lists.column_choice import Wanted
-from onecopy.storage.file_lists.labels import LabelReader, LateFraction
+from onecopy.storage.file_lists.labels import LabelReader, OtherKind
 from onecopy.storage.file_lists.names import CREDENTIALS, HasCredentials
 from onecopy.storage.file_lists.npy_files import read_npy
 from onecopy.storage.file_lists.parquet_files import read_parquet
@@ -33,6 +35,7 @@ from onecopy.storage.file_lists.text_files import read_text
 
 Pair = tuple[Batch, Batch]  # a block's paths, and its columns of labels
 
+_SNIFFED_BYTES = 1 << 16
 _TOTALS = ("total", "sum", "grand total")
 
 
@@ -48,7 +51,7 @@ def write_file_list(
     """`label_kinds` settles the types of labels beforehand, by their place among the labels."""
     labels, layout = LabelReader(label_kinds or {}, as_tuple=wanted.has_several_labels), None
     while layout is None:
-        with suppress(LateFraction):  # The blocks written so far stay behind unused.
+        with suppress(OtherKind):  # The blocks written so far stay behind unused.
             layout = _write(ListWriter(writer), wanted, labels, file, labels_file, to_file)
     _return_free_memory()
     if not layout.length:
@@ -99,11 +102,14 @@ def _read_ahead(pairs: Iterator[Pair]) -> Generator[Pair, None, None]:
 
 def _open(file: str, wanted: Wanted) -> OpenList:
     with open(file, "rb") as stream:
-        magic = stream.read(6)
-    if magic == b"\x93NUMPY" or file.endswith(".npy"):
+        start = stream.read(_SNIFFED_BYTES)
+    suffix = os.path.splitext(file)[1].lower()
+    if start.startswith(b"\x93NUMPY") or suffix == ".npy":
         unit, read = "row", read_npy
-    elif magic.startswith(b"PAR1\x15") or file.endswith(".parquet"):
+    elif start.startswith(b"PAR1\x15") or suffix == ".parquet":
         unit, read = "row", read_parquet
+    elif json_files.START.match(start) or suffix in (".json", ".jsonl", ".ndjson"):
+        unit, read = "row", json_files.read_json
     else:
         unit, read = "line", read_text
     return OpenList(file, unit, regroup(read(file, wanted), BLOCK_ROWS))
