@@ -174,7 +174,7 @@ def test_every_format_gives_one_compact_list_across_blocks(tmp_path):
         ("a.jpg,cat\nb.jpg,\n", "line 2.*no label"),
         ("#1.jpg,1\nb.jpg,2\n", "line 1.*comment, or a path"),
         ("# nothing yet\n", "only comments"),
-        ('a.wav,Yes.\nb.wav,"Come in," he said.\nc.wav,No.\n', "line 2.*too many columns.*Quote"),
+        ('a.wav,Yes.\nb.wav,"Come in," he said.\nc.wav,No.\n', "line 2.*quote"),
         ("a.jpg,1\n,2\nc.jpg,2\n", "line 2.*path is empty"),
         ('a.jpg,1\n"b.jpg,1\nc.jpg,1\n', "line 2.*quote"),
         ('a.jpg,x\nb.jpg,"y\nc.jpg,z\n', "line 2.*quote"),

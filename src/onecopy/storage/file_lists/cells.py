@@ -4,8 +4,6 @@ A cell is *quoted* if it is all inside one pair of quotation marks, with any oth
 the separator. Any other quotation mark is text.
 """
 
-import re
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,27 +17,23 @@ QUOTED = '"(?:[^"]|"")*"'
 
 def split(lines: pa.Array, separator: str) -> pa.ListArray:
     """Return the cells of lines that end in a newline, with their quotes and the spaces around them."""
-    is_single = separator not in (NONE, SPACE, BLANKS)
-    texts = pc.ascii_rtrim(lines, "\n") if is_single else pc.ascii_trim_whitespace(lines)
-    if separator == NONE or not has_quotes(lines):
-        if separator == SPACE:
-            return pc.ascii_split_whitespace(texts, max_splits=1, reverse=True)
-        return (
-            pc.ascii_split_whitespace(texts)
-            if separator == BLANKS
-            else pc.split_pattern(texts, separator or "\n")
-        )
+    is_blank = separator in (NONE, SPACE, BLANKS)
+    texts = pc.ascii_trim_whitespace(lines) if is_blank else pc.ascii_rtrim(lines, "\n")
+    ends = BLANKS if is_blank else separator
+    inside_quotes = f'^([^"]*"[^"]*")*[^"]*"[^"]*[{ends}]'
+    if not (separator and has_quotes(lines) and pc.match_substring_regex(texts, inside_quotes).true_count):
+        if separator and is_blank:
+            return pc.ascii_split_whitespace(
+                texts, max_splits=1 if separator == SPACE else None, reverse=True
+            )
+        return pc.split_pattern(texts, separator or "\n")
     # A newline takes the place of each separator that ends a cell.
     if separator == SPACE:
-        row = rf'^({QUOTED}|[^"].*?|"[^ \t]*)[ \t]+({QUOTED}|[^ \t]*[^ \t"]|[^ \t"]+"[^ \t]*")$'
+        row = rf'^({QUOTED}|[^"].*?|"[^ \t]*)[ \t]+({QUOTED}|[^ \t]*[^ \t"]|[^ \t"][^ \t]*)$'
         return pc.split_pattern(pc.replace_substring_regex(texts, row, "\\1\n\\2"), "\n")
-    if separator == BLANKS:
-        cell = rf"[ \t]*({QUOTED}|[^ \t\n]+)[ \t\n]+"
-    else:
-        cell = rf"( *{QUOTED} *|[^{re.escape(separator)}\n]*)[{re.escape(separator)}\n]"
-    return pc.split_pattern(
-        pc.utf8_slice_codeunits(pc.replace_substring_regex(lines, cell, "\\1\n"), 0, -1), "\n"
-    )
+    cell = f"[ \t]*({QUOTED}|[^ \t\n]+)[ \t\n]+" if is_blank else f"( *{QUOTED} *|[^{ends}\n]*)[{ends}\n]"
+    marked = pc.replace_substring_regex(lines, cell, "\\1\n")
+    return pc.split_pattern(pc.utf8_slice_codeunits(marked, 0, -1), "\n")
 
 
 def has_quotes(cells: pa.Array) -> bool:

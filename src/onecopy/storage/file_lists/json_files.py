@@ -79,7 +79,8 @@ def _values(file: str, wanted: Wanted) -> Iterator[object]:
             if not (first := list(islice(filled, 2))):
                 return
             number = first[0][0]
-            if file.lower().endswith((".jsonl", ".ndjson")) or (first[1:] and _is_value(first[0][1])):
+            is_one_row = file.endswith(".jsonl") and first[0][1].startswith('["')
+            if (first[1:] or is_one_row) and _is_value(first[0][1]):
                 for number, line in chain(first, filled):  # noqa: B007 (for the message)
                     yield json.loads(line.lstrip("\ufeff"))  # `cat` leaves each file's BOM.
                 return

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from onecopy.errors import ArgumentError
+from onecopy.memory.stores.log import Integers
 from onecopy.storage.file_lists.batches import (
     CHUNK_BYTES,
     MAX_LINE_BYTES,
@@ -72,7 +73,7 @@ def _cells(file: str, chunks: Iterator[Batch], dialect: Dialect) -> Iterator[Bat
         rows = split(lines.columns[0], dialect.separator)
         bounds = to_numbers(rows.offsets, np.int64)
         if dialect.separator not in (NONE, *_OF_TRANSCRIPTS) and has_quotes(rows.values):
-            _check_quotes(file, lines, dialect.separator)
+            _check_quotes(file, rows.values, lines.numbers.repeat(np.diff(bounds)))
         if (is_odd := np.diff(bounds) != dialect.width).any():
             row = int(is_odd.argmax())
             raise _wrong_width(file, lines, row, bounds[row + 1] - bounds[row], dialect)
@@ -116,19 +117,20 @@ def _encoded(file: str, text: str, number: int) -> bytes:
     )
 
 
-def _check_quotes(file: str, lines: Batch, separator: str) -> None:
-    """A cell that opens a quote and never closes it may go on in the next line."""
-    pattern = f'^(({QUOTED}[^{separator}]*|[^"{separator}][^{separator}]*)?[{separator}] *)*"([^"]|"")*\n$'
-    if (unclosed := to_mask(pc.match_substring_regex(lines.columns[0], pattern))).any():
+def _check_quotes(file: str, cells: pa.Array, line_numbers: Integers) -> None:
+    """A cell that opens a quote and does not close it may go on in the next line."""
+    if (unclosed := to_mask(pc.match_substring_regex(cells, '^ *"([^"]|"")*$'))).any():
         raise ArgumentError(
-            f"{file!r}, line {lines.numbers[unclosed.argmax()]}: a quote is not closed on this line.",
-            remedy="Close it, and keep each row on one line.",
+            f"{file!r}, line {line_numbers[unclosed.argmax()]}: a quote is not closed in its cell.",
+            remedy="Close it, double any quotes inside the cell, and keep each row on one line.",
         )
 
 
 def _wrong_width(file: str, lines: Batch, row: int, width: int, dialect: Dialect) -> ArgumentError:
     remedy = (
-        "Complete or remove the row" if width < dialect.width else "Quote a cell that holds the separator"
+        "Complete the row on its one line, or remove it"
+        if width < dialect.width
+        else "Quote a cell that holds the separator"
     )
     line = redacted(lines.columns[0][row].as_py().strip())
     return ArgumentError(
