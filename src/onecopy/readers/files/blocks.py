@@ -70,10 +70,9 @@ class CachedFile(ArchiveFile):
         if count := self._copy(offset, out):
             _count("hit")
             return count, NO_BYTES
-        first = offset // BLOCK_BYTES
-        end = min(offset + len(out) + ahead_bytes, (first + _MOST_FETCHED_BLOCKS) * BLOCK_BYTES)
+        first, end = offset // BLOCK_BYTES, offset + len(out) + ahead_bytes
         if self._store.full or is_storing.get() or not self.adds_blocks:
-            end = min(end, self._missing(first, end).stop * BLOCK_BYTES)
+            end = min(end, self._plan(first, end).stop * BLOCK_BYTES)
             data, is_stored = self.source.read(offset, end - offset), False
         else:
             byte = _FIRST_LOCK_BYTE + int.from_bytes(self._key(first)[:7], "little")
@@ -82,7 +81,7 @@ class CachedFile(ArchiveFile):
                 if count := self._copy(offset, out):
                     _count("hit")
                     return count, NO_BYTES
-                data, is_stored = self._fetch(self._missing(first, end))
+                data, is_stored = self._fetch(self._plan(first, end))
             data = data[offset % BLOCK_BYTES :]
         _count("stored" if is_stored else "unstored")
         count = min(len(out), len(data))
@@ -100,11 +99,13 @@ class CachedFile(ArchiveFile):
             done += len(part)
         return done
 
-    def _missing(self, first: int, end: int) -> range:
-        """Return the first block, and the missing ones right after it that begin before an offset."""
-        later = range(first + 1, -(-min(end, self.info.size) // BLOCK_BYTES))
-        count = sum(1 for _ in takewhile(self._is_missing, later))
-        return range(first, first + 1 + count)
+    def _plan(self, first: int, end: int) -> range:
+        """Choose the blocks to fetch: the first, and missing ones right after it that begin before `end`."""
+        later = range(first + 1, -(-min(end, self.info.size) // BLOCK_BYTES))[: 2 * _MOST_FETCHED_BLOCKS - 1]
+        count = 1 + sum(1 for _ in takewhile(self._is_missing, later))
+        if count > 1:  # The disk then goes on with the next fetch while this one is stored and used.
+            self.source.expect(first * BLOCK_BYTES, count * BLOCK_BYTES)
+        return range(first, first + min(count, _MOST_FETCHED_BLOCKS))
 
     def _is_missing(self, number: int) -> bool:
         return not self._store.read_part(self._key(number), self.info.stamp, 0)

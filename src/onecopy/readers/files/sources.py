@@ -27,6 +27,7 @@ from onecopy.system.mounts import mount_of
 from onecopy.system.processes import boot_id, is_worker, stat_fields
 
 _HUGE_PAGE_BYTES = 2 << 20
+_HINT_BYTES = 128 << 10  # The kernel may cut a longer hint short.
 _MOUNT_DEPTH = 6  # Folders below this count as on the same mount. A mistake only costs time.
 _ANSWER = struct.Struct("<qq")  # a URL's size and stamp
 # How many URLs a process may ask about at once, and how soon it may ask about one more.
@@ -49,6 +50,9 @@ class Source(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise if the file has changed, as far as that takes no round trip."""
+
+    def expect(self, offset: int, count: int) -> None:  # noqa: B027
+        """Let the kernel start on what is about to be read."""
 
     def drop_pages(self, offset: int, count: int) -> None:  # noqa: B027
         """Free the kernel's copy of what has been stored."""
@@ -88,6 +92,11 @@ class LocalSource(Source):
                     return
         if self._look() != self.found:
             raise self.changed()
+
+    def expect(self, offset: int, count: int) -> None:
+        with suppress(OSError):
+            for start in range(offset, offset + count, _HINT_BYTES):
+                os.posix_fadvise(self._fd, start, _HINT_BYTES, os.POSIX_FADV_WILLNEED)
 
     def drop_pages(self, offset: int, count: int) -> None:
         # A huge page goes only as a whole, so it goes with its last block.
