@@ -10,8 +10,8 @@ from typing import BinaryIO
 from onecopy.memory.libc import Bytes
 from onecopy.memory.segments.pins import LEAST_MAPPED_BYTES
 from onecopy.readers.file_cache import MAX_FILE_BYTES, Entry, FileCache
-from onecopy.readers.positioned_reader import PositionedReader
 from onecopy.readers.reading import Reading
+from onecopy.storage.positioned_reader import PositionedReader
 
 # It gives the bytes that are stored for a path, such as its unpacked ones.
 Opener = Callable[[str], BinaryIO]
@@ -56,13 +56,14 @@ class _StoredFile(PositionedReader):
         self._files, self._entry, self._opener = files, entry, opener
         self._real: BinaryIO | None = None
 
-    def _fill(self, out: memoryview) -> None:
+    def _fill(self, out: memoryview) -> int:
         key, stamp = self._entry[:2]
         is_open = self._real is None and not self._files.is_closed
         if not (is_open and self._files.store.read_part(key, stamp, self._position, out)):
             real = self._reopened()
             real.seek(self._position)
             out[:] = real.read(len(out))
+        return len(out)
 
     def mapping(self) -> Bytes | None:
         data = self._files.get(self._entry) if self._length >= LEAST_MAPPED_BYTES else None

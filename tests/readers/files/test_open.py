@@ -14,13 +14,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.opened import bytes_of, noise, take_downloads
-from support.servers import upload
+from support.servers import Server, upload
+from werkzeug.wrappers import Response
 
 import onecopy
 from onecopy import OnecopyWarning
 from onecopy.errors import ArgumentError, MissingError, ReadOnlyError, StorageError, UnsupportedError
 from onecopy.memory.segments.placement import Placement
-from onecopy.readers.files import sources
+from onecopy.readers.files import versions
 from onecopy.readers.files.blocks import BLOCK_BYTES, block_store
 from onecopy.storage.archives import zip as zips
 from onecopy.system.mounts import Mount
@@ -47,7 +48,7 @@ def path(tmp_path):
 @pytest.fixture(params=["disk", "network mount"])
 def mount(request, monkeypatch):
     kind = "ext4" if request.param == "disk" else "nfs"
-    monkeypatch.setattr(sources, "_mount_of", lambda _: Mount("/", "/", kind, []))
+    monkeypatch.setattr(versions, "_mount_of", lambda _: Mount("/", "/", kind, []))
 
 
 @pytest.fixture(params=["path", "tar", "zip", "large stored zip", "http", "http tar", "s3", "s3 zip"])
@@ -125,7 +126,7 @@ def test_an_archive_and_its_members_are_held_once(path, tmp_path, web):
 def test_a_hit_does_not_open_the_file(path, mount, monkeypatch):
     read(path)
     (link := path.with_name("link")).symlink_to(path)
-    monkeypatch.setattr(sources, "read_at", None)
+    monkeypatch.setattr(versions, "read_at", None)
     monkeypatch.chdir(path.parent)
     assert read(path.name) == read(link) == read(os.fsencode(path)) == read(f"file://{path}") == DATA
 
@@ -160,12 +161,12 @@ def test_a_rewritten_url_or_archive_is_served_new(path, tmp_path, web):
 
 
 def test_many_known_urls_cost_few_questions(path, web, monkeypatch):
-    monkeypatch.setattr(sources, "_SECONDS_PER_QUESTION", 1e9)
-    monkeypatch.setattr(sources, "_allowance", sources._Allowance())
+    monkeypatch.setattr(versions, "_SECONDS_PER_QUESTION", 1e9)
+    monkeypatch.setattr(versions, "_allowance", versions._Allowance())
     for _ in range(100):
         onecopy.open(f"{web.url}/a/1%20x.bin").close()
-    assert len(web.requests) == 1 + sources._MOST_QUESTIONS
-    monkeypatch.setattr(sources, "_start_of_rank", lambda _: (sources.boot_id(), 1 << 62))
+    assert len(web.requests) == 1 + versions._MOST_QUESTIONS
+    monkeypatch.setattr(versions, "_start_of_rank", lambda _: (versions.boot_id(), 1 << 62))
     path.write_bytes(b"for a later job")
     assert read(f"{web.url}/a/1%20x.bin") == b"for a later job"
 
@@ -183,6 +184,22 @@ def test_a_file_that_changes_while_it_is_open_raises(path, mount, change, is_cac
             path.write_bytes(noise(99 if change == "cut" else len(DATA), 1))
         with pytest.raises(StorageError, match="1 x.bin' has changed since it was opened. Open it again"):
             file.read()
+
+
+def test_a_url_that_changes_while_it_is_open_raises(path, web):
+    with onecopy.open(url := f"{web.url}/a/1%20x.bin") as file:
+        file.read(10)
+        path.write_bytes(new := noise(len(DATA), 1))
+        with pytest.raises(StorageError, match="has changed since it was opened."):
+            file.read()
+    assert read(url) == new
+
+
+@pytest.mark.parametrize("body", [lambda: DATA, lambda: iter([DATA])], ids=["sized", "chunked"])
+def test_a_server_without_ranges_is_refused(body):
+    server = Server(lambda *request: Response(body())(*request))
+    with server, pytest.raises(StorageError, match="does not send parts of a file"):
+        onecopy.open(f"{server.url}/a.bin").read(10)
 
 
 def test_a_forked_child_has_a_position_of_its_own(place):

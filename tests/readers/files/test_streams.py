@@ -3,11 +3,13 @@
 import os
 import textwrap
 import uuid
+from functools import partial
 
 import fsspec
 import pytest
 import support
 import webdataset
+from support import hub
 from support.opened import bytes_of, noise, take_downloads
 from support.ranks import succeed
 from support.servers import upload
@@ -41,21 +43,33 @@ def test_the_ranks_of_a_webdataset_fetch_each_shard_once(shards, web, monkeypatc
     assert bytes_of(take_downloads(web)) == shards
 
 
-@pytest.mark.parametrize("prefix", ["onecopy::", "onecopy://"])
-def test_hugging_faces_stream_comes_from_ram(tmp_path, s3, name, prefix):
+@pytest.fixture
+def stream(tmp_path, monkeypatch):
+    """Writes two Parquet files into `tmp_path / "files"`, and loads a pattern as Hugging Face's stream."""
     import datasets
 
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)  # It would call an outside host.
     for part in range(2):
         keys = KEYS[part::2]
         table = datasets.Dataset.from_dict({"__key__": keys, "bin": [noise(100_000, int(k)) for k in keys]})
         table.to_parquet(tmp_path / f"files/{part}.parquet")
+    return partial(datasets.load_dataset, "parquet", split="train", streaming=True, cache_dir=tmp_path / "hf")
+
+
+@pytest.mark.parametrize("prefix", ["onecopy::", "onecopy://"])
+def test_hugging_faces_stream_comes_from_ram(stream, tmp_path, s3, name, prefix):
     upload(s3.url, name, tmp_path / "files")
-    for root in f"s3://{name}", tmp_path / "files":
-        files, cache = f"{prefix}{root}/*.parquet", tmp_path / "hf"
-        dataset = datasets.load_dataset("parquet", data_files=files, streaming=True, cache_dir=cache)["train"]
-        assert epoch(dataset) == KEYS
-        assert bool(take_downloads(s3)) == isinstance(root, str)
-        assert epoch(dataset) == KEYS and not take_downloads(s3)
+    dataset = stream(data_files=f"{prefix}s3://{name}/*.parquet")
+    assert epoch(dataset) == KEYS and take_downloads(s3)
+    assert epoch(dataset) == KEYS and not take_downloads(s3)
+    assert epoch(stream(data_files=f"{prefix}{tmp_path}/files/*.parquet")) == KEYS
+
+
+def test_a_stream_from_the_hub_takes_its_token(stream, tmp_path):
+    with hub.hub_server(tmp_path / "files") as server:
+        dataset = stream(data_files=f"onecopy::{hub.ROOT}/*.parquet", storage_options={"hf": server.options})
+        assert epoch(dataset) == KEYS and take_downloads(server)
+        assert epoch(dataset) == KEYS and not take_downloads(server)
 
 
 class Members:

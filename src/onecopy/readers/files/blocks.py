@@ -22,7 +22,7 @@ from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.readers.files.holding import hold
-from onecopy.readers.files.sources import Source
+from onecopy.readers.files.versions import FileVersion
 from onecopy.readers.reading import current
 from onecopy.storage.archives.source import ArchiveFile
 from onecopy.system.patches import is_storing
@@ -48,7 +48,7 @@ def _count(outcome: str) -> None:
 class CachedFile(ArchiveFile):
     """One version of a file, read through the machine's blocks. Threads and forked processes may share it."""
 
-    def __init__(self, source: Source, store: KeyedStore) -> None:
+    def __init__(self, source: FileVersion, store: KeyedStore) -> None:
         self.source, self.name, self.info = source, source.name, source.info
         self.adds_blocks = not source.is_in_ram
         self._store = store

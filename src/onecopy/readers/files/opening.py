@@ -18,9 +18,9 @@ from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.readers import reading
 from onecopy.readers.files.blocks import BLOCK_BYTES, NO_BYTES, CachedFile, block_store
 from onecopy.readers.files.members import find_member
-from onecopy.readers.files.sources import LocalSource, RemoteSource, Source
-from onecopy.readers.positioned_reader import PositionedReader
+from onecopy.readers.files.versions import FileVersion, LocalVersion, RemoteVersion
 from onecopy.storage.options import StorageOptions
+from onecopy.storage.positioned_reader import PositionedReader
 from onecopy.storage.remote import reaching
 from onecopy.storage.roots import is_archive_name
 from onecopy.storage.urls import Url, is_url, without_credentials
@@ -90,14 +90,14 @@ def _placement(given: dict[str, Any]) -> Placement:
     return Placement.of(**(vars(around.files.placement) if around else reading.placement_of_run) | given)
 
 
-def _find_path(path: str, store: KeyedStore) -> tuple[Source, str]:
+def _find_path(path: str, store: KeyedStore) -> tuple[FileVersion, str]:
     """Return the file that a path leads to or into, and the rest of the path."""
     if "\0" in path:
         raise ArgumentError(f"the path {path!r} holds a null character.")
     whole = os.path.expanduser(path)
     steps = (whole if whole.startswith("/") else working_directory() + whole).split("/")
     for depth in _depths(steps):
-        source = LocalSource("/".join(steps[:depth]), store)
+        source = LocalVersion("/".join(steps[:depth]), store)
         if source.found.stamp:
             return source, "/".join(steps[depth:])
     if path and source.found != NOTHING:
@@ -107,16 +107,16 @@ def _find_path(path: str, store: KeyedStore) -> tuple[Source, str]:
     raise MissingError(f"{path!r} does not exist, or is in a folder that you cannot enter.")
 
 
-def _find_url(url: Url, store: KeyedStore) -> tuple[Source, str]:
+def _find_url(url: Url, store: KeyedStore) -> tuple[FileVersion, str]:
     start, rest = url.parts()
     steps = start.split("/")
     with reaching(url):
         for depth in _depths(steps)[:-1]:
             with suppress(IsADirectoryError, FileNotFoundError):
                 archive, member = Url("/".join(steps[:depth]) + rest, url.options), "/".join(steps[depth:])
-                return RemoteSource(archive, store), unquote(member) if url.is_http else member
+                return RemoteVersion(archive, store), unquote(member) if url.is_http else member
         with suppress(IsADirectoryError):
-            return RemoteSource(url, store), ""
+            return RemoteVersion(url, store), ""
     raise ArgumentError(f"{url} is a folder.", remedy="Give a file's URL.")
 
 
@@ -134,7 +134,7 @@ class _Blocks(PositionedReader):
         self._streak_start = self._streak_end = 0  # of the latest reads that have followed one another
         self._unstored_start, self._unstored = 0, NO_BYTES  # what was read ahead and found no room
 
-    def _fill(self, out: memoryview) -> None:
+    def _fill(self, out: memoryview) -> int:
         self._file.source.check()
         position = self._position
         if not self._streak_start <= position <= self._streak_end + BLOCK_BYTES:
@@ -149,6 +149,7 @@ class _Blocks(PositionedReader):
                 count, self._unstored = self._file.read_into(self._start + position, out, ahead)
                 self._unstored_start = position + count
             position, out = position + count, out[count:]
+        return end - self._position
 
     def close(self) -> None:
         vars(self).pop("_file", None)  # Its descriptor goes with it.

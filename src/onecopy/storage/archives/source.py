@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import weakref
@@ -12,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, groupby
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +19,7 @@ from onecopy.memory.libc import Bytes
 from onecopy.storage import client
 from onecopy.storage.base import FileInfo
 from onecopy.storage.folder import drop_cached_pages, file_info, read_at
+from onecopy.storage.positioned_reader import PositionedReader
 from onecopy.storage.remote import reaching
 from onecopy.storage.urls import Url
 from onecopy.system.threads import READS_IN_FLIGHT, map_io
@@ -104,30 +103,16 @@ class RemoteFile(ArchiveFile):
         return np.frombuffer(data, np.uint8)
 
 
-class SeekableReader(io.RawIOBase):
+class SeekableReader(PositionedReader):
     """An archive as the file object that `zipfile` wants."""
 
     def __init__(self, file: ArchiveFile) -> None:
+        super().__init__(file.name, file.info.size)
         self.file = file
-        self._position = 0
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.file.info.size)[whence]
-        if position < 0:
-            raise OSError("cannot seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._read(len(buffer))
-        buffer[: len(data)] = data.data
-        self._position += len(data)
+    def _fill(self, out: memoryview) -> int:
+        data = self._read(len(out))
+        out[: len(data)] = data.data
         return len(data)
 
     def _read(self, count: int) -> Bytes:

@@ -1,4 +1,4 @@
-"""The file objects that readers get."""
+"""What all of our file objects share."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ class PositionedReader(io.RawIOBase):
     def __init__(self, name: object, length: int) -> None:
         self.name, self._length, self._position = name, length, 0
 
-    def _fill(self, out: memoryview) -> None:
-        """Fill a buffer from the position on. It is not empty, and ends within the file."""
+    def _fill(self, out: memoryview) -> int:
+        """Fill some of a buffer from the position on, and return how much. It ends within the file."""
         raise NotImplementedError
 
     def readable(self) -> bool:
@@ -38,10 +38,10 @@ class PositionedReader(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
-        if out := memoryview(buffer).cast("B")[: max(0, self._length - self._position)]:
-            self._fill(out)
-            self._position += len(out)
-        return len(out)
+        out = memoryview(buffer).cast("B")[: max(0, self._length - self._position)]
+        count = self._fill(out) if out else 0
+        self._position += count
+        return count
 
     def readall(self) -> bytes:
         buffered = io.BufferedReader(self)  # It reads straight into the `bytes` that it returns.

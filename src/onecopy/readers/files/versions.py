@@ -22,6 +22,7 @@ from onecopy.storage import client
 from onecopy.storage.archives.source import RemoteFile
 from onecopy.storage.base import MISSING, FileInfo
 from onecopy.storage.folder import drop_cached_pages, read_at
+from onecopy.storage.protocols.ranges import no_ranges
 from onecopy.storage.urls import Url
 from onecopy.system.mounts import mount_of
 from onecopy.system.processes import boot_id, is_worker, stat_fields
@@ -36,7 +37,7 @@ _MOST_QUESTIONS, _SECONDS_PER_QUESTION = 32, 1.0
 _mount_of = lru_cache(4096)(mount_of)
 
 
-class Source(ABC):
+class FileVersion(ABC):
     """One version of a file."""
 
     name: str  # without credentials
@@ -61,7 +62,7 @@ class Source(ABC):
         return StorageError(f"{self.name!r} has changed since it was opened.", remedy="Open it again.")
 
 
-class LocalSource(Source):
+class LocalVersion(FileVersion):
     """It opens the file only for a miss. On a network mount, a hit does not even `stat` it."""
 
     def __init__(self, path: str, store: KeyedStore) -> None:
@@ -155,7 +156,7 @@ _allowance = _Allowance()
 os.register_at_fork(after_in_child=_allowance.renew)
 
 
-class RemoteSource(Source):
+class RemoteVersion(FileVersion):
     """The server's last answer lies among the blocks, stamped with the time at which it was asked."""
 
     def __init__(self, url: Url, store: KeyedStore) -> None:
@@ -186,6 +187,8 @@ class RemoteSource(Source):
             if known and known != info:
                 self._store.remove(self._key)
                 _allowance.renew()  # Its neighbours may have changed too.
+        if info.size < 0:
+            raise no_ranges(self._url)
         if known == info:
             self._store.restamp(self._key, asked_ns, now_ns)
         elif not self._store.full:
