@@ -67,7 +67,8 @@ def test_hugging_faces_stream_comes_from_ram(stream, tmp_path, s3, name, prefix)
 
 def test_a_stream_from_the_hub_takes_its_token(stream, tmp_path):
     with hub.hub_server(tmp_path / "files") as server:
-        dataset = stream(data_files=f"onecopy::{hub.ROOT}/*.parquet", storage_options={"hf": server.options})
+        options = {"token": hub.TOKEN, "storage_options": {"hf": server.options}}
+        dataset = stream(data_files=f"onecopy::{hub.ROOT}/*.parquet", **options)
         assert epoch(dataset) == KEYS and take_downloads(server)
         assert epoch(dataset) == KEYS and not take_downloads(server)
 
