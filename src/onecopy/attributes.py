@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -27,6 +28,16 @@ _DEAD_ENDS = (type, types.ModuleType, types.FunctionType, types.FrameType, loggi
 def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     """Like `isinstance`, which would ask a proxy for its `__class__`."""
     return issubclass(type(value), kinds)
+
+
+def library_types(module: str, *names: str) -> tuple[type, ...]:
+    """Return classes of a library, or none if it is not imported: then nothing is an instance."""
+    found = getattr(sys.modules.get(module), "__dict__", {})
+    return tuple(found[name] for name in names if name in found)
+
+
+def frame_types() -> tuple[type, ...]:
+    return library_types("pandas", "DataFrame", "Series")
 
 
 def package_of(definition: object) -> str:

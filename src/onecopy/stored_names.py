@@ -54,7 +54,7 @@ STORED = {
     "sharing.once.once": "once",
     "sharing.share.share": "share",
     "sharing.shared_dict.SharedDict": "SharedDict",
-    "sharing.shared_frame._from_arrow": "sharing.containers.shared_frame._from_arrow",
+    "sharing.shared_frame._from_arrow": "sharing.containers.buffer_pickles._from_arrow",
     "sharing.shared_list.SharedList": "SharedList",
     "text.Explanation": "text.Explanation",
 }

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MappingView
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from onecopy.attributes import can_copy, is_a, members, package_of
+from onecopy.attributes import can_copy, is_a, library_types, members
 from onecopy.errors import UnsupportedError
 from onecopy.memory.stores.blob import BlobWriter, is_shared
+from onecopy.sharing.backing import Backings
 from onecopy.sharing.containers.aliases import Aliases, Link
+from onecopy.sharing.containers.buffer_pickles import Pickled
 from onecopy.sharing.containers.pickled_rows import MAX_DEPTH
+from onecopy.sharing.containers.shared_buffers import find, write_buffers
 from onecopy.sharing.parts import (
-    LARGE_BYTES,
     LARGE_ITEMS,
+    PICKLED_KINDS,
     PartRecord,
     estimate_bytes,
+    holds_buffers,
     holds_overlapping_views,
-    is_arrow,
+    is_dataset,
     is_large,
     is_settled,
     kind_of,
+    pickled_form,
     rows_of,
     write_part,
 )
@@ -33,18 +39,14 @@ from onecopy.sharing.rebinding import captured_by
 # A row is copied at each read. That will not do for the columns in {"paths": [...], "labels": array}.
 _MOST_COLUMNS = 64
 _LONG_ITEMS = 10_000  # Nor for a row this long, in any short list or dict.
-_CLOSED_PACKAGES = {"onecopy", "pandas", "scipy", "unittest"}  # Their insides are not ours to rearrange.
+# The insides of their objects are not ours to rearrange.
+_CLOSED_MODULES = ("onecopy.", "pandas.", "scipy.", "unittest.", "datasets.table.", "datasets.info.")
 
 
 def held_by(value: object) -> Iterator[tuple[str, Any]]:
     """Yield those members of an object that `share` may replace. A network's tensors must stay writable."""
-    torch = sys.modules.get("torch")
-    is_network = torch is not None and is_a(value, torch.nn.Module)
-    if (
-        can_copy(value)
-        and not is_network
-        and _CLOSED_PACKAGES.isdisjoint(map(package_of, type(value).__mro__))
-    ):
+    is_closed = any(f"{kind.__module__}.".startswith(_CLOSED_MODULES) for kind in type(value).__mro__)
+    if can_copy(value) and not is_closed and not is_a(value, library_types("torch.nn", "Module")):
         yield from members(value)
 
 
@@ -55,10 +57,24 @@ class Part:
     name: str
     inner: dict[int, Any] = field(default_factory=dict)  # rows that are shared by themselves, by position
     links: Iterator[Link] | None = None
+    pickled: Pickled | None = None
+    moved: list[NDArray[Any]] = field(default_factory=list)  # those of its buffers that go to shared memory
+
+    def estimated_bytes(self) -> int:
+        return (
+            sum(each.nbytes for each in self.moved) if self.pickled else estimate_bytes(self.value, self.kind)
+        )
 
     def write(self, writer: BlobWriter) -> PartRecord:
-        try:
+        if self.pickled:
+            return self.kind, self.pickled.text, write_buffers(writer, self.pickled.buffers)
+        with self.naming_errors():
             return write_part(writer, self.value, self.kind, self.inner, self.links)
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
         except UnsupportedError as error:
             if self.name == type(self.value).__name__:
                 raise
@@ -72,12 +88,16 @@ class PartFinder:
         self.root = dict(root) if isinstance(root, np.lib.npyio.NpzFile) else root
         self.parts: dict[int, Part] = {}
         self._whole = whole
+        self._backings = Backings()
         self._seen: dict[int, Any] = {}  # Holds each object, so that no id is used twice.
         self._holders: defaultdict[int, list[int]] = defaultdict(list)
         if kind := _kind_at_top(self.root):
             self._add(self.root, kind, type(root).__name__, 0)
         else:
             self._visit(self.root, type(root).__name__, 0)
+
+    def link_rows(self) -> None:
+        """Note the rows that several parts have in common. Do so before any is written."""
         tables = {
             node: rows_of(part.value, part.kind)
             for node, part in self.parts.items()
@@ -113,25 +133,34 @@ class PartFinder:
         _check_depth(name, depth)
         self._seen[id(value)] = value
         kind = kind_of(value)
-        # `share` leaves a table alone, since it may be mapped from a file. `once` would have to pickle it.
-        if self._whole and is_arrow(value) and value.get_total_buffer_size() >= LARGE_BYTES:
-            self._add(value, "arrow", name, depth)
         if kind and not self._whole and holds_overlapping_views(value, kind):
             return
         if kind and (is_shared(value) or is_large(value, kind)):
-            if self._whole or not isinstance(value, np.memmap):
-                self._add(value, kind, name, depth)
+            self._add(value, kind, name, depth, with_mapped=self._whole)
             return
         for selector, item in held_by(value):
             self._holders[id(item)].append(id(value))
             self._visit(item, name + selector, depth + 1)
 
-    def _add(self, value: Any, kind: str, name: str, depth: int) -> None:
-        if id(value) in self.parts or (not self._whole and is_settled(value)):
+    def _add(self, value: Any, kind: str, name: str, depth: int, *, with_mapped: bool = True) -> None:
+        """Memory that is mapped from a file may be larger than the RAM, so it moves only `with_mapped`."""
+        if id(value) in self.parts:
             return
         _check_depth(name, depth)
         self._seen[id(value)] = value
-        part = self.parts[id(value)] = Part(value, kind, name)
+        part = Part(value, kind, name)
+        if kind in PICKLED_KINDS:
+            with part.naming_errors():
+                part.pickled = pickled_form(value, kind)
+            part.moved = [buffer for buffer in part.pickled.buffers if self._moves(buffer, with_mapped)]
+            is_needed = bool(part.moved) or (kind == "frame" and (self._whole or not is_shared(value)))
+        else:
+            is_needed = self._whole or not (
+                is_settled(value) or (type(value) is np.memmap and not with_mapped)
+            )
+        if not is_needed:
+            return
+        self.parts[id(value)] = part
         if kind not in ("list", "dict") or isinstance(value, Iterator) or len(value) >= LARGE_ITEMS:
             return
         is_wanted = is_large if kind == "dict" and len(value) <= _MOST_COLUMNS else _is_long
@@ -144,14 +173,26 @@ class PartFinder:
                 else:
                     self._visit(row, row_name, depth + 1)
 
+    def _moves(self, buffer: NDArray[Any], with_mapped: bool) -> bool:
+        if self._whole or not buffer.flags.c_contiguous:
+            return True
+        backing = self._backings.at(buffer.ctypes.data)
+        return with_mapped if backing == "mapped" else backing == "heap" or find(buffer) is None
 
-def _kind_at_top(value: object) -> str | None:
+
+def _kind_at_top(value: Any) -> str | None:
     """What is asked for by name is shared however small, unless it is a tuple of several things."""
+    if (kind := kind_of(value)) == "buffers":  # SciPy has one that is a dict.
+        return kind
+    if is_a(value, (list, dict)) and len(value):
+        first = next(iter(value.values() if is_a(value, dict) else value))
+        # A subclass, such as a DatasetDict, keeps its methods. A short one shares such rows by themselves.
+        if (kind is None and is_dataset(first)) or (len(value) >= LARGE_ITEMS and holds_buffers(first)):
+            return None
     if isinstance(value, dict):
         return "dict"
     if isinstance(value, list | Iterator | MappingView | range):
         return "list"
-    kind = kind_of(value)
     return None if type(value) is tuple and not is_large(value, "list") else kind
 
 
@@ -167,7 +208,7 @@ def _holds(value: object, is_wanted: Callable[[Any, str], bool], seen: dict[int,
 def _is_long(value: Any, kind: str) -> bool:
     if kind in ("array", "tensor"):  # In a row it would be stored with every repeat.
         return bool(estimate_bytes(value, kind) < value.nbytes)
-    return len(value) >= _LONG_ITEMS
+    return kind == "buffers" or len(value) >= _LONG_ITEMS
 
 
 def _check_depth(name: str, depth: int) -> None:

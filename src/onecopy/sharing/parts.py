@@ -8,26 +8,31 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
-from onecopy.attributes import is_a
+from onecopy.attributes import frame_types, is_a
 from onecopy.memory.codec import is_image, is_plain_tensor
-from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
+from onecopy.memory.stores.blob import Blob, BlobWriter, Shared, is_shared
 from onecopy.sharing.containers.aliases import Link
-from onecopy.sharing.containers.buffer_pickles import read_pickle, write_pickle
+from onecopy.sharing.containers.buffer_pickles import Pickled, is_buffered, put_together, take_apart
 from onecopy.sharing.containers.key_hashes import is_key_type
 from onecopy.sharing.containers.loans import Loans
 from onecopy.sharing.containers.look_alikes import origin_of
 from onecopy.sharing.containers.shared_array import SharedArray, compact, open_array, write_array
+from onecopy.sharing.containers.shared_buffers import Pages
 from onecopy.sharing.containers.shared_dict import SharedDefaults, SharedDict, open_dict, write_items
 from onecopy.sharing.containers.shared_list import Editing, SharedList, write_rows
 from onecopy.sharing.containers.shared_objects import SharedObjects, object_rows
 
 PartRecord = tuple[Any, ...]
 
+PICKLED_KINDS = ("buffers", "frame")  # A pickle, with its buffers beside it.
 LARGE_ITEMS = 512
 LARGE_BYTES = 16 << 10
 _HEAVY_BYTES = 1 << 20
@@ -50,16 +55,20 @@ def kind_of(value: Any) -> str | None:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         movable = type(value) is torch.Tensor and is_plain_tensor(value) and not value.requires_grad
         return "tensor" if movable or is_shared(value) else None
-    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
-        return "frame" if type(value) in (pandas.DataFrame, pandas.Series) or is_shared(value) else None
-    return None
+    if is_a(value, frames := frame_types()):
+        return "frame" if type(value) in frames or is_a(value, Shared) else None
+    return "buffers" if is_buffered(value) else None
 
 
-def is_arrow(value: object) -> bool:
-    arrow = sys.modules.get("pyarrow")
-    return arrow is not None and is_a(
-        value, (arrow.Table, arrow.RecordBatch, arrow.ChunkedArray, arrow.Array)
-    )
+def pickled_form(value: Any, kind: str) -> Pickled:
+    """Take apart a value of one of the `PICKLED_KINDS`."""
+    if kind == "frame":
+        from onecopy.sharing.containers.shared_frame import take_frame_apart
+
+        return take_frame_apart(value)
+    with suppress(Exception):
+        return take_apart(value)
+    return Pickled(b"", [])  # It lies on a GPU, say. With no buffers, it stays as it is.
 
 
 def stored_form(value: Any, kind: str) -> tuple[Any, ...]:
@@ -86,7 +95,9 @@ def is_large(value: Any, kind: str) -> bool:
     """Tell whether a value inside an object is worth moving."""
     if kind in ("array", "tensor"):
         return bool(value.nbytes >= LARGE_BYTES)
-    if len(value) < LARGE_ITEMS and not (kind in ("list", "dict") and _has_heavy_rows(rows_of(value, kind))):
+    if kind == "buffers":
+        return sum(buffer.nbytes for buffer in pickled_form(value, kind).buffers) >= LARGE_BYTES
+    if len(value) < LARGE_ITEMS and not _is_heavy(value, kind):
         return False
     if kind == "dict" and not all(map(is_key_type, set(map(type, value)))):
         return False
@@ -95,7 +106,25 @@ def is_large(value: Any, kind: str) -> bool:
     if kind not in ("list", "dict"):
         return True
     first = next(iter(rows_of(value, kind)))
-    return not (_is_dataset(first) or (callable(first) and not isinstance(first, type)))
+    return not (
+        is_dataset(first) or holds_buffers(first) or (callable(first) and not isinstance(first, type))
+    )
+
+
+def holds_buffers(row: Any) -> bool:
+    """Tell a row with a large Arrow table or the like. As a row it would be copied at each read."""
+    return any(kind_of(item) == "buffers" and is_large(item, "buffers") for item in _cells(row))
+
+
+def _cells(row: Any) -> Iterable[Any]:
+    cells: Iterable[Any] = row.values() if type(row) is dict else row if type(row) in (list, tuple) else [row]
+    return cells
+
+
+def _is_heavy(value: Any, kind: str) -> bool:
+    if kind == "frame":
+        return bool(np.sum(value.memory_usage(deep=True)) >= _HEAVY_BYTES)
+    return _has_heavy_rows(value.flat if kind == "objects" else rows_of(value, kind))
 
 
 def holds_overlapping_views(value: Any, kind: str) -> bool:
@@ -109,7 +138,7 @@ def holds_overlapping_views(value: Any, kind: str) -> bool:
 
 def _arrays_in(row: Any) -> Iterator[tuple[tuple[int, int], int]]:
     """Yield the address and size of the memory under each view in a row, with the view's own size."""
-    for item in row.values() if type(row) is dict else row if type(row) in (list, tuple) else [row]:
+    for item in _cells(row):
         if type(item) is np.ndarray and item.base is not None:
             base: Any = item
             while hasattr(base.base, "base") and hasattr(base.base, "__array_interface__"):
@@ -137,7 +166,7 @@ def _has_heavy_rows(rows: Iterable[Any]) -> bool:
     return nbytes >= _HEAVY_BYTES
 
 
-def _is_dataset(row: object) -> bool:
+def is_dataset(row: object) -> bool:
     is_value = kind_of(row) or isinstance(row, tuple | list | dict | str)
     return is_shared(row) or (not is_value and hasattr(row, "__dict__") and hasattr(row, "__getitem__"))
 
@@ -150,7 +179,7 @@ def rows_of(value: Any, kind: str) -> Iterable[Any]:
 def write_part(
     writer: BlobWriter, value: Any, kind: str, left_out: Collection[int], links: Iterable[Link] | None
 ) -> PartRecord:
-    """Write a part. `left_out` are the positions of rows that are shared by themselves."""
+    """Write a part that is no pickle. `left_out` are the positions of rows that are shared by themselves."""
     if kind in ("list", "dict"):
         rows = rows_of(value, kind)
         if left_out:
@@ -164,41 +193,54 @@ def write_part(
         stored, start, strides = stored_form(value, kind)
         place = write_array(writer, stored) + start
         return kind, place, np.lib.format.dtype_to_descr(value.dtype), value.shape, strides
-    if kind == "tensor":
-        from onecopy.sharing.containers.shared_tensor import write_tensor
+    from onecopy.sharing.containers.shared_tensor import write_tensor
 
-        stored, strides = stored_form(value, kind)
-        dtype = str(value.dtype).removeprefix("torch.")
-        return kind, write_tensor(writer, stored), dtype, tuple(value.shape), strides
-    if kind == "arrow":
-        return kind, *write_pickle(writer, value)
-    from onecopy.sharing.containers.shared_frame import write_frame
-
-    return kind, *write_frame(writer, value)
+    stored, strides = stored_form(value, kind)
+    dtype = str(value.dtype).removeprefix("torch.")
+    return kind, write_tensor(writer, stored), dtype, tuple(value.shape), strides
 
 
-def open_part(blob: Blob, record: PartRecord, inner: dict[int, Any], loans: Loans | None = None) -> Any:
-    """Return the shared value. `inner` holds the rows that were left out.
+class PartReader:
+    """Opens parts that lie in one blob. Those that have rows in common need the same `loans`."""
 
-    Parts that have rows in common need the same `loans`. By default, those in one blob get the same.
-    """
-    kind, place, *rest = record
-    if kind in ("list", "dict"):
-        origin, links = rest or (kind, None)
-        editing = links and Editing(loans or _linked_loans.setdefault(blob, Loans()), links)
-        if kind == "list":
-            return SharedList(blob, place, inner, None, editing, origin)
-        return open_dict(blob, place, inner, editing, origin)
-    if kind == "arrow":
-        return read_pickle(blob, place, *rest)
-    if kind == "objects":
-        return SharedObjects(SharedList(blob, place), *rest)
-    if kind == "array":
-        return open_array(blob, place, np.lib.format.descr_to_dtype(rest[0]), *rest[1:])
-    if kind == "tensor":
-        from onecopy.sharing.containers.shared_tensor import open_tensor
+    def __init__(self, blob: Blob, loans: Loans | None = None) -> None:
+        self._blob = blob
+        self._loans = loans
 
-        return open_tensor(blob, place, *rest)
-    from onecopy.sharing.containers.shared_frame import open_frame
+    @cached_property
+    def _pages(self) -> Pages:
+        return Pages(self._blob)
 
-    return open_frame(blob, place, *rest)
+    def open(self, record: PartRecord, inner: dict[int, Any]) -> Any:
+        """Return the shared value. `inner` holds the rows that were left out."""
+        blob, (kind, place, *rest) = self._blob, record
+        if kind in ("list", "dict"):
+            origin, links = rest or (kind, None)
+            editing = links and Editing(self._loans or _linked_loans.setdefault(blob, Loans()), links)
+            if kind == "list":
+                return SharedList(blob, place, inner, None, editing, origin)
+            return open_dict(blob, place, inner, editing, origin)
+        if kind == "objects":
+            return SharedObjects(SharedList(blob, place), *rest)
+        if kind == "array":
+            return open_array(blob, place, np.lib.format.descr_to_dtype(rest[0]), *rest[1:])
+        if kind == "tensor":
+            from onecopy.sharing.containers.shared_tensor import open_tensor
+
+            return open_tensor(blob, place, *rest)
+        return self._open_pickle(kind, place, *rest)
+
+    def _open_pickle(self, kind: str, text: bytes, places: list[Any]) -> Any:
+        """Each place is a span of the blob, or a buffer that stays where it is."""
+        buffers = [self._pages.view(place) if type(place) is tuple else place for place in places]
+        if kind != "frame":
+            return put_together(text, buffers)
+        from onecopy.sharing.containers.shared_frame import open_frame
+
+        return open_frame(self._blob, text, map(_read_only, buffers))
+
+
+def _read_only(buffer: NDArray[Any]) -> NDArray[Any]:
+    view = buffer.view()
+    view.flags.writeable = False
+    return view

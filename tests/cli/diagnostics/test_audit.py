@@ -1,12 +1,17 @@
 import random
+import threading
 import tracemalloc
+from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import datasets
 import numpy as np
 import pandas as pd
+import polars
 import pyarrow as pa
 import pytest
+import scipy.sparse as sp
 import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
@@ -35,6 +40,10 @@ class Row:
 
 def paths(count=ROWS):
     return [f"train/image_{index:020d}.jpg" for index in range(count)]
+
+
+def images():
+    return [bytes(1000) + path.encode() for path in paths(2000)]
 
 
 def attributes(dataset):
@@ -200,6 +209,15 @@ def test_the_report_shows_names_as_text_in_a_terminal_and_a_notebook(columns, mo
         lambda: torch.zeros(10**6),
         lambda: [np.full(100_000, index) for index in range(20)],
         lambda: pd.DataFrame({"path": paths(100_000), "label": range(100_000)}),
+        lambda: pd.DataFrame({"image": images()}),
+        lambda: pa.table({"image": images()}),
+        lambda: pa.array(images()).dictionary_encode(),
+        lambda: datasets.Dataset.from_dict({"image": images()}),
+        lambda: sp.eye(200_000, format="csr"),
+        lambda: sp.eye(ROWS, format="lil"),
+        lambda: sp.eye(ROWS, format="dok"),
+        lambda: polars.DataFrame({"image": images()}),
+        lambda: deque(paths()),
     ],
     ids=[
         "list",
@@ -213,14 +231,68 @@ def test_the_report_shows_names_as_text_in_a_terminal_and_a_notebook(columns, mo
         "tensor",
         "few-arrays",
         "frame",
+        "frame-of-bytes",
+        "arrow",
+        "arrow-dictionary",
+        "hugging-face",
+        "csr",
+        "lil",
+        "dok",
+        "polars",
+        "deque",
     ],
 )
+@pytest.mark.filterwarnings("error::onecopy.OnecopyWarning")
 def test_the_suggested_line_leaves_nothing_to_find(build):
     dataset = Holder(table=build())
     (finding,) = onecopy.audit(dataset).findings
     exec(finding.fix, {"self": dataset, "np": np, "onecopy": onecopy})
     report = onecopy.audit(dataset)
     assert report.findings == [] and "nothing" in str(report)
+
+
+@dataclass(frozen=True)
+class Frozen(Dataset):
+    rows: list
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: datasets.Dataset.from_dict({"image": images()}),
+        lambda: Subset(datasets.Dataset.from_dict({"image": images()}), [0]),
+        lambda: Holder(index=SimpleNamespace(graph=sp.eye(200_000, format="coo"))),
+        lambda: Holder(splits=datasets.Dataset.from_dict({"image": images()}).train_test_split(0.1, seed=0)),
+        lambda: Frozen(paths()),
+    ],
+    ids=["hugging-face", "subset", "nested", "splits", "frozen"],
+)
+def test_a_dataset_whose_code_cannot_take_a_line_is_shared_whole(build):
+    names = {"dataset": build(), "onecopy": onecopy}
+    (finding,) = onecopy.audit(names["dataset"]).findings
+    exec(finding.fix, names)
+    assert attributes(names["dataset"]) == []
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: pd.DataFrame({"boxes": [[index] for index in range(ROWS)]}),
+        lambda: pd.Index(paths(), dtype=object),
+        lambda: np.ma.zeros(10**6),
+        lambda: torch.zeros(10**6, requires_grad=True),
+        lambda: torch.ones(400, 400).to_sparse(),
+        lambda: "x" * 10**7,
+        lambda: Image.new("RGB", (1000, 1000)),
+        lambda: [(path, threading.Lock()) for path in paths()],
+        lambda: {object(): path for path in paths()},
+        lambda: SimpleNamespace(names=set(paths())),
+    ],
+    ids=["lists", "index", "masked", "grad", "sparse", "text", "image", "locks", "odd-keys", "nested-set"],
+)
+def test_no_line_is_suggested_that_would_not_help(build):
+    (finding,) = onecopy.audit(Holder(table=build())).findings
+    assert finding.fix.startswith("# table") and "onecopy.share" not in finding.fix
 
 
 @pytest.mark.parametrize("attribute", ["train-files", "class", "a\nb"])

@@ -43,6 +43,8 @@ from onecopy.results.once.stored import (
     read_result,
     write_result,
 )
+from onecopy.sharing.freeing import LEAST_FREED_BYTES, trim, trim_after
+from onecopy.sharing.survey.private import warn_of_private
 from onecopy.system.patches import storing
 
 _building: set[tuple[int, str]] = set()  # thread and key; a forked child inherits it, and needs it too
@@ -102,6 +104,7 @@ class Once:
         self._placement = placement
         self._calls = Calls()
         self._has_warned = False
+        self._surveyed: set[str] = set()
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.obtain(args, kwargs, lambda: self.original(*args, **kwargs))
@@ -203,7 +206,15 @@ class Once:
                 f"{changed[0]!r} changed while {identity.name} ran, so a later call builds another copy. "
                 "If the function writes that file, give it the folder's name instead."
             )
-        return read_result(blob, definitions)
+        if own and blob.nbytes >= LEAST_FREED_BYTES:
+            trim_after(own)  # It may be in a cycle.
+            own.clear()
+            trim()
+        result = read_result(blob, definitions)
+        if identity.key not in self._surveyed:
+            self._surveyed.add(identity.key)
+            warn_of_private(result, f"the result of {identity.name}")
+        return result
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:

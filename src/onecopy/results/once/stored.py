@@ -15,7 +15,7 @@ from typing import Any
 from onecopy.errors import StorageError, UnsupportedError
 from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
 from onecopy.sharing.part_finder import Part, PartFinder, held_by
-from onecopy.sharing.parts import LARGE_ITEMS, PartRecord, kind_of, open_part
+from onecopy.sharing.parts import LARGE_ITEMS, PICKLED_KINDS, PartReader, PartRecord, kind_of, pickled_form
 
 CHANGES_ARGUMENTS = b"!"  # It stands before the pickle, or in its place. No pickle starts so.
 NEEDS_ALL_RANKS = b"&"  # So does this.
@@ -40,6 +40,7 @@ def local_definitions(values: Sequence[Any]) -> list[Any]:
 
 def write_result(writer: BlobWriter, result: object, name: str, definitions: list[Any]) -> bytes:
     text, finder = io.BytesIO(), PartFinder(result, whole=True)
+    finder.link_rows()
     pickler = _Pickler(text, writer, finder, definitions)
     try:
         pickler.dump(finder.root)
@@ -87,7 +88,8 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> object:
         # Objects that the finder does not enter, such as our datasets, hand over their shared values here.
         if id(value) not in self._parts and is_shared(value) and (kind := kind_of(value)):
-            self._parts[id(value)] = Part(value, kind, type(value).__name__)
+            pickled = pickled_form(value, kind) if kind in PICKLED_KINDS else None
+            self._parts[id(value)] = Part(value, kind, type(value).__name__, pickled=pickled)
         if (part := self._parts.get(id(value))) is None:
             return self._definitions.get(id(value))
         if id(value) not in self._records:
@@ -101,7 +103,7 @@ class _Pickler(pickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     def __init__(self, blob: Blob, definitions: list[Any]) -> None:
         super().__init__(io.BytesIO(blob.root.lstrip(CHANGES_ARGUMENTS + NEEDS_ALL_RANKS)))
-        self._blob = blob
+        self._reader = PartReader(blob)
         self._definitions = definitions
         self._opened: dict[int, Any] = {}
 
@@ -110,5 +112,5 @@ class _Unpickler(pickle.Unpickler):
         if not part:
             return self._definitions[number]
         if number not in self._opened:
-            self._opened[number] = open_part(self._blob, *part)
+            self._opened[number] = self._reader.open(*part)
         return self._opened[number]

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import pickle
 import reprlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from onecopy.attributes import is_a, library_types
 from onecopy.errors import OnecopyError, UnsupportedError
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory import codec
@@ -95,6 +97,8 @@ class _Canonical:
             sortable = set(map(type, value)) in ({str}, {int})
             return _OrderedSet(kind, self._items(sorted(value, key=None if sortable else fingerprint), depth))
         self.is_built_in = False
+        if is_a(value, library_types("pyarrow", "Table", "RecordBatch", "ChunkedArray", "Array")):
+            return _without_the_rest(value)
         if isinstance(value, tuple) and hasattr(kind, "_fields") and not hasattr(value, "__dict__"):
             return tuple.__new__(kind, self._items(value, depth))
         if hasattr(value, "__dict__") and all(map(_is_default, _HOOKS, [kind] * len(_HOOKS))):
@@ -102,6 +106,14 @@ class _Canonical:
             vars(copy).update(self._copy(vars(value), depth))
             return copy
         return value
+
+
+def _without_the_rest(piece: Any) -> Any:
+    """The pickle of a slice of Arrow's has all the memory from which it was cut."""
+    with suppress(NotImplementedError, TypeError):  # Arrow cannot measure, or take from, every type.
+        if piece.get_total_buffer_size() > 2 * piece.nbytes:
+            return piece.take(np.arange(len(piece)))
+    return piece
 
 
 def _is_default(hook: str, kind: type) -> bool:

@@ -1,22 +1,27 @@
 """A pandas frame or series whose columns lie in shared memory, by pickle's out-of-band buffers.
 
-Columns of Python strings become Arrow strings first, since only those lie in buffers.
+Columns of Python's text or bytes become Arrow's first, since only those lie in buffers.
 """
 
 from __future__ import annotations
 
 import copy
 import pickle
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import pandas as pd  # type: ignore[import-untyped, unused-ignore]
+from numpy.typing import NDArray
 
 from onecopy.errors import UnsupportedError
-from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
-from onecopy.sharing.containers.buffer_pickles import Spans, read_pickle, refer_to, write_pickle
-from onecopy.stored_names import pickled_by_stored_name
+from onecopy.memory.stores.blob import Blob, Shared
+from onecopy.sharing.containers.buffer_pickles import Pickled, put_together, take_apart
+from onecopy.sharing.containers.shared_buffers import reduce_to_handles
+
+_ARROW_DTYPES = {"string": "string[pyarrow]", "bytes": "large_binary[pyarrow]"}  # by what pandas infers
 
 
 class _SharedPandas(Shared):
@@ -42,23 +47,36 @@ class SharedSeries(_SharedPandas, pd.Series):  # type: ignore[misc]
     pass
 
 
-def write_frame(writer: BlobWriter, frame: Any) -> tuple[bytes, Spans]:
+def take_frame_apart(frame: Any) -> Pickled:
     frame = frame.copy(deep=False)
     if frame.ndim == 1:
-        frame = _with_arrow_text(frame)
+        frame = _in_arrow(frame)
     else:
-        for position in range(frame.shape[1]):
-            if (column := _with_arrow_text(frame.iloc[:, position])).dtype != frame.dtypes.iloc[position]:
+        for position in np.flatnonzero(frame.dtypes == np.dtype(object)):
+            if (column := _in_arrow(frame.iloc[:, position])).dtype != object:
                 frame.isetitem(position, column)
-    frame.index = _with_arrow_text(frame.index)
+    frame.index = _in_arrow(frame.index)
     try:
-        return write_pickle(writer, frame, _reduce)
+        return take_apart(frame)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UnsupportedError(f"cannot share a frame: {error}. Its cells must be picklable.") from error
 
 
-def open_frame(blob: Blob, pickled: bytes, spans: Spans) -> Any:
-    plain = read_pickle(blob, pickled, spans)
+def private_columns(frame: Any) -> list[Any]:
+    """Return the Python objects that would stay private, as arrays."""
+    columns = [frame] if frame.ndim == 1 else [column for _, column in frame.items()]
+    held = [*columns, *([frame.index] if frame.index.nlevels == 1 else [])]
+    categories = [each.dtype.categories for each in held if isinstance(each.dtype, pd.CategoricalDtype)]
+    inner = [*getattr(frame.index, "levels", ()), *categories]  # These are not converted.
+    private = [each.to_numpy() for each in held if each.dtype == object and not _arrow_dtype(each)]
+    return private + [each.to_numpy() for each in inner if each.dtype == object]
+
+
+def open_frame(blob: Blob, text: bytes, buffers: Iterable[NDArray[Any]]) -> Any:
+    return _as_shared(blob, put_together(text, buffers))
+
+
+def _as_shared(blob: Blob, plain: Any) -> Any:
     shared = (SharedSeries if plain.ndim == 1 else SharedFrame)(plain, copy=False)
     shared.attrs = plain.attrs
     object.__setattr__(shared, "_blob", blob)
@@ -67,31 +85,29 @@ def open_frame(blob: Blob, pickled: bytes, spans: Spans) -> Any:
     return shared
 
 
-def _with_arrow_text(values: Any) -> Any:
-    if values.dtype == object and pd.api.types.infer_dtype(values, skipna=False) == "string":
+def _arrow_dtype(values: Any) -> str | None:
+    """A column with a gap has none, since Arrow would give `pd.NA` for its `None`."""
+    return (
+        _ARROW_DTYPES.get(pd.api.types.infer_dtype(values, skipna=False)) if values.dtype == object else None
+    )
+
+
+def _in_arrow(values: Any) -> Any:
+    if dtype := _arrow_dtype(values):
         with suppress(UnicodeEncodeError):  # Arrow cannot hold a file name that is not UTF-8.
-            return values.astype("string[pyarrow]")
+            return values.astype(dtype)
     return values
-
-
-def _reduce(value: object) -> Any:
-    if isinstance(value, pd.arrays.ArrowExtensionArray):  # Its own pickle copies the buffers.
-        return _from_arrow, (value.dtype, value.__arrow_array__())
-    if type(value).__module__ == "pandas.core.internals.blocks":  # Protocol 5 would copy a strided block.
-        return value.__reduce__()
-    return NotImplemented
-
-
-@pickled_by_stored_name
-def _from_arrow(dtype: Any, chunks: object) -> Any:
-    return dtype.__from_arrow__(chunks)
 
 
 def _send(frame: Any) -> Any:
     blob = vars(frame).get("_blob")
-    if blob is None:
+    if blob is None or not (reduced := reduce_to_handles(frame._plain_())):
         return frame.__reduce__()
-    return open_frame, (blob, *refer_to(blob, frame._plain_(), _reduce))
+    return _receive, (blob, *reduced)
+
+
+def _receive(blob: Blob, rebuild: Any, arguments: tuple[Any, ...]) -> Any:
+    return _as_shared(blob, rebuild(*arguments))
 
 
 ForkingPickler.register(SharedFrame, _send)

@@ -1,29 +1,27 @@
 """How much memory a value takes, estimated from a sample, and when that memory is copied.
 
-Nothing here runs the value's own code: no property, `__getitem__`, `__len__` or `__sizeof__`.
+Nothing here runs the value's own code: no property, `__getitem__`, `__len__` or `__sizeof__` in Python.
 """
 
 import array
 import gc
 import math
-import os
 import random
 import sys
 import types
-from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from onecopy.attributes import is_a
-from onecopy.memory.inventory import names_a_segment
+from onecopy.attributes import frame_types, is_a, library_types
 from onecopy.memory.stores.blob import Blob, Shared
 from onecopy.memory.stores.records import RecordStore
-from onecopy.results.once.once import Once
+from onecopy.sharing.backing import Backings
+from onecopy.sharing.containers.buffer_pickles import take_apart
 
 SAMPLE_ROWS = 2048
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
@@ -38,9 +36,7 @@ FLAT = (str, bytes, bytearray, int, float, complex, array.array)
 _COMMON = frozenset(FLAT + CONTAINERS)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _RUNNING = (types.FrameType, types.GeneratorType, types.CodeType)
-_OURS = (Shared, Blob, RecordStore, Once)
-
-Backing = Literal["heap", "onecopy", "mapped"]
+_OURS = (Shared, Blob, RecordStore)
 
 
 @dataclass
@@ -55,18 +51,10 @@ class Footprint:
         self.spawn_bytes += nbytes
 
 
-def library_type(module: str, *names: str) -> tuple[type, ...]:
-    """Return classes of a library, or none if it is not imported: then nothing is an instance."""
-    return tuple(kind for name in names if (kind := getattr(sys.modules.get(module), name, None)))
-
-
-def arrow_types() -> tuple[type, ...]:
-    return library_type("pyarrow", "Array", "ChunkedArray", "Table", "RecordBatch")
-
-
 def is_opaque(value: object) -> bool:
     """Tell whether a value is code, a network, or one of onecopy's own shared containers and stores."""
-    return is_a(value, _CODE + _RUNNING + _OURS + library_type("torch.nn", "Module"))
+    others = library_types("torch.nn", "Module") + library_types("onecopy.results.once.once", "Once")
+    return is_a(value, _CODE + _RUNNING + _OURS + others)
 
 
 def length(container: object) -> int:
@@ -86,15 +74,16 @@ def sample(container: Any, count: int) -> list[Any]:
 class Scale:
     """Weighs values one after another. What two of them have in common counts for the first."""
 
-    def __init__(self) -> None:
-        self._seen: dict[int, object] = {}  # The values are held so that their ids stay theirs.
+    def __init__(self, weighed: Iterable[object] = ()) -> None:
+        self._seen = {id(value): value for value in weighed}  # Held, so that their ids stay theirs.
         self._buffers: set[int] = set()
-        self._mappings = _mappings()
-        self._tensors = library_type("torch", "Tensor")
-        self._images = library_type("PIL.Image", "Image")
-        self._arrow = arrow_types()
+        self._backings = Backings()
+        self._tensors = library_types("torch", "Tensor")
+        self._images = library_types("PIL.Image", "Image")
+        self._arrow = library_types("pyarrow", "Array", "ChunkedArray", "Table", "RecordBatch", "Buffer")
+        self._polars = library_types("polars", "DataFrame", "Series")
         # The shared forms of these may still hold private parts.
-        self._tables = (np.ndarray, *self._tensors, *library_type("pandas", "DataFrame", "Series"))
+        self._tables = (np.ndarray, *self._tensors, *frame_types())
 
     def first_sight(self, value: object) -> bool:
         if id(value) in self._seen:
@@ -117,7 +106,7 @@ class Scale:
                 weight = 1 / (1 - (1 - 1 / weight) ** references)
             try:
                 parts, share = self._visit(item, weight, quota, total)
-            except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+            except Exception:
                 continue  # Changed by another thread, closed, or a tensor with no plain storage.
             quota = max(quota // max(len(parts), 1), _LEAST_SAMPLE) if len(parts) > _ROW_FIELDS else quota
             stack.extend((part, weight / share, quota) for part in parts)
@@ -135,7 +124,8 @@ class Scale:
             total.spawn_bytes += weight * size
             total.fork_bytes += weight * min(size, _PAGE_BYTES)  # the page with the reference count
             return [], 1
-        if is_a(item, CONTAINERS):
+        # An empty subclass, such as SciPy's dictionary of keys, may have its data in attributes.
+        if type(item) in CONTAINERS or (is_a(item, CONTAINERS) and length(item)):
             size, count = _base(item, CONTAINERS).__sizeof__(item), length(item)
             total.add_objects(weight * _rounded(size + _GC_HEAD_BYTES))
             rows = sample(item, count if count <= _ROW_FIELDS else quota)
@@ -146,13 +136,18 @@ class Scale:
             return self._visit_array(item, weight, quota, total)
         if is_a(item, self._tensors):
             total.add_objects(weight * _TENSOR_BYTES)
+            if parts := _sparse_parts(item):
+                return parts, 1
             # Only the rank pays, since sending a tensor moves it to shared memory.
             total.rank_bytes += self._storage_bytes(item, weight)
         elif is_a(item, self._arrow):
-            held = sum(self._claim(part.address, part.size) for part in _arrow_buffers(item) if part)
+            held = sum(self._claim(part.ctypes.data, part.nbytes) for part in take_apart(item).buffers)
             nbytes = _kept_alive(held, item.nbytes, math.inf, weight) if weight > 1 else held
             total.rank_bytes += nbytes
             total.spawn_bytes += nbytes
+        elif is_a(item, self._polars):
+            total.rank_bytes += weight * item.estimated_size()
+            total.spawn_bytes += weight * item.estimated_size()
         elif is_a(item, self._images):
             fields = vars(item)
             pixel_bytes = _PIXEL_BYTES.get(fields.get("_mode"), 4)
@@ -160,6 +155,10 @@ class Scale:
             total.rank_bytes += weight * nbytes * (fields.get("_im", fields.get("im")) is not None)
             total.spawn_bytes += weight * nbytes
         else:
+            if type(sizeof := type(item).__sizeof__) is types.MethodDescriptorType:  # in C, as BytesIO's is
+                held = max(sizeof(item) - type(item).__basicsize__, 0)
+                total.rank_bytes += weight * held
+                total.spawn_bytes += weight * held
             parts = gc.get_referents(item)
             # Since Python 3.11, attributes lie in a block that no size includes.
             if type(item).__dictoffset__ and sys.version_info >= (3, 11):
@@ -172,7 +171,7 @@ class Scale:
         while is_a(whole.base, np.ndarray):
             whole = whole.base  # type: ignore[assignment]
         address = view.__array_interface__["data"][0]
-        if self._backing(address) == "onecopy":
+        if self._backings.at(address) == "onecopy":
             return [], 1
         held = self._claim(whole.__array_interface__["data"][0], whole.nbytes)
         views = 1 if whole is item else sys.getrefcount(whole) - 3  # less `whole`, `view` and the argument
@@ -200,14 +199,10 @@ class Scale:
 
     def _claim(self, address: int, nbytes: int) -> int:
         """Return a buffer's size, unless it has been counted, or is a mapping that all processes share."""
-        if address in self._buffers or self._backing(address) != "heap":
+        if address in self._buffers or self._backings.at(address) != "heap":
             return 0
         self._buffers.add(address)
         return nbytes
-
-    def _backing(self, address: int) -> Backing:
-        index = bisect_right(self._mappings, address, key=lambda mapping: mapping[0]) - 1
-        return self._mappings[index][2] if index >= 0 and address < self._mappings[index][1] else "heap"
 
 
 def _kept_alive(buffer_bytes: int, view_bytes: int, views: float, weight: float) -> float:
@@ -219,22 +214,15 @@ def _kept_alive(buffer_bytes: int, view_bytes: int, views: float, weight: float)
     return buffer_bytes * max(weight / rows_per_buffer, 1)
 
 
-def _mappings() -> list[tuple[int, int, Backing]]:
-    """Ask the kernel what is mapped, since every library wraps a mapping in its own way."""
-    found: list[tuple[int, int, Backing]] = []
-    with open("/proc/self/maps", "rb") as lines:
-        for line in lines:
-            span, _, _, _, inode, *path = os.fsdecode(line).rstrip("\n").split(None, 5)
-            if inode != "0":
-                start, end = (int(number, 16) for number in span.split("-"))
-                found.append((start, end, "onecopy" if path and names_a_segment(path[0]) else "mapped"))
-    return found
-
-
-def _arrow_buffers(data: object) -> Iterator[Any]:
-    for column in getattr(data, "columns", [data]):
-        for chunk in getattr(column, "chunks", [column]):
-            yield from chunk.buffers()
+def _sparse_parts(tensor: Any) -> list[Any]:
+    """Return the dense tensors in which a sparse one holds its data."""
+    if (layout := str(tensor.layout)) == "torch.sparse_coo":
+        return [tensor._indices(), tensor._values()]
+    if layout in ("torch.sparse_csr", "torch.sparse_bsr"):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if layout in ("torch.sparse_csc", "torch.sparse_bsc"):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
 
 
 def _positions(size: int, count: int) -> list[int]:
