@@ -25,6 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
+from onecopy.attributes import frame_types, is_a
 from onecopy.errors import UnsupportedError
 from onecopy.identity import large_values
 from onecopy.identity.large_values import Deferred
@@ -144,7 +145,7 @@ class Hasher:
             return str(getattr(value, "dtype", "")), Deferred(lambda: _tensor_form(data))
         if is_image(value):
             return "image", value.mode, value.size, value.getpalette(), xxh3_128(value.tobytes()).digest()
-        if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+        if is_a(value, frame_types()):
             return large_values.frame_form(value)
         if (arrow := sys.modules.get("pyarrow")) and isinstance(value, arrow.Buffer) and value.is_cpu:
             return self._arrow_form(value)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from onecopy.attributes import is_a
+from onecopy.attributes import frame_types, is_a
 from onecopy.identity.snapshots import is_constant
 from onecopy.memory.codec import is_plain_tensor
 from onecopy.memory.stores.blob import is_shared
@@ -32,7 +32,7 @@ def columns_of(table: Any, length: int) -> list[Column]:
     if type(table) is list:
         return _of_list(table) if len(table) == length and sys.getsizeof(table) <= _MOST_COPIED_BYTES else []
     arrays = []
-    if (pandas := sys.modules.get("pandas")) and is_a(table, (pandas.DataFrame, pandas.Series)):
+    if is_a(table, frame_types()):
         blocks = [block.values for block in table._mgr.blocks if type(block.values) is np.ndarray]
         arrays = [column for block in blocks for column in np.atleast_2d(block)][:_MOST_COLUMNS]
     elif type(table) is np.ndarray:

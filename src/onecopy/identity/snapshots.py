@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from onecopy.attributes import ATOMS, attributes, instance_dict, is_a, walk
+from onecopy.attributes import ATOMS, attributes, frame_types, instance_dict, is_a, walk
 from onecopy.memory.codec import is_plain_tensor
 from onecopy.memory.stores.blob import is_shared
 from onecopy.system.patches import unhooked
@@ -96,7 +96,7 @@ class Snapshot:
             self._visit_array(value)
         elif (torch := sys.modules.get("torch")) and is_a(value, torch.Tensor):
             self._visit_tensor(value)
-        elif (pandas := sys.modules.get("pandas")) and is_a(value, (pandas.DataFrame, pandas.Series)):
+        elif is_a(value, frame_types()):
             self._visit_frame(value)
         else:
             base = next((kind for kind in _MOST_SETTINGS if is_a(value, kind)), None)
