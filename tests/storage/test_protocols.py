@@ -1,6 +1,7 @@
 """Remote storage that stumbles. Every server is a real one on loopback."""
 
 import io
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -14,6 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 import fsspec
 import pytest
 from support import hub
+from support.faults import wait_until
 from support.servers import Server, intercept, upload, web_server
 from torch.utils.data import DataLoader
 from typer.testing import CliRunner
@@ -227,6 +229,28 @@ def test_a_slow_queue_or_a_trickle_is_no_dead_server(web, folder, monkeypatch):
     end()
     intercept(web, lambda request: Response(trickle()) if request.method == "GET" else time.sleep(5))
     assert storage.read(FILE, listed)[0].tobytes() == content
+
+
+def test_a_server_that_answers_only_another_process_is_alive(web, folder, monkeypatch):
+    storage, content, served = open_storage(web.root), (folder / FILE).read_bytes(), threading.Event()
+    listed = storage.stat(FILE)
+    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.5)
+
+    def trickle():
+        for start in range(40):
+            time.sleep(0.05)
+            yield content[start : start + 1]
+        served.set()
+        yield content[40:]
+
+    intercept(
+        web, lambda request: Response(trickle()) if request.path.endswith(FILE) else served.wait() and None
+    )
+    other = multiprocessing.Process(target=storage.read, args=(FILE, listed))
+    other.start()
+    wait_until(lambda: len(web.requests) == 2)
+    assert storage.stat("class0/003.jpg").size > 0
+    other.join()
 
 
 def test_a_request_that_a_live_server_has_lost_is_made_again(web, monkeypatch):

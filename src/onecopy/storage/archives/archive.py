@@ -77,14 +77,18 @@ class Archive(Storage):
 
     def stat(self, path: str) -> FileInfo:
         path = self._below_root(path)
-        return client.stat(self._own_url(path)) if is_url(path) else FileInfo(*self._member(path)[:2])
+        return (
+            client.stat(self._own_url(path), self.opened_at)
+            if is_url(path)
+            else FileInfo(*self._member(path)[:2])
+        )
 
     def read(
         self, path: str, listed: FileInfo | None = None, *, drop_pages: bool = False
     ) -> tuple[Bytes, FileInfo]:
         path = self._below_root(path)
         if is_url(path):
-            return client.read(self._own_url(path), listed)
+            return client.read(self._own_url(path), listed, self.opened_at)
         return self._read(self._member(path), drop_pages)
 
     def extent(self, path: str) -> tuple[int, int] | None:

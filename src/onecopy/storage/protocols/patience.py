@@ -1,6 +1,6 @@
 """Waiting for a request, and making it again.
 
-1. A server is dead only if no request of this process has heard from it for twice `PATIENCE_SECONDS`.
+1. A server is dead only if no request on this machine has heard from it for twice `PATIENCE_SECONDS`.
    Halfway, one small request asks for a sign of life.
 2. A request that makes no progress is lost only if later ones are answered. One in a long queue is not.
 3. A fault that may pass is retried for as long, and throttling for as long as other requests get through.
@@ -21,6 +21,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from onecopy.errors import OnecopyError
+from onecopy.storage.protocols import signs_of_life
 from onecopy.storage.protocols.faults import Fault
 from onecopy.storage.urls import Url
 
@@ -42,6 +43,7 @@ class _SilenceError(TimeoutError):
 class _Server:
     """What this process knows of a server, as times of `time.monotonic`."""
 
+    origin: str
     heard: float = -math.inf
     served: float = -math.inf  # A request succeeded.
     pinged: float = -math.inf
@@ -56,7 +58,7 @@ class _Server:
 
 @lru_cache(maxsize=4096)
 def _server_at(origin: str) -> _Server:
-    return _Server()
+    return _Server(origin)
 
 
 def request(
@@ -122,14 +124,18 @@ def _try_once(
         silent_seconds, checked = 0.0, started
         while not wait([answer], PATIENCE_SECONDS / 8).done:
             now = time.monotonic()
-            # Counted in turns, so that the time in which this process was suspended is no silence.
-            silent_seconds = 0.0 if server.heard > checked else silent_seconds + PATIENCE_SECONDS / 8
+            if server.heard > checked:
+                silent_seconds = 0.0
+                signs_of_life.announce(server.origin, PATIENCE_SECONDS)
+            else:  # Counted in turns, so that the time in which this process was suspended is no silence.
+                silent_seconds += PATIENCE_SECONDS / 8
             checked = now
-            if silent_seconds >= 2 * PATIENCE_SECONDS:
+            is_overdue = silent_seconds >= 2 * PATIENCE_SECONDS
+            if is_overdue and not signs_of_life.is_announced(server.origin, PATIENCE_SECONDS):
                 raise _SilenceError(f"the server has not answered for {silent_seconds:.0f} s")
             if now - progressed > stall_seconds and server.newest_answered > progressed + stall_seconds / 2:
                 raise TimeoutError(f"the server has left a request unanswered for {now - progressed:.0f} s")
-            if silent_seconds >= PATIENCE_SECONDS and now - server.pinged > PATIENCE_SECONDS / 2:
+            if silent_seconds >= PATIENCE_SECONDS and now - server.pinged > PATIENCE_SECONDS:
                 server.pinged = now
                 running.append(ping())
                 running[-1].add_done_callback(partial(server.note_end, now))
