@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+from collections import deque
 from contextlib import closing
 
 import nibabel
@@ -197,3 +198,19 @@ def test_a_large_sample_that_is_read_again_by_hand_is_checked_ever_more_seldom(n
     for _ in range(20):
         dataset[0]
     assert 2 <= len(checks) <= 2 * 6
+
+
+def test_no_held_record_is_spoiled_by_another_process_that_keeps_shrinking():
+    store, data = by_slot(new_identity()), payload_of(0, pins.LEAST_MAPPED_BYTES)
+    if not (child := os.fork()):
+        for _ in range(150):
+            store.put(0, [data])
+            os.sched_yield()
+            give_back(store, 1e9)
+        os._exit(0)
+    held = deque(maxlen=4)
+    while not os.waitpid(child, os.WNOHANG)[0]:
+        store.put(0, [data])
+        if (payload := store.read(0)) is not None:
+            held.append(payload)
+        assert all(each.tobytes() == data for each in held)

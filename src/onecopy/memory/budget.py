@@ -66,15 +66,11 @@ def _release(fd: int, owner: int) -> None:
 
 def reserved_bytes() -> int:
     """Return the sum of every `InFlight` under this process's memory limit."""
-    pages, start = 0, _region()
+    start = _region()
     with suppress(StorageError), open_folder(None) as home:
-        ranges = [(start, start + (1 << _REGION_BITS))]
-        while ranges:  # The kernel tells of one lock at a time, in no order.
-            start, end = ranges.pop()
-            if start < end and (held := locks.held_range(home.fd, start, end - start)) and held[1]:
-                pages += held[1] - 1
-                ranges += [(start, held[0]), (sum(held), end)]
-    return pages * _PAGE_BYTES
+        held = locks.held_ranges(home.fd, start, start + (1 << _REGION_BITS))
+        return sum(length - 1 for _, length in held) * _PAGE_BYTES
+    return 0
 
 
 def _region() -> int:

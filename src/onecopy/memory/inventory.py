@@ -47,9 +47,7 @@ class CacheEntry:
     job: str = ""  # whose it is; empty if it is the machine's
     given_back_bytes: int = 0  # by its current users, as RAM ran short
     pids: set[int] = field(default_factory=set)
-    parts: set[Inode] = field(
-        default_factory=set
-    )  # segments that only serve this one, and are not shown apart
+    parts: set[Inode] = field(default_factory=set)  # segments that only serve it, and are not shown apart
     part_of: str = ""  # for such a segment, the `inode_digest` of its store
 
     def to_json(self) -> dict[str, object]:
@@ -134,9 +132,7 @@ def _describe(fd: int, target: str) -> CacheEntry:
             slots = np.frombuffer(os.pread(fd, 8 * len(Slot), header.HEADER_BYTES), np.uint64).tolist()
             cached, longest = slots[Slot.ENTRIES], slots[Slot.LONGEST_LISTING]
             table = CellTable.from_word(slots[Slot.TABLE])
-            if (
-                floor > FAILED and sum(table.extent) <= status.st_size
-            ):  # The counter knows nothing of dropped records.
+            if floor > FAILED and sum(table.extent) <= status.st_size:  # The counter misses dropped records.
                 cached = _count_cached(fd, table.offset, table.cells, WORD + 1, floor)
             total = max(cached, longest) if longest else None
             body_bytes -= slots[Slot.FREED_BYTES] + table.extent[1]

@@ -72,6 +72,17 @@ def held_range(fd: int, start: int, length: int) -> tuple[int, int] | None:
     return None if kind == fcntl.F_UNLCK else (start, length)
 
 
+def held_ranges(fd: int, start: int, end: int) -> list[tuple[int, int]]:
+    """Return starts and lengths of locks that cover all that other descriptions hold in a range, in order."""
+    ranges, found = [(start, end)], []
+    while ranges:  # The kernel tells of one lock at a time, in no order.
+        start, end = ranges.pop()
+        if start < end and (held := held_range(fd, start, end - start)) and held[1]:
+            found.append(held)
+            ranges += [(start, held[0]), (sum(held), end)]
+    return sorted(found)
+
+
 def held_byte(fd: int, byte: int) -> int | None:
     """Return where the lock begins that another description holds on a byte, if there is one."""
     held = held_range(fd, byte, 1)

@@ -11,12 +11,15 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 from onecopy.memory.libc import Bytes, closing_fd, punch_hole
 from onecopy.memory.pages import map_privately
 from onecopy.memory.segments import header
 from onecopy.system import locks
+
+Extents = Iterable[tuple[int, int]]  # offsets and sizes
 
 LEAST_MAPPED_BYTES = 2 << 20  # A smaller record is soon copied, and a copy is quicker to write to.
 _MOST_MAPPINGS = 1024  # at a time in a process, which may have 65,530 in all
@@ -37,19 +40,14 @@ def map_pinned(fd: int, offset: int, length: int) -> Bytes | None:
         return None
 
 
-def punch_unpinned(fd: int, start: int, end: int, *, keep_gil: bool = False) -> int:
-    """Free what is not pinned of a range. Returns how many bytes are."""
-    ranges, pinned_bytes = [(start, end)], 0
-    while ranges:
-        start, end = ranges.pop()
-        if start >= end:
-            continue
-        if pin := locks.held_range(fd, start, end - start):
-            ranges += [(start, pin[0]), (sum(pin), end)]
-            pinned_bytes += min(end, sum(pin)) - max(start, pin[0])
-        else:
-            punch_hole(fd, start, end - start, keep_gil=keep_gil)
-    return pinned_bytes
+def punch_unpinned(fd: int, start: int, end: int, spared: Extents = (), *, keep_gil: bool = False) -> int:
+    """Free a range, but for what is pinned or `spared`. Returns about how many bytes are pinned."""
+    pinned = locks.held_ranges(fd, start, end)
+    for offset, size in sorted([*pinned, *spared, (end, 0)]):
+        if start < min(offset, end):
+            punch_hole(fd, start, min(offset, end) - start, keep_gil=keep_gil)
+        start = max(start, offset + size)
+    return sum(size for _, size in pinned)
 
 
 def are_held(fd: int) -> bool:

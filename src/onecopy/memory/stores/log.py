@@ -19,7 +19,7 @@ from __future__ import annotations
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -81,7 +81,7 @@ class RecordLog:
         segment: Segment,
         state: memoryview,
         freed: Callable[[], int] = int,
-        extents: Callable[[], Iterable[tuple[int, int]]] = tuple,
+        extents: Callable[[], pins.Extents] = tuple,
     ) -> None:
         self.segment = segment
         self.lock = segment.lock(WRITE_BYTE)
@@ -120,7 +120,7 @@ class RecordLog:
 
     def read(self, word: int) -> Bytes | None:
         """Return a record as the caller's own, or None if it is dropped or the file is cut short."""
-        offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+        offset, size = _extent(word)
         if not size or (offset + size > self._known_size and not self._reaches(offset + size)):
             return None
         if (
@@ -134,16 +134,15 @@ class RecordLog:
 
     def read_part(self, word: int, start: int, *outs: memoryview) -> bool:
         """Fill buffers from some way into a record. Returns False if that is dropped or lies outside it."""
-        offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+        offset, size = _extent(word)
         length = sum(map(len, outs))
         is_whole = start + length <= size and os.preadv(self.segment.fd, outs, offset + start) == length
         return is_whole and offset >= self._state[_DEAD_END]
 
     def view(self, word: int) -> Bytes | None:
         """Like `read`, but return the record in place. See `Views`."""
-        offset = (word >> _OFFSET_SHIFT) * UNIT
-        end = offset + (word >> 1 & _SIZE_MASK) * UNIT
-        if end == offset or (end > self._known_size and not self._reaches(end)):
+        offset, size = _extent(word)
+        if not size or ((end := offset + size) > self._known_size and not self._reaches(end)):
             return None
         return self._mapped(end)[offset:end] if offset >= self._state[_DEAD_END] else None
 
@@ -151,7 +150,7 @@ class RecordLog:
         return bool((word >> _OFFSET_SHIFT) * UNIT < self._state[_DEAD_END])
 
     def read_note(self, word: int) -> bytes:
-        offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+        offset, size = _extent(word)
         head = os.pread(self.segment.descriptor(), HEAD_BYTES, offset).ljust(HEAD_BYTES, b"\0")
         _, length, note_length, _, _ = HEAD.unpack(head)
         if HEAD_BYTES + length + note_length > size:
@@ -212,7 +211,7 @@ class RecordLog:
 
     def settle(self, word: int) -> None:
         """Make a new record quick to map, if it is large. Call it outside the lock."""
-        offset, size = (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+        offset, size = _extent(word)
         if size >= _LEAST_SETTLED_BYTES and self.segment.in_ram:
             move_to_huge_pages(self.segment.fd, offset, size)
 
@@ -275,12 +274,8 @@ class RecordLog:
 
     def _punch_up_to(self, end: int, *, keep_gil: bool) -> None:
         # From the start each time: a viewer that touches a hole gets a new page there.
-        start, self._pinned_bytes = self.segment.identity.body_offset, 0
-        for offset, size in sorted([*self._extents(), (end, 0)]):
-            self._pinned_bytes += pins.punch_unpinned(
-                self.segment.fd, start, min(offset, end), keep_gil=keep_gil
-            )
-            start = max(start, offset + size)
+        fd, body = self.segment.fd, self.segment.identity.body_offset
+        self._pinned_bytes = pins.punch_unpinned(fd, body, end, self._extents(), keep_gil=keep_gil)
         self._punched_end = end
 
     def warn_full(self, contents: Callable[[], str]) -> None:
@@ -320,7 +315,7 @@ def _freed_bytes(
     segment: Segment,
     state: memoryview,
     freed: Callable[[], int],
-    extents: Callable[[], Iterable[tuple[int, int]]],
+    extents: Callable[[], pins.Extents],
 ) -> int:
     """Count the bytes of the body that have been given back, in three ways that each may miss some."""
     if not (end := state[_DEAD_END]):
@@ -368,10 +363,20 @@ def make_words(offsets: Integers, sizes: Integers) -> Words:
     )
 
 
+def _extent(word: int) -> tuple[int, int]:
+    return (word >> _OFFSET_SHIFT) * UNIT, (word >> 1 & _SIZE_MASK) * UNIT
+
+
 def extents(words: Words) -> tuple[Integers, Integers]:
     """Return the offsets and sizes of records. Both are 0 where a word names none."""
     offsets, sizes = words >> _OFFSET_SHIFT, words >> 1 & _SIZE_MASK
     return offsets.astype(np.int64) * UNIT, sizes.astype(np.int64) * UNIT
+
+
+def runs(offsets: Integers, sizes: Integers) -> list[tuple[int, int]]:
+    """Join the records that follow each other, and return the offset and size of each such run."""
+    firsts = np.flatnonzero(offsets != np.append(-1, offsets + sizes)[:-1])
+    return list(zip(offsets[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist())) if len(sizes) else []
 
 
 def lie_in_body(words: Words, segment: Segment) -> NDArray[np.bool_]:

@@ -16,9 +16,8 @@ from onecopy.system.cgroups import group_folders, group_id
 
 _LEAST_GRANT_BYTES, _MOST_GRANT_BYTES = 128 << 10, 4 << 20
 _RETRY_NANOSECONDS = 250_000_000
-_RETURNED_SHARE = (
-    0.25  # of the reserve. A full cache waits for so much room, lest it grow and shrink by turns.
-)
+# A full cache waits for this share of the reserve to be free, lest it grow and shrink by turns.
+_RETURNED_SHARE = 0.25
 
 
 class Quota:

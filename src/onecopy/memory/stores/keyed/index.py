@@ -149,7 +149,7 @@ class KeyIndex:
         while len(rows):
             seen = cells.take(places, axis=0)
             same = seen[:, LOW] == keys[rows, 0]
-            found = same & (highs_of(seen) == keys[rows, 1])
+            found = same & (seen[:, CHECK] ^ seen[:, STAMP] ^ seen[:, WORD] >> np.uint64(1) == keys[rows, 1])
             stamps[rows[found]], words[rows[found]] = seen[found, STAMP], seen[found, WORD]
             more = ~same & (seen[:, WORD] != EMPTY) & (places + 1 < table.cells)
             rows, places = rows[more], places[more] + 1
@@ -195,11 +195,8 @@ class KeyIndex:
             if free > table.cells or not self.write_chunk(table, first, run):
                 return None
             count += len(cells)
-        return (
-            count
-            if self.segment.write([_TABLE_HEAD.pack(_TABLE_MARK, table.word)], table.extent[0])
-            else None
-        )
+        has_head = self.segment.write([_TABLE_HEAD.pack(_TABLE_MARK, table.word)], table.extent[0])
+        return count if has_head else None
 
     def is_whole(self) -> bool:
         """Tell whether the table's word leads to a table, all of which the file holds."""
@@ -213,8 +210,3 @@ class KeyIndex:
         table = CellTable.from_word(0)
         self.write_chunk(table, 0, np.zeros((table.cells, 4), np.uint64))
         self.slots[_TABLE] = self.slots[Slot.NEXT_TABLE] = 0
-
-
-def highs_of(cells: Words) -> Words:
-    """Return the high halves of the keys."""
-    return np.asarray(cells[:, CHECK] ^ cells[:, STAMP] ^ cells[:, WORD] >> np.uint64(1))

@@ -196,8 +196,7 @@ class KeyedStore:
 
         if len(offsets):
             self.log.lock.call(give_back)
-            firsts = np.flatnonzero(offsets != np.append(-1, offsets + sizes)[:-1])  # of runs of neighbours
-            for offset, size in zip(offsets[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()):
+            for offset, size in log.runs(offsets, sizes):
                 self.segment.punch(offset, size)
 
     def notes(

@@ -114,11 +114,8 @@ def _compact(index: KeyIndex, words: Words, state: memoryview) -> None:
         copy = KeyIndex(new, *new.map_front())
         if copy.fill(table, _moved(index, words, log.make_words(places, sizes))) != len(words):
             return
-        copy.slots[Slot.TABLE], copy.slots[Slot.LONGEST_LISTING] = (
-            table.word,
-            index.slots[Slot.LONGEST_LISTING],
-        )
-        copy.slots[Slot.ENTRIES] = len(words)
+        copy.slots[Slot.TABLE], copy.slots[Slot.ENTRIES] = table.word, len(words)
+        copy.slots[Slot.LONGEST_LISTING] = index.slots[Slot.LONGEST_LISTING]
         header.initialize(new.fd, old.identity)
         os.fsync(new.fd)
         if not _has_readers(old) and os.fstat(old.fd).st_nlink:
@@ -128,10 +125,7 @@ def _compact(index: KeyIndex, words: Words, state: memoryview) -> None:
 
 def _copy_records(old: Segment, new: Segment, offsets: Integers, sizes: Integers) -> None:
     os.lseek(new.fd, new.identity.body_offset, os.SEEK_SET)
-    firsts = np.flatnonzero(
-        np.diff(offsets - (np.cumsum(sizes) - sizes), prepend=-1)
-    )  # of runs of neighbours
-    for offset, left in zip(offsets[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()):
+    for offset, left in log.runs(offsets, sizes):
         while left and (sent := os.sendfile(new.fd, old.fd, offset, left)):
             offset, left = offset + sent, left - sent
 
