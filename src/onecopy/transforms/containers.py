@@ -27,11 +27,11 @@ _TYPES_DIFFER = "the images of a batch end in different types"
 class Compose(Node):
     """Also the base of the other containers, which differ in the steps that they choose."""
 
+    transform: LibraryTransform
     stands_on: tuple[type, ...] = ()  # the library's steps that it runs in place of its transform's code
 
     def __init__(self, transform: LibraryTransform, compile_step: Callable[[Transform], Node]) -> None:
         super().__init__(transform)
-        self._container = transform
         self._compile_step = compile_step
         self._is_v2 = isinstance(transform, v2.Transform)
         self._attribute_count = len(vars(transform))
@@ -54,7 +54,7 @@ class Compose(Node):
         return self._compiled[1]
 
     def _steps(self) -> list[Transform]:
-        container = self._container
+        container = self.transform
         return list(container if type(container) is torch.nn.Sequential else container.transforms)
 
     @property
@@ -68,7 +68,7 @@ class Compose(Node):
         return random.torch if self._is_v2 else random.python
 
     def _is_patched(self) -> bool:
-        return has_hooks(self._container) or len(vars(self._container)) != self._attribute_count
+        return has_hooks(self.transform) or len(vars(self.transform)) != self._attribute_count
 
     def run(self, sample: Sample) -> None:
         if sample.is_arguments and not (self._is_v2 and sample.has_several_arguments()):
@@ -100,7 +100,7 @@ class ClassificationPreset(Compose):
     stands_on = v1.Resize, v1.CenterCrop, v2.PILToTensor, v1.ConvertImageDtype, v1.Normalize
 
     def _steps(self) -> list[Transform]:
-        preset = self._container
+        preset = self.transform
         lists = preset.resize_size, preset.crop_size, preset.mean, preset.std
         values = (tuple(np.ravel(each).tolist()) for each in lists)
         return _preset_steps(*values, preset.interpolation, preset.antialias)
@@ -162,8 +162,8 @@ class _Random(Compose):
 class RandomApply(_Random):
     def _draw_branch(self, count: int, random: Generators) -> Numbers:
         if self._is_v2:
-            return random.torch.chance(self._container.p)
-        return (random.torch.random() > float(np.float32(self._container.p))) ^ True  # NaN applies it.
+            return random.torch.chance(self.transform.p)
+        return (random.torch.random() > float(np.float32(self.transform.p))) ^ True  # NaN applies it.
 
     def _branches(self, nodes: list[Node]) -> Sequence[list[Node]]:
         return [[], nodes]
@@ -173,15 +173,15 @@ class OpenClipChance(RandomApply):
     """open_clip's `color_jitter` and `gray_scale`, which each run one step of torchvision's by chance."""
 
     def _steps(self) -> list[Transform]:
-        return [self._container.transf]
+        return [self.transform.transf]
 
     def _draw_branch(self, count: int, random: Generators) -> Numbers:
-        return random.python.chance(self._container.p)
+        return random.python.chance(self.transform.p)
 
 
 class RandomChoice(_Random):
     def _draw_branch(self, count: int, random: Generators) -> Numbers:
-        return self._generator(random).weighted(count, self._container.p)
+        return self._generator(random).weighted(count, self.transform.p)
 
     def _branches(self, nodes: list[Node]) -> Sequence[list[Node]]:
         return [[node] for node in nodes]

@@ -14,9 +14,10 @@ from onecopy.transforms.imaging.forms import ImageType, size_of
 from onecopy.transforms.lazy_image import LazyImage
 from onecopy.transforms.masks import MaskArray
 from onecopy.transforms.node import ODD_ARGUMENTS, Node, Trace
+from onecopy.transforms.operations import Operations
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.sample import Sample, Signature
-from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, require
+from onecopy.transforms.steps.base import LibraryTransform, Step, require
 from onecopy.transforms.steps.known import make_step
 
 _ANNOTATIONS = {

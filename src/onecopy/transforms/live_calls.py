@@ -106,9 +106,7 @@ class LiveCalls:
     def _count(self, step: Any, reason: str) -> None:
         if self._tally is None or issubclass(kind := type(step), Precompiled):
             return
-        if (
-            not reason and kind is not FunctionType and kind is not partial
-        ):  # the usual case, at the least cost
+        if not reason and kind is not FunctionType and kind is not partial:  # The usual case must be quick.
             self._tally.counts["fused", kind.__name__] += 1
             return
         kind = type(step := unwrapped(step.lambd if kind in _LAMBDAS else step))

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torchvision import tv_tensors
 
-from onecopy.transforms.imaging.render import copied
+from onecopy.transforms.imaging.render import edited
 from onecopy.transforms.imaging.table import nearest_inputs
 
 NUMPY_DTYPES = {
@@ -61,5 +61,5 @@ def real(leaf: object) -> Any:
 
 def _contiguous_copy(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype == np.uint8 and array.ndim == 2 and array.size and array.strides[1] == -1:
-        return copied(array[:, ::-1, None], flip_x=True)[:, :, 0]
+        return edited(array[:, ::-1, None], flip_x=True)[:, :, 0]
     return array.copy()

@@ -59,24 +59,22 @@ class Fill:
         return self.of_class(CLASSES[image_type.kind])
 
     def of_image(self, image_type: ImageType) -> Color:
-        _, channels = key = image_type[:2]
-        if key not in self._colors:
-            fill = self.of_type(image_type) or 0
-            values = tuple(fill) if isinstance(fill, list | tuple) else (fill,)
-            is_color = all(isinstance(value, int | float) and 0 <= value <= 255 for value in values)
-            if not is_color or len(values) not in (1, channels):
+        if (key := image_type[:2]) not in self._colors:
+            if (values := self._levels(image_type)) is None:
                 raise Unfusable("its fill is not a byte for each channel")
-            self._colors[key] = tuple(map(int, values)) * (channels // len(values))
+            self._colors[key] = tuple(map(int, values)) * (image_type.channels // len(values))
         return self._colors[key]
 
     def exactly(self, image_type: ImageType) -> Color | None:
         """Return the fill, if it is one byte or one for each channel. `of_image` cuts fractions off."""
+        values = self._levels(image_type)
+        return None if values is None or any(value % 1 for value in values) else tuple(map(int, values))
+
+    def _levels(self, image_type: ImageType) -> Sequence[float] | None:
         fill = self.of_type(image_type) or 0
-        values = tuple(fill) if isinstance(fill, list | tuple) else (fill,)
-        is_color = all(
-            isinstance(value, int | float) and 0 <= value <= 255 and value % 1 == 0 for value in values
-        )
-        return tuple(map(int, values)) if is_color and len(values) in (1, image_type.channels) else None
+        values = fill if isinstance(fill, list | tuple) else (fill,)
+        is_color = all(isinstance(value, int | float) and 0 <= value <= 255 for value in values)
+        return values if is_color and len(values) in (1, image_type.channels) else None
 
 
 BLACK = Fill(0)
@@ -284,9 +282,8 @@ class Erase(_OnImages):
         if image.type.floats is not None:
             image.patches += (self.patch,)
         else:
-            image.edit(
-                Kind.ERASE, Manner.PILLOW, (*self.patch.box, *(self.patch.color.ravel().tolist() * 3)[:3])
-            )
+            box, color = self.patch.box, self.patch.color.ravel().tolist()
+            image.edit(Kind.ERASE, Manner.PILLOW, (*box, *(color * 3)[:3]))
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ def crop(image, box):
     if not isinstance(image, Jpeg):
         return image[top : top + height, left : left + width]
     pixels = np.empty((height, width, 3), np.uint8)
-    render.render_image(image, pixels, box, (height, width), channels_last=True)
+    render.render_frame(image, pixels, (*box, height, width, *[0] * 10), channels_last=True)
     return pixels
 
 

@@ -10,7 +10,7 @@ from support.pictures import decoded, encoded, noise, random_box, scene, to_pil
 
 from onecopy.transforms.imaging.decode import DecodeError
 from onecopy.transforms.imaging.floats import Floats, table_of
-from onecopy.transforms.imaging.render import render, render_image
+from onecopy.transforms.imaging.render import render, render_frame
 from onecopy.transforms.imaging.resize import MODES, resize_exactly
 from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, NEAREST, ROW
 
@@ -58,6 +58,11 @@ def in_some_layout(random, pixels):
     layout = layouts[random.integers(len(layouts))]
     layout[:] = pixels
     return layout
+
+
+def render_image(image, out, box, size, *, window, flip_x, flip_y, filter, fill=(0,), channels_last=False):
+    frame = (*box, *size, *window, 0, 0, flip_x, flip_y, filter, *(list(fill) * 3)[:3])
+    render_frame(image, out, frame, channels_last=channels_last)
 
 
 def test_any_crop_resize_window_and_flip_gives_pillows_pixels(kernels):

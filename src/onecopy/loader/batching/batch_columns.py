@@ -49,24 +49,21 @@ class ImageColumn:
         self._patches: list[Sequence[Patch]] = [()] * count
         self.sample_bytes = height * width * channels
 
-    def fits(self, image_type: ImageType, height: int, width: int) -> bool:
-        return image_type.is_tensor and (height, width, image_type.channels, image_type.dtype) == self._like
-
     def accepts(self, value: object) -> bool:
-        return type(value) is LazyImage and self.fits(value.type, value.height, value.width)
+        if type(value) is not LazyImage or not value.type.is_tensor:
+            return False
+        return (value.height, value.width, value.type.channels, value.type.dtype) == self._like
 
     def write(self, position: int, image: LazyImage) -> None:
         image.write(self._array[position], self._channels_last)
         self._floats[position], self._patches[position] = image.type.floats, image.patches
 
-    def render(
-        self, rows: NDArray[np.void], edits: NDArray[np.void], source: Bytes, floats: Floats | None
-    ) -> bool:
+    def render(self, rows: NDArray[np.void], edits: NDArray[np.void], source: Bytes, form: ImageType) -> bool:
         """Write the rows of a kernel's table. Returns False if an image could not be decoded."""
         if self._puts_off_floats:
-            self._note_floats(rows, edits, floats)
-        last = self._channels_last
-        return not render(rows, (source,), self._array, channels_last=last, floats=floats, edits=edits)
+            self._note_floats(rows, edits, form.floats)
+        options: dict[str, Any] = {"floats": form.floats, "edits": edits, "has_patches": form.patched}
+        return not render(rows, (source,), self._array, channels_last=self._channels_last, **options)
 
     def _note_floats(self, rows: NDArray[np.void], edits: NDArray[np.void], floats: Floats | None) -> None:
         kinds = edits["kind"]

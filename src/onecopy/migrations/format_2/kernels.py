@@ -11,7 +11,6 @@ from cv2.typing import MatLike
 from numpy.typing import NDArray
 
 from onecopy.memory.libc import Bytes
-from onecopy.transforms.imaging.forms import with_channels
 
 _LEVELS = np.arange(256)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -68,6 +67,12 @@ def _blend(first: Bytes, second: Bytes, weight: float, other_weight: float, offs
     return with_channels(cv2.addWeighted(first, weight, second, other_weight, offset + _CUT))
 
 
+def with_channels(pixels: MatLike) -> Bytes:
+    """Put back the last axis, which OpenCV and Pillow drop from a gray image."""
+    return pixels if pixels.ndim == 3 else pixels[:, :, None]  # type: ignore[return-value]
+
+
+with_channels.__module__ = "onecopy.imaging.forms"
 BY_NAME = {each.__name__: each for each in (sharpness, posterize, solarize, invert, autocontrast, equalize)}
 for _kernel in (*BY_NAME.values(), _by_channel, _blend):
     _kernel.__module__ = "onecopy.imaging.color"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,7 @@ from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
 from onecopy.transforms.imaging import extension
 from onecopy.transforms.imaging.floats import Floats
-from onecopy.transforms.imaging.render import copied
-
-if TYPE_CHECKING:
-    from cv2.typing import MatLike
+from onecopy.transforms.imaging.render import edited
 
 Kind = Literal["pil", "array", "tensor", "tv_image", "mask"]
 AnyImage = Image.Image | torch.Tensor | np.ndarray
@@ -92,7 +89,7 @@ def pixels_of(image: AnyImage, box: tuple[int, int, int, int] | None = None) -> 
     if pixels.strides[1:] == (pixels.shape[2], 1) and pixels.strides[0] > 0:
         return pixels
     if pixels.strides[1] == 1 and pixels.strides[0] > 0 and pixels.size:
-        return copied(pixels)
+        return edited(pixels)
     return pixels.copy()
 
 
@@ -122,8 +119,3 @@ def _core_over(wide: Bytes) -> Any:
     No user gets such an image, since parts of Pillow take for granted that it owns an image's memory.
     """
     return Image.core.map_buffer(wide, wide.shape[1::-1], "raw", 0, ("RGB", 0, 1))  # type: ignore[attr-defined]
-
-
-def with_channels(pixels: MatLike) -> Bytes:
-    """Put back the last axis, which OpenCV and Pillow drop from a gray image."""
-    return pixels if pixels.ndim == 3 else pixels[:, :, None]  # type: ignore[return-value]

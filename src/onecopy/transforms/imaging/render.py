@@ -32,6 +32,7 @@ def render(
     channels_last: bool = False,
     floats: Floats | None = None,
     edits: NDArray[np.void] = NO_EDITS,
+    has_patches: bool = True,
 ) -> dict[int, DecodeError]:
     """Write one image of `out` for each row. The C extension does it in one call, without the GIL.
 
@@ -42,6 +43,7 @@ def render(
         channels_last: Whether `out` is (N, H, W, C), not (N, C, H, W). C is 1 or 3.
         floats: What the bytes become, unless `out` holds bytes.
         edits: A table with the dtype `EDIT`, which the rows point into.
+        has_patches: False promises that no edit is a patch, whose noise takes a process 30 ms to set up.
 
     Returns:
         The error of each encoded image that could not be decoded, by its position in `rows`.
@@ -51,13 +53,8 @@ def render(
     """
     if rows.dtype != ROW or edits.dtype != EDIT:
         raise ValueError(f"rows and edits must have the dtypes ROW and EDIT, not {rows.dtype}, {edits.dtype}")
-    options = (
-        channels_last,
-        floats and floats.table,
-        _is_large(out),
-        edits,
-        normal_quantiles() if len(edits) else b"",
-    )
+    quantiles = normal_quantiles() if has_patches and len(edits) else b""
+    options = channels_last, floats and floats.table, _is_large(out), edits, quantiles
     failures = {}
     for position in _run(np.ascontiguousarray(rows), tuple(sources), out, options):
         try:
@@ -93,40 +90,15 @@ def render_frame(
         _decode_and_run(np.frombuffer(row, ROW), (source,), out, options)
 
 
-def render_image(
-    image: Bytes | Jpeg,
-    out: NDArray[np.generic],
-    box: tuple[int, int, int, int],
-    size: tuple[int, int],
-    *,
-    window: tuple[int, int] = (0, 0),
-    flip_x: bool = False,
-    flip_y: bool = False,
-    filter: int = BILINEAR,
-    fill: Sequence[int] = (0, 0, 0),
-    channels_last: bool = False,
-    floats: Floats | None = None,
-) -> None:
-    """Render a frame that is given by its parts.
+def edited(
+    pixels: Bytes, edits: Sequence[Any] = (), shape: tuple[int, ...] | None = None, *, flip_x: bool = False
+) -> Bytes:
+    """Return a contiguous copy after some edits, each a kind, a manner and values, which may change `shape`.
 
-    `box` is (top, left, height, width), `size` is the (height, width) that the box is resized to, and
-    `window` is the (top, left) of `out` in that.
+    From planes or mirrored rows, NumPy would copy one byte at a time.
     """
-    frame = (*box, *size, *window, 0, 0, bool(flip_x), bool(flip_y), filter, *(list(fill) * 3)[:3])
-    render_frame(image, out, frame, (), channels_last, floats)
-
-
-def copied(pixels: Bytes, *, flip_x: bool = False) -> Bytes:
-    """Return a contiguous copy. From planes or mirrored rows, NumPy would make it one byte at a time."""
-    size, out = (pixels.shape[0], pixels.shape[1]), np.empty(pixels.shape, np.uint8)
-    render_image(pixels, out, (0, 0, *size), size, flip_x=flip_x, channels_last=True)
-    return out
-
-
-def edited(pixels: Bytes, edits: Sequence[Any], shape: tuple[int, int, int] | None = None) -> Bytes:
-    """Return an image after some edits, each a kind, a manner and values. `shape` is theirs to change."""
     size, out = pixels.shape[:2], np.empty(shape or pixels.shape, np.uint8)
-    frame = (0, 0, *size, *size, 0, 0, *size, 0, 0, BILINEAR, 0, 0, 0)
+    frame = (0, 0, *size, *size, 0, 0, *size, flip_x, 0, BILINEAR, 0, 0, 0)
     render_frame(pixels, out, frame, [Edit(*edit) for edit in edits], channels_last=True)
     return out
 

@@ -10,7 +10,7 @@ from PIL import Image
 from onecopy.memory.libc import Bytes
 from onecopy.transforms.imaging import extension
 from onecopy.transforms.imaging.decode import Jpeg
-from onecopy.transforms.imaging.render import render_image
+from onecopy.transforms.imaging.render import render_frame
 from onecopy.transforms.imaging.table import FILTERS
 
 MODES = ("bilinear", "bicubic", "nearest", "nearest-exact", "box", "hamming", "lanczos")
@@ -47,7 +47,8 @@ def _agree_on_noise() -> bool:
 def _rendered(image: Bytes | Jpeg, size: tuple[int, int], mode: str) -> Bytes:
     height, width, channels = image.shape
     pixels = np.empty((*size, channels), np.uint8)
-    render_image(image, pixels, (0, 0, height, width), size, filter=FILTERS[mode], channels_last=True)
+    frame = (0, 0, height, width, *size, 0, 0, *size, 0, 0, FILTERS[mode], 0, 0, 0)
+    render_frame(image, pixels, frame, channels_last=True)
     return pixels
 
 

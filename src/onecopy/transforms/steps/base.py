@@ -16,8 +16,7 @@ from onecopy.system.torch_internals import has_hooks
 from onecopy.transforms.geometry import Geometry, Unfusable
 from onecopy.transforms.imaging.edits import Manner
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import Annotation, Fill, manner_for
-from onecopy.transforms.operations import Operations as Operations
+from onecopy.transforms.operations import Annotation, Fill, Operations, manner_for
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.recognition import LIBRARIES, UNKNOWN, Libraries, is_known, last_libraries
 
@@ -54,9 +53,8 @@ class Step:
     def _require_agreement(self, image: ImageType, *agree: Callable[[Manner], bool]) -> None:
         require(image.floats is None, "fusing it would round floats to bytes")
         manner = manner_for(image, is_v2=self.is_v2)
-        require(
-            all(each(manner) for each in agree), "this build of its library rounds otherwise than onecopy"
-        )
+        does_agree = all(each(manner) for each in agree)
+        require(does_agree, "this build of its library rounds otherwise than onecopy")
 
     def annotation_class(self, kind: type) -> type:
         """Return the class that a mask, boxes, keypoints or a NumPy array has after the step."""

@@ -8,11 +8,10 @@ from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.agreement import colors_agree
 from onecopy.transforms.imaging.edits import NO_EDIT, Kind
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import Adjust
+from onecopy.transforms.operations import Adjust, Operations
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import (
     LibraryTransform,
-    Operations,
     Step,
     bounds,
     positive_bounds,

@@ -13,9 +13,9 @@ from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.floats import Floats, table_of
 from onecopy.transforms.imaging.forms import STORAGE_DTYPES, ImageType
 from onecopy.transforms.masks import NUMPY_DTYPES, MaskArray, real
-from onecopy.transforms.operations import CLASSES, Annotation, NormalizePatches
+from onecopy.transforms.operations import CLASSES, Annotation, NormalizePatches, Operations
 from onecopy.transforms.random_source import Generators
-from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, require
+from onecopy.transforms.steps.base import LibraryTransform, Step, require
 
 
 class Identity(Step):

@@ -12,9 +12,9 @@ from onecopy.transforms.elementwise import Numbers, anywhere, everywhere, positi
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.edits import EXTENDING_MODES
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import BLACK, Fill
+from onecopy.transforms.operations import BLACK, Fill, Operations
 from onecopy.transforms.random_source import Generators
-from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, pair, require, require_movable
+from onecopy.transforms.steps.base import LibraryTransform, Step, pair, require, require_movable
 
 
 class _Moving(Step):

@@ -11,9 +11,9 @@ from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.patches import ZERO, Patch
 from onecopy.transforms.imaging.table import Box
-from onecopy.transforms.operations import Erase, Operation
+from onecopy.transforms.operations import Erase, Operation, Operations
 from onecopy.transforms.random_source import Generator, Generators
-from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, bounds, require
+from onecopy.transforms.steps.base import LibraryTransform, Step, bounds, require
 from onecopy.transforms.steps.conversions import by_channel
 from onecopy.transforms.steps.resizes import ATTEMPTS
 

@@ -6,9 +6,9 @@ from onecopy.transforms.elementwise import everywhere, rounded, where
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import Adjust, Flip
+from onecopy.transforms.operations import Adjust, Flip, Operations
 from onecopy.transforms.random_source import Generators
-from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, pair, require
+from onecopy.transforms.steps.base import LibraryTransform, Step, pair, require
 from onecopy.transforms.steps.conversions import ToTensor
 from onecopy.transforms.steps.resizes import _Resizing
 

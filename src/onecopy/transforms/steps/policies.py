@@ -18,9 +18,9 @@ from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.agreement import colors_agree, warps_agree
 from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import Adjust, Operation
+from onecopy.transforms.operations import Adjust, Operation, Operations
 from onecopy.transforms.random_source import Generator, Generators
-from onecopy.transforms.steps.base import LibraryTransform, Operations, require, require_bytes
+from onecopy.transforms.steps.base import LibraryTransform, require, require_bytes
 from onecopy.transforms.steps.warps import Warping
 
 _BLENDS = {

@@ -13,10 +13,10 @@ from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.resize import MODES, kernel_matches_pillow
 from onecopy.transforms.imaging.table import FILTERS
+from onecopy.transforms.operations import Operations
 from onecopy.transforms.random_source import Generator, Generators
 from onecopy.transforms.steps.base import (
     LibraryTransform,
-    Operations,
     Step,
     bounds,
     mode_name,

@@ -20,9 +20,9 @@ from onecopy.transforms.imaging.agreement import colors_agree, warps_agree
 from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.forms import ImageType
 from onecopy.transforms.imaging.table import BICUBIC, BILINEAR, NEAREST
-from onecopy.transforms.operations import Adjust, Operation
+from onecopy.transforms.operations import Adjust, Operation, Operations
 from onecopy.transforms.random_source import Generator, Generators
-from onecopy.transforms.steps.base import LibraryTransform, Operations, Step, obstacle_in, require
+from onecopy.transforms.steps.base import LibraryTransform, Step, obstacle_in, require
 from onecopy.transforms.steps.recognition import UNKNOWN, is_known
 
 _FULL_MAGNITUDE = 10.0

@@ -13,11 +13,10 @@ from onecopy.transforms.elementwise import Numbers, everywhere, rounded, truncat
 from onecopy.transforms.geometry import Geometry
 from onecopy.transforms.imaging.agreement import warps_agree
 from onecopy.transforms.imaging.forms import ImageType
-from onecopy.transforms.operations import WARP_FILTERS, Fill, Warp
+from onecopy.transforms.operations import WARP_FILTERS, Fill, Operations, Warp
 from onecopy.transforms.random_source import Generators
 from onecopy.transforms.steps.base import (
     LibraryTransform,
-    Operations,
     Step,
     bounds,
     mode_name,

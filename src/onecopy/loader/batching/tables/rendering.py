@@ -67,6 +67,13 @@ class RenderTable:
                 with suppress(OverflowError):
                     self.labels = np.array(lasts, np.int64)
 
+    def relabelled(self, samples: list[Any], part: slice = slice(None)) -> list[Any]:
+        """Run the user's `target_transform`s on the samples of some rows, or on their rests."""
+        if not self.has_target_transforms:
+            return samples
+        transforms = (self.sources[n].target_transform for n in self.rows["source"][part, 0].tolist())
+        return [each if own is None else (each[0], own(each[1])) for each, own in zip(samples, transforms)]
+
 
 class TableBatch:
     """The samples from `start` to `stop`. It is whole once each of `calls` has returned True."""
@@ -98,12 +105,7 @@ class TableBatch:
             return images
         if table.labels is not None and not table.has_target_transforms:
             return [images, torch.from_numpy(table.labels[self._part].copy())]
-        rests = table.rests[self._part]
-        if table.has_target_transforms:
-            transforms = (
-                table.sources[n].target_transform for n in table.rows["source"][self._part, 0].tolist()
-            )
-            rests = [rest if own is None else (rest[0], own(rest[1])) for rest, own in zip(rests, transforms)]
+        rests = table.relabelled(table.rests[self._part], self._part)
         batch = replace_at(collate(default_collate, rests), paths[0], images)
         return replace_at(batch, paths[1], self._masks[1]) if self._masks else batch
 
@@ -121,15 +123,15 @@ class TableBatch:
     def _render_from(self, source: TablePart, rows: NDArray[np.void]) -> bool:
         if self._masks:
             _render_masks(rows[:, 1], source, self._masks[0])
-        return self._column.render(rows[:, 0], source.edits, source.mapping, source.image_type.floats)
+        return self._column.render(rows[:, 0], source.edits, source.mapping, source.image_type)
 
 
 def _render_masks(rows: NDArray[np.void], source: TablePart, masks: NDArray[Any]) -> None:
     planes = masks.reshape(len(masks), 1, *masks.shape[-2:])
     if masks.dtype == np.uint8:
-        render(rows, (source.mapping,), planes, edits=source.mask_edits)
+        render(rows, (source.mapping,), planes, edits=source.mask_edits, has_patches=False)
         return
     own, as_bytes = rows.copy(), np.empty((len(rows), *planes.shape[1:]), np.uint8)
     own["slot"] = np.arange(len(rows))
-    render(own, (source.mapping,), as_bytes, edits=source.mask_edits)
+    render(own, (source.mapping,), as_bytes, edits=source.mask_edits, has_patches=False)
     planes[rows["slot"]] = as_bytes

@@ -39,10 +39,7 @@ class TableSamples:
                 samples = views.run(self._rendered, table)
         if not self._keeps_mappings:
             views.unmap()
-        if table is None or samples is None or not table.has_target_transforms:
-            return samples
-        transforms = (table.sources[number].target_transform for number in table.rows["source"][:, 0])
-        return [each if own is None else (each[0], own(each[1])) for each, own in zip(samples, transforms)]
+        return table.relabelled(samples) if table and samples else None
 
     def _rendered(self, table: RenderTable) -> list[Any] | None:
         rows, samples = table.rows[:, :1].copy(), []
@@ -51,7 +48,9 @@ class TableSamples:
         for row, part, rest in zip(rows, parts, table.rests):
             form = part.image_type
             planes, shown = empty_sample((form.channels, *part.size), STORAGE_DTYPES[form.dtype])
-            if render(row, (part.mapping,), planes, floats=form.floats, edits=part.edits):
+            if render(
+                row, (part.mapping,), planes, floats=form.floats, edits=part.edits, has_patches=form.patched
+            ):
                 return None  # Only a dataset can name the file that failed, or substitute another.
             own = copy.deepcopy(rest) if self._copies_rests else rest
             samples.append(replace_at(own, part.paths[0], to_tensor(shown, form)))
