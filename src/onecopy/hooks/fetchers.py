@@ -15,7 +15,6 @@ from operator import length_hint
 from typing import Any
 
 from onecopy.hooks.feed import Feed
-from onecopy.hooks.loops import Timer
 from onecopy.workers.in_place import InPlace
 from onecopy.workers.transport import Transport
 
@@ -23,12 +22,12 @@ _QUICK_SECONDS = 1e-3  # Serving a batch costs up to 30 microseconds, which is 3
 _TIMED_EVERY = 16  # batches, at rest
 
 
-class Fetching(Timer):
+class Fetching:
     """Stands in for an iterator's `collate_fn`, which goes to each fetcher, in whichever process."""
 
     def __init__(self, collate_fn: Callable[[Any], Any], feed: Feed) -> None:
-        super().__init__(feed.loop)
-        self.collate_fn, self.feed = collate_fn, feed
+        self.collate_fn, self.feed, self.loop = collate_fn, feed, feed.loop
+        self.untimed = 0  # how many of the next batches are not to be timed
         self._skipped = 0  # batches before the one that is timed next
         self._transport: Transport | None = None
         self._in_place = InPlace()
@@ -58,7 +57,7 @@ class Fetching(Timer):
         return fetcher
 
     def note(self, start: float, end: float) -> None:
-        super().note(start, end)
+        self.loop.note(start, end)
         self.loop.waited_seconds += self._skipped * min(end - start, _QUICK_SECONDS)
         if end - start > _QUICK_SECONDS:
             self.loop.idle_batches = 0
@@ -93,9 +92,7 @@ def _served(kind: Any) -> type:
     def fetch(fetcher: Any, possibly_batched_index: Any) -> Any:
         fetching: Fetching = fetcher._onecopy_fetching
         # Any other caller might look at the batch, and so must get it as it is.
-        is_for_queue = sys._getframe(1).f_code.co_name == "_worker_loop"
-        return (fetching.send if is_for_queue else fetching.fetch)(
-            fetcher, kind.fetch, possibly_batched_index
-        )
+        serve = fetching.send if sys._getframe(1).f_code.co_name == "_worker_loop" else fetching.fetch
+        return serve(fetcher, kind.fetch, possibly_batched_index)
 
     return type(kind.__name__, (kind,), {"fetch": fetch, "__slots__": ()})

@@ -44,9 +44,15 @@ class Loop:
     earlier_seconds: float = 0.0  # what the passes before this one took
     began: float = 0.0
     latest: float = 0.0  # when this pass last gave a batch
+    untimed = 0  # of its next batches. Only a `Fetching`, which times in its place, leaves any out.
 
     def begin_pass(self, now: float) -> None:
         self.earlier_seconds, self.began, self.latest = self.seconds, now, now
+
+    def note(self, start: float, end: float) -> None:
+        """Count a wait for a batch."""
+        self.waited_seconds += end - start
+        self.latest = end
 
     @property
     def is_resting(self) -> bool:
@@ -56,18 +62,6 @@ class Loop:
     @property
     def seconds(self) -> float:
         return self.earlier_seconds + self.latest - self.began
-
-
-class Timer:
-    """Notes how long one iterator keeps its loop waiting."""
-
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
-        self.untimed = 0  # how many of the next batches are not to be timed
-
-    def note(self, start: float, end: float) -> None:
-        self.loop.waited_seconds += end - start
-        self.loop.latest = end
 
 
 def dataset_name(dataset: object) -> str:
@@ -102,11 +96,8 @@ def callers_place() -> str:
 @lru_cache
 def _is_users(path: str) -> bool:
     """Pip has written the script of a command such as `yolo`, and multiprocessing that of a spawned rank."""
-    return (
-        is_users_file(path)
-        and path != "<string>"
-        and os.path.dirname(path) != os.path.dirname(sys.executable)
-    )
+    is_written_for_user = path == "<string>" or os.path.dirname(path) == os.path.dirname(sys.executable)
+    return is_users_file(path) and not is_written_for_user
 
 
 def largest_list(dataset: object) -> tuple[int, str] | None:
@@ -126,9 +117,8 @@ def _weight(value: Any, depth: int = 3) -> int:
     if type(value) not in (list, tuple, dict):
         return sys.getsizeof(value) if type(value) in (str, bytes, int, float) else 100
     rows = list(islice(value.values() if type(value) is dict else value, _WEIGHED_ROWS if depth else 0))
-    return sys.getsizeof(value) + sum(_weight(row, depth - 1) for row in rows) * len(value) // (
-        len(rows) or 1
-    )
+    weighed = sum(_weight(row, depth - 1) for row in rows)
+    return sys.getsizeof(value) + weighed * len(value) // (len(rows) or 1)
 
 
 def side_of_images(batch: object) -> int:

@@ -23,19 +23,17 @@ def _start(original: Function) -> Function:
     def __init__(iterator: Any, loader: Any, *args: Any) -> None:
         original(iterator, loader, *args)
         if (feed := new_feed(loader)) is not None:
-            from onecopy.hooks.loops import Timer
-
             feed.loop.explains_itself = True
-            iterator._onecopy = Timer(feed.loop)
+            iterator._onecopy = feed.loop
             iterator._onecopy_feed = _latest[id(loader)] = feed
 
     return __init__
 
 
 def _equip(original: Function) -> Function:
-    def _maker(jobs: object, loader: Any, *args: Any, **kwargs: Any) -> Any:
-        maker = original(jobs, loader, *args, **kwargs)
-        maker._onecopy = _latest.get(id(loader))
+    def _maker(jobs: object, setup: Any, **kwargs: Any) -> Any:
+        maker = original(jobs, setup, **kwargs)
+        maker._onecopy = _latest.get(id(setup.loader))
         return maker
 
     return _maker

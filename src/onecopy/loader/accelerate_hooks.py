@@ -33,7 +33,7 @@ def _hook_loaders(module: Any) -> None:
 @_PATCHES.on_import("accelerate.checkpointing")
 def _hook_checkpoints(module: Any) -> None:
     _PATCHES.hook(module, "save_accelerator_state", partial(_by_name, _save))
-    _PATCHES.hook(module, "load_accelerator_state", partial(_by_name, _load))
+    _PATCHES.hook(module, "load_accelerator_state", partial(_by_name, _with_states))
 
 
 def _by_name(hook: Callable[[Function, inspect.BoundArguments], Any], original: Function) -> Function:
@@ -70,11 +70,7 @@ def _save(original: Function, call: inspect.BoundArguments) -> Any:
     return _with_states(original, call, takes_part=writes)
 
 
-def _load(original: Function, call: inspect.BoundArguments) -> Any:
-    return _with_states(original, call, takes_part=True)
-
-
-def _with_states(original: Function, call: inspect.BoundArguments, *, takes_part: bool) -> Any:
+def _with_states(original: Function, call: inspect.BoundArguments, *, takes_part: bool = True) -> Any:
     """A stock loader's next shuffle comes back with torch's generator. Ours needs its seed and its epoch."""
 
     def as_stateful(loader: PreparedLoader) -> object:

@@ -24,6 +24,7 @@ from onecopy.loader.randomness.seeds import Seeds, Sightings
 from onecopy.loader.samplers.checks import State, check_state
 from onecopy.loader.samplers.default import InOrder, Shuffled
 from onecopy.loader.samplers.distributed import DistributedSampler
+from onecopy.loader.samplers.ranks import has_group
 from onecopy.loader.set_epoch_watch import SetEpochWatch, as_epoch
 
 _THE_LOADER = 0  # In place of a sampler's id.
@@ -235,9 +236,7 @@ def _settings(loader: DataLoader[object]) -> dict[str, Any]:
 def _split(dataset: Any) -> str:
     """Return a digest of which samples of the caches a few indices lead to."""
     last = len(dataset) - 1
-    probes = (
-        sorted({last * step // (_SPLIT_PROBES - 1) for step in range(_SPLIT_PROBES)}) if last >= 0 else []
-    )
+    probes = sorted({last * step // (_SPLIT_PROBES - 1) for step in range(_SPLIT_PROBES) if last >= 0})
     return fingerprint([branch.indices for branch in cached_branches(dataset, np.array(probes, np.int64))])
 
 
@@ -270,6 +269,6 @@ def _share(loader: DataLoader[object]) -> int | None:
 def _rank(loader: DataLoader[object]) -> int:
     if (share := _share(loader)) is not None:
         return share
-    if dist.is_available() and dist.is_initialized():
+    if has_group():
         return dist.get_rank()
     return int(rank) if (rank := os.environ.get("RANK", "")).isdigit() else 0

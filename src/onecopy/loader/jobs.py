@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -41,10 +41,21 @@ HandOver = Callable[[], Any]  # Gives a batch to the training thread.
 class PassSetup:
     """What a pass began with, and starts from again after a batch has failed."""
 
+    loader: DataLoader[Any]
     origins: Origins
     transforms: PassTransforms | None = None
     routes: Routes | None = None  # if it runs on threads
-    relabelling: Settings | None = None  # of the target transforms, likewise
+    relabelling: Settings = field(default_factory=Settings)  # of the target transforms, likewise
+
+    def keep(self, routes: Routes) -> None:
+        """Run on threads, which must see later edits of the dataset no more than workers would."""
+        self.routes = routes
+        routes.pipelines = Pipelines.of_copies(each for route in routes.all for _, each in route.transforms)
+        if has_workers(self.loader):
+            routes.rows.freeze()
+            self.relabelling = Settings(routes.target_transforms)
+        if routes.target_transforms:
+            follow_held(self.loader, self.origins)
 
 
 class Jobs:
@@ -64,21 +75,19 @@ class Jobs:
         routes = Routes(loader.dataset, self._pipelines)
         return explanation(loader, routes, self.destination)
 
-    def batches(
-        self, loader: DataLoader[Any], tasks: Iterator[BatchTask], setup: PassSetup, stack: ExitStack
-    ) -> Iterator[Any]:
+    def batches(self, setup: PassSetup, tasks: Iterator[BatchTask], stack: ExitStack) -> Iterator[Any]:
         """Start what the tasks need, which `stack` ends, and yield their batches in order."""
+        loader = setup.loader
         as_begun = nullcontext() if setup.transforms is None else setup.transforms.as_begun()
         with as_begun, passes.starting(loader.dataset, loader):
-            return self._start(loader, tasks, setup, stack)
+            sent = self._start(setup, tasks, stack)
+        return map(lambda hand_over: hand_over(), sent)  # noqa: C417 (it keeps none)
 
-    def _start(
-        self, loader: DataLoader[Any], tasks: Iterator[BatchTask], setup: PassSetup, stack: ExitStack
-    ) -> Iterator[Any]:
+    def _start(self, setup: PassSetup, tasks: Iterator[BatchTask], stack: ExitStack) -> Iterator[HandOver]:
+        loader, origins = setup.loader, setup.origins
         self._pipelines.begin_pass()
-        transforms = setup.transforms = setup.transforms or PassTransforms(
-            loader.dataset, with_settings=has_workers(loader)
-        )
+        transforms = setup.transforms or PassTransforms(loader.dataset, with_settings=has_workers(loader))
+        setup.transforms = transforms
         routes = setup.routes or Routes(loader.dataset, self._pipelines)
         on_threads = routes is setup.routes or not obstacle_to_threads(loader, routes)
         if on_threads and routes.checked and (first := next(tasks, None)) is not None:
@@ -89,53 +98,32 @@ class Jobs:
             batches_for_threads(loader, CHUNK) if reads_caches else batches_for_workers(loader)
         )
         tasks = self._prefetch.noting(tasks if on_threads else map(BatchTask.listed, tasks))
-        origins = setup.origins
         if on_threads:
-            threads = stack.enter_context(closing(self._threads(loader, routes, transforms, setup, stack)))
-            sent = self._sent(threads.jobs(_keyed(tasks, origins), rows_ahead(loader)))
-        elif loader.num_workers:
-            follow_held(loader, origins)
-            pool = self._pools.for_pass(loader, self._maker(loader, origins, in_workers=True), origins, stack)
-            sent = self._from_workers(pool, _keyed(tasks, origins), stack)
-        else:
-            follow_held(loader, origins)
-            maker = stack.enter_context(closing(self._maker(loader, origins)))
-            inline = transforms.in_place()(maker.inline)
-            sent = self._sent(partial(inline, task) for task in _keyed(tasks, origins))
-        return map(lambda hand_over: hand_over(), sent)  # noqa: C417 (it keeps none)
+            threads = stack.enter_context(closing(self._threads(setup, routes, transforms, stack)))
+            return self._sent(threads.jobs(_keyed(tasks, origins), rows_ahead(loader)))
+        follow_held(loader, origins)
+        if loader.num_workers:
+            pool = self._pools.for_pass(loader, self._maker(setup, in_workers=True), origins, stack)
+            return self._from_workers(pool, _keyed(tasks, origins), stack)
+        inline = transforms.in_place()(stack.enter_context(closing(self._maker(setup))).inline)
+        return self._sent(partial(inline, task) for task in _keyed(tasks, origins))
 
     def _threads(
-        self,
-        loader: DataLoader[Any],
-        routes: Routes,
-        transforms: PassTransforms,
-        setup: PassSetup,
-        stack: ExitStack,
+        self, setup: PassSetup, routes: Routes, transforms: PassTransforms, stack: ExitStack
     ) -> ThreadedBatches:
+        loader, origins = setup.loader, setup.origins
         self._pools.forget_persistent()
-        origins = setup.origins
-        maker = partial(self._maker, loader, origins, in_workers=True)
-        relabellers = [route.target_transform for route in routes.all if route.target_transform is not None]
         if setup.routes is None:
-            setup.routes = routes
-            routes.pipelines = Pipelines.of_copies(
-                each for route in routes.all for _, each in route.transforms
-            )
-            if has_workers(loader):
-                routes.rows.freeze()
-            if relabellers and has_workers(loader):
-                setup.relabelling = Settings(relabellers)
-            if relabellers:
-                follow_held(loader, origins)
-            self._pools.try_initializer(loader, maker(), origins)
-        held = HeldGenerators(*relabellers, verdicts=origins.verdicts)
+            setup.keep(routes)
+            self._pools.try_initializer(loader, self._maker(setup, in_workers=True), origins)
+        held = HeldGenerators(*routes.target_transforms, verdicts=origins.verdicts)
         count = min(loader.num_workers, self._cpus)  # They never wait for storage, so more gain nothing.
 
         @cache
         def workers() -> tuple[Pool, Submit]:
             self._prefetch.begin(batches_for_workers(loader))
             with transforms.as_begun():
-                pool = new_pool(loader, maker(), origins, loader.num_workers, loader.multiprocessing_context)
+                pool = new_pool(loader, self._maker(setup, in_workers=True), origins)
             return stack.enter_context(pool), submitting(pool, self._prefetch, stack)
 
         def in_workers(task: BatchTask) -> Job:
@@ -152,14 +140,15 @@ class Jobs:
             return BatchMemory(*layout)
         return BatchMemory(*layout, self._recycler, self.destination.pin_for())
 
-    def _maker(self, loader: DataLoader[Any], origins: Origins, *, in_workers: bool = False) -> BatchMaker:
+    def _maker(self, setup: PassSetup, *, in_workers: bool = False) -> BatchMaker:
+        loader = setup.loader
         return BatchMaker(
             loader.dataset,
             loader.collate_fn,
             loader.batch_sampler is not None,
             self._pipelines,
             self._memory(in_workers=in_workers),
-            origins.verdicts,
+            setup.origins.verdicts,
             in_workers,
             loader.worker_init_fn,
         )

@@ -214,7 +214,7 @@ class Loader(DataLoader[Any]):
         if calls != self._epochs.calls():  # Lightning makes its first iterator, and then sets the epoch up.
             transforms = None
         order, origins = self._epochs.begin(self, seen, self._agreed_shuffle)
-        yield from self._run_pass(order, order.tasks(), PassSetup(origins, transforms))
+        yield from self._run_pass(order, order.tasks(), PassSetup(self, origins, transforms))
 
     def _agreed_shuffle(self, shuffle: Origin, epoch: int) -> Origin:
         return shuffle
@@ -222,27 +222,22 @@ class Loader(DataLoader[Any]):
     def _run_pass(
         self, order: Order, tasks: Iterator[BatchTask], setup: PassSetup
     ) -> Generator[object, None, None]:
+        """Yield batches. If one fails, end the pass's threads and workers before the caller hears of it."""
         backlog = Backlog(tasks)
-        while failure := (yield from self._until_failure(order, backlog, setup)):
+        while True:
+            try:
+                with ExitStack() as stack:
+                    for batch in self._jobs.batches(setup, iter(backlog), stack):
+                        order.advance(backlog.done())
+                        yield batch
+                        del batch
+                return self._epochs.end(order)
+            except Exception as error:
+                if not backlog:
+                    raise
+                failure = Failure([error])
             yield failure
             order.advance(backlog.done())  # The caller has asked for more: DataLoader, too, goes on.
-        self._epochs.end(order)
-
-    def _until_failure(
-        self, order: Order, backlog: Backlog, setup: PassSetup
-    ) -> Generator[object, None, Failure | None]:
-        """Yield batches. If one fails, end the pass's threads and workers before the caller hears of it."""
-        try:
-            with ExitStack() as stack:
-                for batch in self._jobs.batches(self, iter(backlog), setup, stack):
-                    order.advance(backlog.done())
-                    yield batch
-                    del batch
-        except Exception as error:
-            if backlog:
-                return Failure([error])
-            raise
-        return None
 
 
 def _meet_accelerate() -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from itertools import count
-from multiprocessing.context import BaseContext
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -37,7 +36,7 @@ class Pools:
         """Return the workers of a pass, and follow what their `worker_init_fn` has seeded."""
         pool = self._persistent
         if pool is None or not pool.is_usable or self._persistent_seed != origins.seed:
-            pool = new_pool(loader, maker, origins, loader.num_workers, loader.multiprocessing_context)
+            pool = new_pool(loader, maker, origins)
         if loader.persistent_workers:
             self._persistent, self._persistent_seed = pool, origins.seed
             stack.callback(lambda: None if pool.is_usable else pool.close())
@@ -61,30 +60,24 @@ class Pools:
         function, tried_seed, states = self._tried
         is_current = not states or (loader.persistent_workers and seed == tried_seed)
         if function is not loader.worker_init_fn or not is_current:
-            context, states = loader.multiprocessing_context or "fork", {}
+            states = {}
             # Threads need no worker, so they go on if none can be started.
-            with suppress(Exception), new_pool(loader, maker, origins, 1, context) as pool:
+            with suppress(Exception), new_pool(loader, maker, origins, is_trial=True) as pool:
                 states = _initialized(pool)
             self._tried = loader.worker_init_fn, seed, states
         _follow(loader, origins, states)
 
 
-def new_pool(
-    loader: DataLoader[Any],
-    maker: BatchMaker,
-    origins: Origins,
-    num_workers: int,
-    context: BaseContext | str | None,
-) -> Pool:
+def new_pool(loader: DataLoader[Any], maker: BatchMaker, origins: Origins, *, is_trial: bool = False) -> Pool:
     everywhere.hold_for_good()  # In a worker, that would undo what has been recognised here.
     everywhere.prepare()
     return WorkerPool(
         maker,
-        num_workers,
+        1 if is_trial else loader.num_workers,
         seed=origins.seed_of_workers(is_persistent=loader.persistent_workers),
         dataset=loader.dataset,
         worker_init_fn=maker.initialize,
-        multiprocessing_context=context,
+        multiprocessing_context=loader.multiprocessing_context or ("fork" if is_trial else None),
         timeout=loader.timeout,
     )
 

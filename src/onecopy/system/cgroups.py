@@ -34,11 +34,8 @@ def _folders_of(controller: str, membership: str, _asking_pid: int) -> list[Path
         if controllers and controller not in controllers.split(","):
             continue
         for mount in mounts():
-            if (
-                (mount.kind == "cgroup" and controller in mount.options)
-                if controllers
-                else mount.kind == "cgroup2"
-            ):
+            is_v1 = mount.kind == "cgroup" and controller in mount.options
+            if is_v1 if controllers else mount.kind == "cgroup2":
                 relative = Path(os.path.relpath(group, mount.root))
                 if ".." not in relative.parts:
                     folders += (mount.point / part for part in (relative, *relative.parents))

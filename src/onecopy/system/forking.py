@@ -91,9 +91,7 @@ class _Child(Generic[T, R]):
             if used != ticks or state == "R":
                 ticks, busy_at = used, now
             watch.look()
-            if (
-                watch.locked_seconds > DEADLOCK_SECONDS
-            ):  # No proof is needed, since the parent makes the call.
+            if watch.locked_seconds > DEADLOCK_SECONDS:  # No proof is needed, as the parent makes the call.
                 self.is_usable = False
                 return NeedsParent()
             if now - busy_at > HANG_SECONDS or now - started > most_seconds:

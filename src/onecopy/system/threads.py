@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_Call = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 READS_IN_FLIGHT = 32  # What saturates a network mount.
 _JOIN_SECONDS = 1.0
@@ -33,9 +34,7 @@ class ThreadPool:
         self._starting = threading.Lock()
         self._idle = threading.Semaphore(0)
         self._threads: list[threading.Thread] = []
-        self._queue: SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None] = (
-            SimpleQueue()
-        )
+        self._queue: SimpleQueue[_Call | None] = SimpleQueue()
 
     def submit(self, function: Callable[..., R], *arguments: object) -> Future[R]:
         future: Future[R] = Future()
@@ -44,17 +43,15 @@ class ThreadPool:
             future.cancel()
         # An idle thread comes first, since malloc keeps the freed memory of each thread apart.
         if len(self._threads) < self._size and not self._idle.acquire(blocking=False):
-            self._start_threads(len(self._threads) + 1)
+            self.grow(len(self._threads) + 1)
         return future
 
     def grow(self, size: int) -> None:
         """Have at least `size` threads from now on. Any thread may call it."""
-        if len(self._threads) < size:
-            self._start_threads(size)
-
-    def _start_threads(self, count: int) -> None:
+        if len(self._threads) >= size:
+            return
         with self._starting:
-            while len(self._threads) < count and not self.closed:
+            while len(self._threads) < size and not self.closed:
                 _open_pools.add(self)
                 thread = threading.Thread(target=self._work, name="onecopy", daemon=True)
                 thread.start()

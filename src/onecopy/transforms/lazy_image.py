@@ -141,16 +141,11 @@ class LazyImage(Geometry):
             self.write(pixels, channels_last=True)
         return pixels
 
-    def _take_stored(self) -> None:
-        """Start from the cache's bytes, if the user's image has not been decoded."""
-        if isinstance(self._borrowed, Image.Image) and (pending := vars(self._borrowed).get(PENDING)):
-            source = pending.source(self._borrowed)
-            if source is not None:
-                self.source, self._borrowed = source, None
-
     def _take_borrowed(self) -> None:
-        if self._borrowed is not None:
-            self._take_stored()
+        """Get a source of our own: the cache's bytes if the image is not decoded, or else its pixels."""
+        pending = isinstance(self._borrowed, Image.Image) and vars(self._borrowed).get(PENDING)
+        if pending and (stored := pending.source(self._borrowed)) is not None:
+            self.source, self._borrowed = stored, None
         if self._borrowed is None:
             return
         top, left, height, width, *rest = self.edits[0].values if self.edits else self.frame()

@@ -13,8 +13,7 @@ import random
 import threading
 from array import array
 from bisect import bisect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -24,7 +23,6 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from xxhash import xxh3_128_digest, xxh64_intdigest
 
-from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.transforms.elementwise import Numbers, math_for, truncated
 from onecopy.transforms.imaging import splitmix
 from onecopy.transforms.imaging.patches import ONE, ZERO, Values
@@ -268,13 +266,6 @@ class RandomSource(_CounterGenerator):
         np.random.seed([numpy >> 32, numpy & 0xFFFFFFFF])
         torch.default_generator.manual_seed(own >> 1)
 
-    @contextmanager
-    def lending_globals(self) -> Iterator[None]:
-        """Seed the global generators for a while, in the training process, whose sequence must go on."""
-        with GeneratorWatch():
-            self.seed_globals()
-            yield
-
 
 class BatchRandomSource(_CounterGenerator):
     """The `RandomSource`s of many samples. Each draw is an array, with the number that each would give."""
@@ -307,9 +298,8 @@ class BatchRandomSource(_CounterGenerator):
         return splitmix.uniform(self._counters)
 
     def permutation(self, count: int) -> list[Numbers]:
-        order = [
-            self.below(left) for left in range(count, 0, -1)
-        ]  # each one's rank among those that are left
+        # At first, each is a rank among those that are left.
+        order = [self.below(left) for left in range(count, 0, -1)]
         for taken in reversed(range(count)):
             for later in order[taken + 1 :]:
                 later += later >= order[taken]

@@ -167,12 +167,6 @@ def _ends_within(future: Future[Any], seconds: float) -> bool:
     return future.done()
 
 
-def _run(fork: ForkNotes | None, setup: Setup, worker_id: int, channel: Channel) -> None:
-    if fork is not None:
-        fork.enter_worker()
-    run_worker(setup, worker_id, channel)
-
-
 @dataclass
 class _Worker:
     """What the pool holds of one worker."""
@@ -204,7 +198,7 @@ class _Workers:
             for worker_id in range(setup.num_workers):
                 ours, theirs = Channel.pair()
                 process = self._context.Process(  # type: ignore[attr-defined]
-                    target=_run, args=(self.fork, setup, worker_id, theirs), daemon=True
+                    target=run_worker, args=(setup, worker_id, theirs, self.fork), daemon=True
                 )
                 try:
                     process.start()

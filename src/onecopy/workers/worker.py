@@ -37,6 +37,7 @@ from onecopy.system.torch_internals import set_worker_info
 from onecopy.workers.channel import Channel
 from onecopy.workers.results import LEAST_SHARED_BYTES, Packed, Returned, Sender
 from onecopy.workers.stacking import stack_in_our_worker, stack_with
+from onecopy.workers.stuck import ForkNotes
 
 POLL_SECONDS = 0.5  # How soon either side notices a death that closed no descriptor.
 
@@ -103,8 +104,10 @@ def check_cancelled() -> None:
         raise _Cancelled
 
 
-def run_worker(setup: Setup, worker_id: int, channel: Channel) -> None:
+def run_worker(setup: Setup, worker_id: int, channel: Channel, fork: ForkNotes | None) -> None:
     global _this_worker
+    if fork is not None:
+        fork.enter_worker()
     _this_worker = _Worker(channel)
     _this_worker.serve(setup, worker_id)
 

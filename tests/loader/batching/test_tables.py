@@ -89,6 +89,13 @@ def test_erasing_may_write_what_is_not_finite(photos, value):
     assert not images.isfinite().flatten(1).all(1).any()
 
 
+def test_a_table_without_patches_sets_up_no_noise(photos, by_tables, monkeypatch):
+    monkeypatch.setattr("onecopy.transforms.imaging.render.normal_quantiles", None)
+    dataset = ImageFolder(photos, v1.Compose(RECIPES["colours"]))
+    warm(dataset, progress=False)
+    assert len(list(Loader(dataset, 16))) == 3 and by_tables == [True] * 3
+
+
 SAMPLES = {
     "pil": lambda i: (photo(i, 40, 40), i % 3),
     "gray": lambda i: (photo(i, 40, 36).convert("L"), i % 3, f"name {i}"),

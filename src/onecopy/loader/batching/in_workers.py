@@ -13,7 +13,6 @@ from torch.utils.data import default_collate
 
 from onecopy.fill.read_ahead import ReadAhead
 from onecopy.identity import passes
-from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.loader.batching.batch import BatchWriter
 from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.collating import collate
@@ -26,7 +25,6 @@ from onecopy.loader.randomness.held import HeldGenerators, Verdicts
 from onecopy.memory.stores.views import Views
 from onecopy.readers.libraries import allow_lazy_images
 from onecopy.transforms.lazy_image import finished
-from onecopy.transforms.random_source import RandomSource
 from onecopy.workers.in_place import Columns, InPlace, MirroredColumn, PlainColumn
 from onecopy.workers.joining import Joining
 from onecopy.workers.worker import check_cancelled, result_sender
@@ -71,14 +69,13 @@ class BatchMaker:
         is_plain = self.is_batched and self.collate_fn is default_collate and self._routes.rows.is_plain
         if is_plain and (taken := self._routes.rows.take([task], Views())) is not None:
             return taken.batch()
-        RandomSource(task.key, task.position).seed_globals()
-        self._held.seed(task.held_keys, task.position)
+        self._held.seed(task.key, task.held_keys, task.position)
         with FusingCaller(self.pipelines).in_place():
             return self._batch(task) if self.is_batched else self.collate_fn(self.dataset[task.indices[0]])
 
     def inline(self, task: BatchTask) -> Any:
         """Make a batch in the training process, whose own sequences of random numbers go on."""
-        with GeneratorWatch(), self._held.all.restored():
+        with self._held.restored():
             return self(task)
 
     def close(self) -> None:

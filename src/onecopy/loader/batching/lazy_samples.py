@@ -10,10 +10,11 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
+from onecopy.datasets.sample_cache import SampleCache
 from onecopy.memory.codec import Pixels
 from onecopy.memory.libc import Bytes
 from onecopy.samples import SCALARS
-from onecopy.transforms.imaging.decode import Jpeg
+from onecopy.transforms.imaging.decode import Jpeg, read_info
 from onecopy.transforms.imaging.forms import RGB, ImageType
 from onecopy.transforms.lazy_image import LazyImage
 
@@ -23,6 +24,14 @@ _COPIED_TYPES = {np.ndarray, torch.Tensor, tv_tensors.Image, tv_tensors.Mask, tv
 
 class OpaqueSample(Exception):
     """A stored sample holds an object in which an undecoded image, or a view of the cache, could hide."""
+
+
+def lazy_sample(cache: SampleCache, slot: int, payload: Bytes, *, for_user: bool = False) -> Any:
+    """Decode a sample, lazily if it can be. `for_user` keeps metadata, and `payload` must then be no view."""
+    try:
+        return with_lazy_images(cache.decode_lazily(slot, payload), read_info if for_user else None)
+    except OpaqueSample:
+        return cache.decode(slot, payload if for_user else payload.copy())
 
 
 def with_lazy_images(value: Any, info_of: Callable[[Bytes], dict[Any, Any]] | None = None) -> Any:

@@ -28,7 +28,6 @@ from onecopy.loader.randomness.held import HeldGenerators
 from onecopy.memory.stores.views import Dropped, Views
 from onecopy.system.threads import ThreadPool
 from onecopy.transforms.imaging.decode import DecodeError
-from onecopy.transforms.random_source import RandomSource
 from onecopy.transforms.sample import NotFused
 
 T = TypeVar("T")
@@ -54,7 +53,7 @@ class ThreadedBatches:
         self,
         routes: Routes,
         transforms: PassTransforms,
-        relabelling: Settings | None,
+        relabelling: Settings,
         held: HeldGenerators,
         threads: int,
         memory: BatchMemory,
@@ -64,7 +63,7 @@ class ThreadedBatches:
         self._in_workers = in_workers
         self._routes = routes
         self._transforms = transforms
-        self._relabelling = nullcontext if relabelling is None else relabelling.in_place
+        self._relabelling = relabelling
         self._held = held
         self._memory = memory
         self._timeout = timeout or None
@@ -72,7 +71,6 @@ class ThreadedBatches:
         self._pool = ThreadPool(1)
         self._ahead = read_ahead(routes)
         self._rows = routes.rows
-        self._has_target_transforms = any(route.target_transform is not None for route in routes.all)
 
     def jobs(self, tasks: Iterator[BatchTask], most_rows: int) -> Iterator[Job]:
         """Start each task's batch as its job is taken. Samples are taken up to `most_rows` ahead."""
@@ -151,16 +149,13 @@ class ThreadedBatches:
         batch = TableBatch(table, start, start + len(task.indices), self._memory, self._threads)
         if not batch.is_short:
             self._pool.grow(self._threads)
-        results = self._spread(
-            [partial(views.run, call) for call in batch.calls], on_threads=not batch.is_short
-        )
+        calls = [partial(views.run, call) for call in batch.calls]
+        results = self._spread(calls, on_threads=not batch.is_short)
 
         def finish() -> Any:
             if not all(results()):  # Only a dataset can name the file that failed, or substitute another.
                 return self._one_by_one(task, None)()
-            if not table.has_target_transforms:
-                return views.run(batch.finish)
-            with self._as_in_worker(task):
+            with self._as_in_worker(task) if table.has_target_transforms else nullcontext():
                 return views.run(batch.finish)
 
         return finish
@@ -171,12 +166,9 @@ class ThreadedBatches:
         count, run = len(task.indices), (views or Views()).run
         batch, reads = BatchWriter(count, self._memory), BatchReads(task, self._routes, self._ahead)
         size = max(1, min(CHUNK, -(-count // max(1, self._threads))))
-        results = self._spread(
-            [
-                partial(run, self._read, ThreadReader(reads, views), batch, range(at, min(at + size, count)))
-                for at in range(0, count, size)
-            ]
-        )
+        chunks = (range(at, min(at + size, count)) for at in range(0, count, size))
+        calls = [partial(run, self._read, ThreadReader(reads, views), batch, chunk) for chunk in chunks]
+        results = self._spread(calls)
 
         def finish() -> Any:
             with closing(reads):
@@ -204,7 +196,7 @@ class ThreadedBatches:
 
     def _finish(self, reads: BatchReads, batch: BatchWriter, left: list[int]) -> Any:
         """Run what needs the user's code."""
-        if left or self._has_target_transforms:
+        if left or self._routes.target_transforms:
             reader, whole = SampleReader(reads), set(left)
             as_begun = self._transforms.in_place() if left else nullcontext()
             with self._as_in_worker(reads.task), as_begun, FusingCaller(self._routes.pipelines).in_place():
@@ -218,13 +210,9 @@ class ThreadedBatches:
     @contextmanager
     def _as_in_worker(self, task: BatchTask) -> Iterator[None]:
         """Give the user's code the settings that it would have in a worker, and the numbers."""
-        with self._relabelling(), RandomSource(task.key, task.position).lending_globals():
-            if not self._held.all:
-                yield
-                return
-            with self._held.all.restored():
-                self._held.seed(task.held_keys, task.position)
-                yield
+        with self._relabelling.in_place(), self._held.restored():
+            self._held.seed(task.key, task.held_keys, task.position)
+            yield
 
     def _spread(self, calls: Sequence[Callable[[], T]], on_threads: bool = True) -> Callable[[], list[T]]:
         """Start calls on the threads, and return the function that waits for their results."""

@@ -14,7 +14,7 @@ from onecopy.datasets.stage import Caller, Transform
 from onecopy.errors import SampleError
 from onecopy.fill.read_ahead import ReadAhead, size_of_miss
 from onecopy.fill.window import Window
-from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
+from onecopy.loader.batching.lazy_samples import lazy_sample
 from onecopy.loader.batching.routes import Route, RoutedSamples, Routes
 from onecopy.loader.batching.task import BatchTask
 from onecopy.memory import codec
@@ -22,7 +22,7 @@ from onecopy.memory.libc import Bytes
 from onecopy.memory.stores.views import Views
 from onecopy.readers.pillow.unfinished import finished_lazily
 from onecopy.system.threads import READS_IN_FLIGHT
-from onecopy.transforms.imaging.decode import DecodeError, Jpeg, read_info
+from onecopy.transforms.imaging.decode import DecodeError
 from onecopy.transforms.imaging.forms import RGB
 from onecopy.transforms.lazy_image import LazyImage, finished
 from onecopy.transforms.random_source import RandomSource
@@ -154,10 +154,7 @@ class SampleReader(Caller):
         payload = cache.store.read(slot)
         if payload is None:
             payload = self._reads.fill(cache, slot)
-        try:
-            return with_lazy_images(cache.decode_lazily(slot, payload), read_info)
-        except OpaqueSample:
-            return cache.decode(slot, payload)
+        return lazy_sample(cache, slot, payload, for_user=True)
 
 
 class ThreadReader(SampleReader):
@@ -190,13 +187,11 @@ class ThreadReader(SampleReader):
             payload = self._reads.fill(cache, slot)
             self.work_bytes += _PIXEL_BYTES_PER_ENCODED_BYTE * len(payload)
         try:
-            value = cache.decode_lazily(slot, payload)
+            sample = lazy_sample(cache, slot, payload)
         except SampleError:
             if self._views is not None:
                 self._views.check()  # Then the sample is sound, and must get no substitute.
             raise
-        self.work_bytes += len(payload) * (_PIXEL_BYTES_PER_ENCODED_BYTE if type(value) is Jpeg else 1)
-        try:
-            return with_lazy_images(value)
-        except OpaqueSample:
-            return cache.decode(slot, payload.copy())
+        is_encoded = type(sample) is LazyImage and sample.is_encoded
+        self.work_bytes += len(payload) * (_PIXEL_BYTES_PER_ENCODED_BYTE if is_encoded else 1)
+        return sample

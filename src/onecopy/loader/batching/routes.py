@@ -22,7 +22,7 @@ from onecopy.datasets.stage import AS_WRITTEN, Transform
 from onecopy.datasets.tree import NO_INDICES, Branch, Wrapper, cached_branches, descend, machine_indices
 from onecopy.errors import OnecopyError
 from onecopy.loader.batching.fusing import Pipelines, transforms_in
-from onecopy.loader.batching.lazy_samples import OpaqueSample, with_lazy_images
+from onecopy.loader.batching.lazy_samples import lazy_sample
 from onecopy.loader.batching.rows.gathering import Gatherer
 from onecopy.loader.randomness.seeds import has_workers
 from onecopy.memory.libc import Bytes
@@ -91,10 +91,7 @@ class Route:
         return RGB
 
     def _example_in(self, cache: SampleCache, slot: int, payload: Bytes) -> Any:
-        try:
-            return self.before_transforms(with_lazy_images(cache.decode_lazily(slot, payload)), slot)
-        except OpaqueSample:
-            return self.before_transforms(cache.decode(slot, payload.copy()), slot)
+        return self.before_transforms(lazy_sample(cache, slot, payload), slot)
 
     def calls(self) -> Iterator[tuple[Pipeline, tuple[Any, ...], dict[str, Any]]]:
         """Yield each transform with the example's arguments. A later one gets the type that the last gave."""
@@ -117,12 +114,10 @@ class Route:
         """Return why its samples cannot be made on threads, or nothing if they can."""
         if self.is_users:
             return f"{type(self.leaf).__name__} has its own __getitem__"
+        if self.cache is None and isinstance(self.leaf, ImageDataset):
+            return "loader= is the user's own function"
         if self.cache is None:
-            return (
-                "loader= is the user's own function"
-                if isinstance(self.leaf, ImageDataset)
-                else "its source runs as written"
-            )
+            return "its source runs as written"
         for pipeline, arguments, named in self.calls():
             if (obstacle := pipeline.obstacle(*arguments)) or named:
                 return obstacle or "a transform is called by keyword"
@@ -156,6 +151,7 @@ class Routes:
                 distinct[key] = distinct.get(key) or Route(branch, pipelines)
                 self._by_way[tuple(map(id, branch.way))] = distinct[key]
         self.all = list(distinct.values())
+        self.target_transforms = [r.target_transform for r in self.all if r.target_transform is not None]
         self.caches = list(dict.fromkeys(route.cache for route in self.all if route.cache is not None))
         # Those that hold results of the user's code, which a check may drop.
         self.checked = {cache for cache in self.caches if type(cache).confirm is not SampleCache.confirm}

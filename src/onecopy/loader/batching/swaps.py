@@ -82,7 +82,7 @@ class Settings:
     A deep copy would not do: a bound method would take its whole dataset along, and a lock cannot be copied.
     """
 
-    def __init__(self, transforms: Iterable[object]) -> None:
+    def __init__(self, transforms: Iterable[object] = ()) -> None:
         found = walk(tuple(transforms), enter=_holds_settings, max_items=_MOST_ITEMS)
         parts = [part for _, part in islice(found, _MOST_PARTS) if _holds_settings(part)]
         containers = (part if type(part) in _CONTAINERS else instance_dict(part) for part in parts)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 from onecopy.attributes import attributes, walk
 from onecopy.identity.draws.generators import Generator, PrivateGenerators, global_generators
+from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.loader.randomness.generator_states import digest, is_seeded
 from onecopy.transforms.random_source import RandomSource
 
@@ -61,11 +63,21 @@ class HeldGenerators:
         derived = self._seeded_by_unseeded_steps() if likely else set()
         return [each for each, verdict in known if verdict] + [g for g in likely if id(g) not in derived]
 
-    def seed(self, keys: Sequence[bytes], position: int) -> None:
-        """Take one key for all, or one each for the unseeded, the seeded and those of `worker_init_fn`."""
-        for key, group in zip(keys, self._groups if len(keys) > 1 else [self.all]):
+    def seed(self, key: bytes, held_keys: Sequence[bytes], position: int) -> None:
+        """Seed the global generators and the held ones.
+
+        Those have one key for all, or one each for the unseeded, the seeded and `worker_init_fn`'s.
+        """
+        RandomSource(key, position).seed_globals()
+        for own, group in zip(held_keys, self._groups if len(held_keys) > 1 else [self.all]):
             if group:
-                group.seed(RandomSource(key, position).below(2**53))
+                group.seed(RandomSource(own, position).below(2**53))
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Put both kinds back afterwards: in the training process, the user's own sequences must go on."""
+        with GeneratorWatch(), self.all.restored():
+            yield
 
     @cached_property
     def _found(self) -> list[Generator]:

@@ -63,9 +63,7 @@ class Gatherer:
 
     def take(self, tasks: Sequence[BatchTask], views: Views) -> Columns | None:
         """Return the rows of some tasks, or None if they must be read one by one."""
-        if self._root is None or self._tries <= 0:
-            return None
-        if not tasks[-1].indices:
+        if self._root is None or self._tries <= 0 or not tasks[-1].indices:
             return None
         try:
             arrays = [as_indices(task.indices) for task in tasks]
