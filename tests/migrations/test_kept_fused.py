@@ -1,5 +1,6 @@
 """Keys count a fused module by its original. Those of the second release held our objects, and are found."""
 
+import math
 import warnings
 from functools import partial
 from unittest import mock
@@ -219,10 +220,16 @@ def keep(*calls):
     return found
 
 
-def assert_found(calls, project, second_release, today):
+def keep_slowly(*calls):
+    """The release hashed a fused module again once a tenth of a second had passed."""
+    with mock.patch("onecopy.memoization.context.time", monotonic=lambda: math.inf):
+        return keep(*calls)
+
+
+def assert_found(calls, project, second_release, today, keep_before=keep):
     for number in range(len(calls)):
         (project / f"kept/{number}").mkdir()
-    written = second_release(keep, *calls)
+    written = second_release(keep_before, *calls)
     assert all(loaded for loaded, _ in written.values())
     # A source's transform runs after the cache, and so with today's rounding.
     written |= {each: today(call, *each) for each in calls if each[0] == "cache of a transform"}
@@ -234,6 +241,14 @@ def assert_found(calls, project, second_release, today):
 @pytest.mark.parametrize("how", CALLS)
 def test_each_kind_of_call_finds_all_that_was_kept(how, project, second_release, today):
     assert_found([(how, "Compose", ""), (how, "own module", "RGB")], project, second_release, today)
+
+
+def test_memoize_finds_what_was_kept_while_the_modules_key_changed(project, second_release, today):
+    calls = [
+        ("memoize of a partial", "own module in another", ""),
+        ("memoize of a partial", "Compose", "RGB"),
+    ]
+    assert_found(calls, project, second_release, today, keep_slowly)
 
 
 @pytest.mark.parametrize("mode", ["", "RGB", "L"], ids=["unused", "RGB", "gray"])

@@ -63,7 +63,7 @@ class _OldContexts(Contexts):
 class TakenOverCalls(CallCache):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._arguments, self._readings = arguments, Readings()
+        self._arguments, self._readings = arguments, Readings("after use", "before use")
         self._old: dict[Reading, CallCache] = {}
 
     def _old_cache(self, reading: Reading) -> CallCache:

@@ -40,6 +40,7 @@ from onecopy.transforms.steps.base import Step
 T = TypeVar("T")
 # Or the kind and channels of the image that it has been given, and so has each step in a user's own code.
 Use = Literal["none", "as today"] | tuple[Kind, int]
+Search = Literal["before use", "after use"] | None  # when a search for generators last went through it
 Compile = Callable[[Transform], "Node"]
 
 _METHODS = ("__call__", "forward", "get_params", "make_params", "transform")
@@ -54,7 +55,7 @@ _HARMLESS_METHODS = {
 _SLOW_ONLY_TODAY = (color.Grayscale, color.ToRgb, color.RandomGrayscale, conversions.ToDtype)
 
 
-def form_of(fused: Any, use: Use, bypassed: set[int]) -> object:
+def form_of(fused: Any, use: Use, search: Search, bypassed: set[int]) -> object:
     """Return the canonical form of a fused module.
 
     `bypassed` gathers the ids of the steps inside it. If one was fused already, its own nodes stayed unused,
@@ -62,6 +63,8 @@ def form_of(fused: Any, use: Use, bypassed: set[int]) -> object:
     """
     original, todays = fused.__wrapped__, fused._pipeline
     old = Pipeline(original)
+    if search == "before use":
+        _search(old._root)
     if use == "as today":
         old._root.copy_use(todays._root, partial(_recorded, _hooked(todays) | _hooked(todays._root)))
     else:
@@ -71,8 +74,17 @@ def form_of(fused: Any, use: Use, bypassed: set[int]) -> object:
         if use != "none" and id(original) not in bypassed:
             old._root.imagine_use(Trace([(ImageType(*use),)], is_bare=True), black)
             bypassed.update(id(node.transform) for node in _below(old._root))
+    if search == "after use":
+        _search(old._root)
     hooks = {name: value for name, value in module_state(original).items() if name == "forward hooks"}
     return qualified_name(type(fused)), {"__wrapped__": original, "_pipeline": old, **hooks}
+
+
+def _search(root: Node) -> None:
+    """Ask each partial for its `__dict__`, as a search did. It pickles otherwise from then on."""
+    for node in (root, *_below(root)):
+        if isinstance(node, Compose | WrapperNode):
+            vars(node._compile_step)
 
 
 def _below(node: Node) -> Iterator[Node]:

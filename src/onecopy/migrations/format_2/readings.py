@@ -12,7 +12,7 @@ from onecopy.identity.hashing import former_form
 from onecopy.identity.large_values import without_limits
 
 if TYPE_CHECKING:
-    from onecopy.migrations.format_2.fused import Use
+    from onecopy.migrations.format_2.fused import Search, Use
 
 # Today's run may use a transform where a release's did not, or the reverse, and today's hooks do not see
 # every step that a user's own module calls. So the usual images are tried too.
@@ -22,8 +22,8 @@ _USES: tuple[Use, ...] = ("none", "as today", ("pil", 3), ("pil", 1), ("tensor",
 class Reading:
     """One guess at that use."""
 
-    def __init__(self, use: Use) -> None:
-        self._use, self._bypassed = use, set[int]()
+    def __init__(self, use: Use, search: Search) -> None:
+        self._use, self._search, self._bypassed = use, search, set[int]()
         self.matters = False  # whether it has met a fused module
 
     @contextmanager
@@ -43,14 +43,15 @@ class Reading:
         from onecopy.migrations.format_2 import fused
 
         self.matters = True
-        return fused.form_of(value, self._use, self._bypassed)
+        return fused.form_of(value, self._use, self._search, self._bypassed)
 
 
 class Readings:
     """Yields the first reading, and the others if that has met a fused module."""
 
-    def __init__(self) -> None:
-        self._all = list(map(Reading, _USES))
+    def __init__(self, *searches: Search) -> None:
+        """Give `searches` where a release made keys again after it had searched for generators."""
+        self._all = [Reading(use, search) for search in (None, *searches) for use in _USES]
 
     def __iter__(self) -> Iterator[Reading]:
         first, *others = self._all
