@@ -1,7 +1,6 @@
 """Hashing a value, and noticing that it changes, takes little memory and time, whatever its size."""
 
 import pickle
-import random
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -13,13 +12,12 @@ import pytest
 import torch
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from support import ROOT, release
-from support.large_values import LARGE
+from support.large_values import LARGE, columns
 
 import onecopy
 from onecopy.identity.arguments import plain
 from onecopy.identity.contents import contents_of
-from onecopy.identity.hashing import Hasher, fingerprint
-from onecopy.identity.long_lists import LongList
+from onecopy.identity.hashing import fingerprint
 from onecopy.identity.places import Place
 from onecopy.identity.values import WatchedValue
 
@@ -153,19 +151,22 @@ def test_a_value_that_is_hashed_in_slices_counts_to_its_end(name):
     assert fingerprint(value) != fingerprint(other)
 
 
-def lists():
-    draw = random.Random(0)
-    kinds = [None, 7, 1.5, "é" * 90, [1, {"a": (2, 3)}], np.float32(1), Path("a")]
-    for length in (1, 2, 999, 1000, 1001, 1002, 9000, 9001):
-        yield draw.choices(kinds, k=length)
-    # The last frame ends at each place around its limit, and after bytes that bypass the frames.
-    for size in (*range(64_495, 64_525), 70_000):
-        for length in (1000, 1001):
-            yield [None] * (length - 1) + [b"a" * size]
-            yield [b"a" * size] + [None] * (length - 1)
+def test_a_column_that_is_hashed_in_pieces_counts_by_each_row(monkeypatch):
+    monkeypatch.setattr("onecopy.identity.large_values._MOST_ITEMS", 512)
+    equal = columns(1100)
+    for name, column in columns(1100).items():
+        rows = np.arange(len(column))
+        others = [column.take(np.where(rows == row, row - 1, rows)) for row in (511, 512, len(rows) - 1)]
+        if "index" not in name and name != "two levels":
+            others = [other.set_axis(column.index) for other in others]
+        for digest in fingerprint, lambda value: contents_of(value).digest:
+            assert digest(column) == digest(equal[name]), name
+            assert all(
+                digest(other) != digest(column) for other in others if other.to_csv() != column.to_csv()
+            ), name
 
 
-def test_a_long_list_has_the_digest_of_a_real_one():
-    for items in lists():
-        lazy = LongList("objects", (len(items),), iter(items), 0)
-        assert Hasher(strict=True).digest(lazy).hex() == fingerprint(("objects", (len(items),), items))
+@pytest.mark.parametrize("rows", [10, 40_000])
+def test_paths_count_the_same_whether_python_or_arrow_holds_them(rows):
+    paths = [f"/data/{'folder/' * 20}{row}.jpg" for row in range(rows)]
+    assert len({fingerprint(pd.Series(paths, dtype=kind)) for kind in (object, "string[pyarrow]")}) == 1

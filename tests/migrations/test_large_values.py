@@ -4,29 +4,30 @@ import importlib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from support.large_values import LARGE, columns, floats
 from support.stored import KEEP, files_read, no_second_copy, photo_paths
 
 import onecopy
 
-OTHER_FORMS = ["masked array", "record array", "Python's array", "column of text", "read-only Arrow table"]
-
 
 def digests():
     try:
         fingerprint = importlib.import_module("onecopy.identity.hashing").fingerprint
-        importlib.import_module("onecopy.identity.large_values")._MOST_ITEMS = 700  # to cut short columns
+        whole = importlib.import_module("onecopy.identity.large_values").without_limits()(fingerprint)
     except ImportError:
-        fingerprint = importlib.import_module("onecopy.serialization.keys").fingerprint
-    same = LARGE.keys() - {*OTHER_FORMS, "polars"}
-    found = {
-        name: fingerprint(LARGE[name](34_000_000 if name == "Arrow table" else 2_500_000)) for name in same
-    }
-    return found | {name: fingerprint(column) for name, column in columns(2001).items()}
+        fingerprint = whole = importlib.import_module("onecopy.serialization.keys").fingerprint
+    names = LARGE.keys() - {"polars"}
+    values = {name: LARGE[name](34_000_000 if name == "Arrow table" else 2_500_000) for name in names}
+    same = {name: value for name, value in values.items() if not hasattr(value, "iloc")} | columns(2001)
+    return [
+        {name: digest(value) for name, value in each.items()}
+        for digest, each in [(fingerprint, same), (whole, values)]
+    ]
 
 
-def test_tensors_arrays_frames_and_arrow_tables_keep_their_digests(second_release, today):
+def test_all_but_long_frames_keep_their_digests_and_those_can_be_made_again(second_release, today):
     assert today(digests) == second_release(digests)
 
 
@@ -61,12 +62,16 @@ def table():
     return np.ma.masked_array(np.ones((24, 1_500_000), np.uint8))
 
 
+def frame():
+    return pd.DataFrame({"name": [f"row {row}" for row in range(20_000)]})
+
+
 def windows():
     return np.lib.stride_tricks.sliding_window_view(floats(4_400_000).numpy(), 2**20)[:260]
 
 
-def cached(source):
-    dataset = onecopy.cache(source, "train", **KEEP)
+def cached(source, **options):
+    dataset = onecopy.cache(source, "train", **options, **KEEP)
     return lambda: dataset[1]
 
 
@@ -77,10 +82,12 @@ def listed():
 
 CALLS = {
     "cache with a table": lambda: cached(Sizes(table())),
+    "cache with a long frame": lambda: cached(Sizes(frame()), version=frame()),
     "cache with a huge view": lambda: cached(Sizes(windows())),
     "cache with a setting": lambda: cached(Sizes(table(), 20)),
     "cache with large samples": lambda: cached(Masked()),
     "memoize with a setting": lambda: lambda: onecopy.memoize(Sizes(table()).__getitem__, **KEEP)(1),
+    "memoize with a long frame": lambda: lambda: onecopy.memoize(Sizes(frame()).__getitem__, **KEEP)(1),
     "memoize of bytes": lambda: (
         lambda: onecopy.memoize(size_beside, **KEEP)(photo_paths()[1], bytes(33 << 20))
     ),

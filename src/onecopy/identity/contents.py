@@ -21,12 +21,10 @@ from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.hashing import Hasher, UnstableValueError, qualified_name
 from onecopy.identity.large_values import buffer_form, may_copy
 from onecopy.identity.library_objects import is_output, library_state, metadata_of
-from onecopy.identity.long_lists import LongList
 from onecopy.system.open_files import file_behind
 from onecopy.system.patches import unhooked
 
 _ROWS_AT_ONCE = 1024
-_MOST_ROW_BYTES = 8192
 _MOST_SORTED = 100_000  # Each new worker of a memoized function sorts again.
 
 
@@ -70,11 +68,6 @@ class _ContentHasher(Hasher):
     def _stand_in(self, value: Any) -> object:
         if type(value) in (list, tuple, dict) and len(value) > _ROWS_AT_ONCE:
             return self._table_digest(type(value), value.items() if type(value) is dict else value)
-        if type(value) is LongList:
-            # `_table_digest` makes many rows at once, which large rows do not allow.
-            if value.shape[0] <= _ROWS_AT_ONCE or value.nbytes > _MOST_ROW_BYTES * value.shape[0]:
-                return self._digest(value)
-            return self._table_digest(list, value.items)
         return super()._stand_in(value)
 
     def _table_digest(self, kind: type, table: Iterable[object]) -> bytes:
@@ -108,9 +101,7 @@ class _ContentHasher(Hasher):
         if is_a(value, np.memmap) and value.filename:
             self.found.files.append(str(value.filename))
         if not is_users(kind) or hasattr(kind, "_fingerprint_"):
-            if type(form := super().canonical(value)) is LongList:  # as a real list would count here
-                form = form.tag, form.shape, form
-            return form, metadata_of(value)
+            return super().canonical(value), metadata_of(value)
         if kind.__base__ is dict:  # Pickling one would ask its `__getattr__`, which often raises `KeyError`.
             rest: object = dict(dict.items(value))
         else:

@@ -29,7 +29,6 @@ from onecopy.attributes import frame_types, is_a
 from onecopy.errors import UnsupportedError
 from onecopy.identity import large_values
 from onecopy.identity.large_values import Deferred
-from onecopy.identity.long_lists import LongList, Pickler
 from onecopy.memory.codec import CHUNK_BYTES, is_image, is_plain_tensor
 from onecopy.stored_names import stored_name
 from onecopy.system.patches import unhooked
@@ -55,6 +54,12 @@ def fingerprint(value: object, *, strict: bool = False) -> str:
     return Hasher(strict=strict).digest(value).hex()
 
 
+@large_values.without_limits()
+def version_digest(version: object) -> str:
+    """Hash the user's `version=` as every release has, however large it is."""
+    return fingerprint(version, strict=True)
+
+
 def qualified_name(definition: object) -> str:
     """Name a class or function. A spawned child knows the main script as `__mp_main__`."""
     definition = unhooked(definition)
@@ -70,6 +75,17 @@ def file_stamp(path: str | os.PathLike[str]) -> tuple[int, int] | None:
     except (OSError, ValueError):
         return None
     return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+class _Pickler(pickle.Pickler):
+    """It has no memo. A subclass, since Python 3.13.0 forbids assigning `persistent_id` on a plain one."""
+
+    persistent_id: Any = None
+
+    def __init__(self, write: Callable[[bytes], None], stand_in: Callable[[Any], object]) -> None:
+        self.persistent_id = stand_in
+        super().__init__(types.SimpleNamespace(write=write), protocol=4)
+        self.fast = True
 
 
 class Hasher:
@@ -92,9 +108,7 @@ class Hasher:
     def _digest(self, value: object) -> bytes:
         hasher = xxh3_128()
         try:
-            if type(value) is LongList:
-                return value.digest(self._stand_in)
-            Pickler(hasher.update, self._stand_in).dump(value)
+            _Pickler(hasher.update, self._stand_in).dump(value)
         except ValueError as error:  # How a pickler without a memo reports a cycle.
             if "cyclic" in str(error):
                 raise RecursionError from error

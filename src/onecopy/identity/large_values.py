@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from onecopy.attributes import is_a, package_of
-from onecopy.identity.long_lists import LongList
 from onecopy.memory.codec import CHUNK_BYTES, array_chunks, tensor_chunks
 
 _MOST_COPIED_BYTES = 32 << 20  # by a value's own pickle
 _MOST_REPEATED_BYTES = 1 << 30  # A view that repeats its elements is read element by element up to this size.
-_MOST_ITEMS = 1 << 14  # that are Python objects at one time
+_MOST_ITEMS, _MOST_LISTED_BYTES = 1 << 14, 8 << 20  # that are Python objects at one time
 
 _has_limits = ContextVar("has_limits", default=True)
 
@@ -65,13 +63,15 @@ def array_form(values: NDArray[Any], *, text_as_objects: bool = False) -> object
     if values.dtype.kind != "T" and (layout := _distinct(values.shape, values.strides, values.nbytes)):
         forwards = values[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in values.strides)]
         return "view", values.shape, values.strides, np.lib.stride_tricks.as_strided(forwards, *layout)
-    if text_as_objects or values.dtype.hasobject:
-        tag = str(values.dtype) if text_as_objects else "objects"
-        if values.ndim == 0 or len(values) <= (step := _step(len(values), values.nbytes, values.size)):
-            return tag, values.shape, values.tolist()
-        pieces = (values[start : start + step] for start in range(0, len(values), step))
-        return _listed(tag, values.shape, pieces, values.nbytes)
-    return _numbers_form(values.dtype, values.shape, [values])
+    if not (text_as_objects or values.dtype.hasobject):
+        content = bytes_digest(array_chunks(np.asarray(values)))
+        return "array", values.dtype.descr if values.dtype.names else str(values.dtype), values.shape, content
+    tag = str(values.dtype) if text_as_objects else "objects"
+
+    def listed(rows: NDArray[Any]) -> object:
+        return tag, rows.shape, rows.tolist()
+
+    return _in_pieces(listed, values, values.nbytes) if values.ndim else listed(values)
 
 
 def tensor_content(tensor: Any) -> object:
@@ -100,8 +100,7 @@ def slices_of(table: Any) -> Iterator[object] | None:
     if may_copy(nbytes):
         return None
     length = table.shape[len(axes)] if axes else len(table)
-    # A power of two, since the size of equal tables differs a little with how they are laid out.
-    step = 1 << max(CHUNK_BYTES * length // nbytes, 1).bit_length() - 1
+    step = _rows_within(CHUNK_BYTES, nbytes, length)
     cuts = (slice(start, start + step) for start in range(0, length, step))
     return (table[(*axes, cut) if axes else cut] for cut in cuts)
 
@@ -130,52 +129,39 @@ def _distinct(
     return (sizes, [stride for stride, _ in reversed(axes)]) if is_repeating else None
 
 
-def _step(length: int, nbytes: int, items: int) -> int:
-    """Return how many rows may be turned into Python objects at once."""
-    return max(min(CHUNK_BYTES * length // max(nbytes, 1), _MOST_ITEMS * length // max(items, 1)), 1)
+def _rows_within(most: int, total: int, length: int) -> int:
+    """Return a power of two, since the size of equal tables differs a little with how they are laid out."""
+    return 1 << max(most * length // max(total, 1), 1).bit_length() - 1
 
 
-def _listed(tag: str, shape: tuple[int, ...], pieces: Iterable[NDArray[Any]], nbytes: int) -> LongList:
-    return LongList(tag, shape, chain.from_iterable(piece.tolist() for piece in pieces), nbytes)
+def _in_pieces(form: Callable[[Any], object], table: Any, nbytes: int) -> object:
+    """Return a table's form or, if it is too large to be turned into Python objects at once, its pieces'."""
+    length, rows = len(table), getattr(table, "iloc", table)
+    step = min(
+        _rows_within(_MOST_ITEMS, table.size, length), _rows_within(_MOST_LISTED_BYTES, nbytes, length)
+    )
+    if length <= step or not _has_limits.get():
+        return form(table)
 
+    def piece_at(start: int) -> object:
+        return form(rows[start : start + step])
 
-def _numbers_form(dtype: np.dtype[Any], shape: tuple[int, ...], pieces: Iterable[NDArray[Any]]) -> object:
-    content = bytes_digest(chunk for piece in pieces for chunk in array_chunks(np.asarray(piece, dtype)))
-    return "array", dtype.descr if dtype.names else str(dtype), shape, content
+    return "pieces", [Deferred(partial(piece_at, start)) for start in range(0, length, step)]
 
 
 def _column(column: Any) -> object:
-    """Return the values of a column or an index. Text counts the same whether Python or Arrow holds it."""
+    """Return the values of a column or an index. Short texts count the same in Python and in Arrow."""
     pandas = sys.modules["pandas"]
     if column.dtype.name == "category":
         return column.array.codes, _column(column.dtype.categories), column.dtype.ordered
     is_computed = isinstance(column, pandas.RangeIndex | pandas.MultiIndex)
     if not is_computed and isinstance(column.dtype, np.dtype):
         return column.to_numpy()  # a view
-    rows, nbytes = (column, 0) if is_computed else (column.array, column.array.nbytes)
-    step = _step(len(rows), nbytes, len(rows))
-    if len(rows) > step:
-        return Deferred(partial(_long_column_form, rows, step, nbytes))
+    return Deferred(partial(_in_pieces, _converted_form, column, 0 if is_computed else column.array.nbytes))
+
+
+def _converted_form(column: Any) -> object:
+    if isinstance(column, sys.modules["pandas"].MultiIndex):  # A slice would convert the labels of all rows.
+        column = column.remove_unused_levels()
     # With a gap, integers would become floats, which lose digits.
-    return column.to_numpy(object if column.dtype.kind in "iu" and column.hasnans else None)
-
-
-def _long_column_form(rows: Any, step: int, nbytes: int) -> object:
-    pandas, starts = sys.modules["pandas"], range(0, len(rows), step)
-    gap = None
-    if not isinstance(rows, pandas.Index):
-        gaps = (at + int(row) for at in starts for row in np.flatnonzero(pandas.isna(rows[at : at + step])))
-        gap = next(gaps, None)
-
-    def pieces() -> Iterator[NDArray[Any]]:
-        for start in starts:
-            piece = rows[start : start + step]
-            if gap is not None:  # A gap anywhere decides what all the rows become, so each piece gets one.
-                piece = piece._concat_same_type([piece, rows[gap : gap + 1]])
-                yield piece.to_numpy(object if rows.dtype.kind in "iu" else None)[:-1]
-            else:  # A slice of a `MultiIndex` would convert the labels of all the rows.
-                yield (piece.remove_unused_levels() if type(piece) is pandas.MultiIndex else piece).to_numpy()
-
-    if next(pieces()).dtype.hasobject:
-        return _listed("objects", (len(rows),), pieces(), nbytes)
-    return _numbers_form(reduce(np.promote_types, (each.dtype for each in pieces())), (len(rows),), pieces())
+    return array_form(column.to_numpy(object if column.dtype.kind in "iu" and column.hasnans else None))

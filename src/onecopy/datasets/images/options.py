@@ -11,7 +11,7 @@ from torchvision.datasets.folder import default_loader, pil_loader
 from onecopy.datasets.failures import check_on_error
 from onecopy.datasets.images.image_store import ImageStore, Interpolation, Size
 from onecopy.errors import ArgumentError
-from onecopy.identity.hashing import fingerprint
+from onecopy.identity.hashing import version_digest
 from onecopy.memory.segments.placement import Placement
 from onecopy.samples import check_callable
 from onecopy.stored_names import former_names
@@ -49,9 +49,7 @@ class ImageOptions:
                 remedy="Leave store out, to cache what the loader returns.",
             )
         image_store = ImageStore.of(store or (None if loader is None else "pixels"), size, interpolation)
-        return cls(
-            image_store, loader, fingerprint(version, strict=True), check_on_error(on_error), placement
-        )
+        return cls(image_store, loader, version_digest(version), check_on_error(on_error), placement)
 
     @property
     def transient(self) -> Placement:

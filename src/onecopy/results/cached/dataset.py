@@ -21,7 +21,7 @@ from onecopy.datasets.images.image_store import Interpolation, Size
 from onecopy.datasets.leaf import CachedLeaf, Transform, check_index, is_integer
 from onecopy.datasets.stage import Stage, current_caller
 from onecopy.errors import ArgumentError, ReadOnlyError, SampleError, UnsupportedError, warn
-from onecopy.identity.hashing import fingerprint
+from onecopy.identity.hashing import fingerprint, version_digest
 from onecopy.memory.segments.placement import Placement
 from onecopy.results.cached.advice import call_on_source, warn_of_unmoved
 from onecopy.results.cached.leaf import CachedSource, assign, begin_pass, open_sources
@@ -365,9 +365,7 @@ def cache(
     check_callable("sample_transform", sample_transform)
     placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory)
     images = ResultImages.of(size, store, interpolation)
-    options = SourceOptions(
-        name, fingerprint(version, strict=True), placement, images, allow_random, thread_safe
-    )
+    options = SourceOptions(name, version_digest(version), placement, images, allow_random, thread_safe)
     given = {"max_bytes": max_bytes, "keep": keep or None, "directory": directory, "version": version}
     parts = tree.parts_of(dataset)
     cached = _cached(parts, options, [each for each, value in given.items() if value is not None])

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from onecopy.attributes import is_a
 from onecopy.errors import UnsupportedError
 from onecopy.identity.dependencies import UNBOUND
-from onecopy.identity.hashing import fingerprint
+from onecopy.identity.hashing import version_digest
 from onecopy.identity.job import is_sent_whole
 from onecopy.memory.segments.header import Identity, State
 from onecopy.results.memoized.opening import identity_of, open_cache
@@ -199,7 +199,7 @@ def memoize(
         ...     def load(self, path): ...
     """
     placement = {"max_bytes": max_bytes, "keep": keep, "directory": directory, **unknown}
-    digest = fingerprint(version, strict=True)
+    digest = version_digest(version)
     options = MemoizeOptions.of(digest, size, store, allow_random, interpolation, **placement)
 
     def wrap(function: Any) -> Any:
