@@ -20,10 +20,10 @@ import onecopy
 from onecopy import OnecopyWarning, cache, memoize, once, stats
 from onecopy.identity.dependencies import Dependencies
 from onecopy.identity.hashing import fingerprint
-from onecopy.identity.readers import is_reader
 from onecopy.memory.segments.placement import Placement
 from onecopy.readers import libraries
 from onecopy.readers.file_cache import FileCache
+from onecopy.readers.libraries import is_reader
 from onecopy.readers.reading import Reading
 from onecopy.system.patches import unhooked
 from onecopy.transforms import everywhere

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 from onecopy.attributes import instance_dict, package_of
-from onecopy.identity.definitions import is_users
-from onecopy.identity.draws.generators import is_users_file
+from onecopy.identity.definitions import is_users, is_users_file
 from onecopy.identity.job import of_spawn
 from onecopy.identity.passes import datasets_within
 from onecopy.samples import leaves_of

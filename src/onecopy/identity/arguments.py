@@ -15,8 +15,8 @@ import numpy as np
 
 from onecopy.attributes import ATOMS, is_a, package_of
 from onecopy.identity.contents import InstancesOf, contents_of
-from onecopy.identity.definitions import definitions_of, is_users
-from onecopy.identity.draws.generators import is_generator_type, is_users_module
+from onecopy.identity.definitions import definitions_of, is_users, is_users_module
+from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.hashing import PATH_MAX, Hasher, UnstableValueError
 from onecopy.identity.large_values import array_form, bytes_digest, may_copy
 from onecopy.identity.places import is_namespace

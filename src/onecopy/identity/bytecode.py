@@ -11,7 +11,7 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -49,6 +49,26 @@ class Use(NamedTuple):
     @property
     def has_call(self) -> bool:
         return any(type(step) is Call for step in self.path)
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """Yield some code, and that of the functions and comprehensions in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_inner(constant)
+
+
+@cache
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """Return the globals and attributes that some code names."""
+    return tuple(dict.fromkeys(name for each in with_inner(code) for name in each.co_names))
+
+
+@lru_cache(maxsize=4096)
+def globals_in(code: CodeType) -> tuple[str, ...]:
+    instructions = (step for each in with_inner(code) for step in dis.get_instructions(each))
+    return tuple(step.argval for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
 
 
 @lru_cache(maxsize=4096)

@@ -59,7 +59,7 @@ class Checks:
         passes.notice_data_loaders()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _checks, (self._are_on,)
+        return partial(Checks, are_on=self._are_on), ()
 
     def is_due(self, cache: Hashable, hits: int = 1) -> bool:
         """Count hits of a cache, and tell whether to `confirm` one."""
@@ -160,10 +160,6 @@ class Checks:
             # After a difference the caller would load here in any case.
             if answer.fault.startswith("hung") or not (answer.digest or is_tidy or may_load_here):
                 return
-
-
-def _checks(are_on: bool) -> Checks:
-    return Checks(are_on=are_on)
 
 
 def _traces() -> set[str]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
+import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from onecopy.attributes import attributes, is_a
-from onecopy.identity.draws.generators import is_users_module
 from onecopy.system.patches import defines, unhooked
 
 # Their code counts by name, so that an upgrade keeps caches. Their globals are registries that fill as a
@@ -18,6 +18,7 @@ _KNOWN_PACKAGES = sys.stdlib_module_names | {
     *("onecopy", "numpy", "pandas", "PIL", "cv2", "torch", "torchvision"),
     *("albumentations", "datasets", "monai", "omegaconf", "timm"),
 }
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 
 
@@ -27,6 +28,19 @@ def home_of(definition: Any) -> str:
     if is_a(definition, types.FunctionType):
         return str(definition.__globals__.get("__name__"))
     return str(getattr(definition, "__module__", ""))
+
+
+def is_users_module(name: str | None) -> bool:
+    """Tell the user's own code from the standard library, installed packages and onecopy."""
+    package = str(name).partition(".")[0]
+    if package == "onecopy" or package in sys.builtin_module_names:
+        return False
+    file = getattr(sys.modules.get(str(name)), "__file__", None)
+    return not file or is_users_file(file)
+
+
+def is_users_file(path: str) -> bool:
+    return not (path.startswith(_LIBRARY_FOLDERS) or "-packages/" in path)
 
 
 def is_users(definition: object) -> bool:
@@ -48,6 +62,10 @@ def counts_whole(kind: type) -> bool:
         for base in kind.__mro__
         if not is_well_known(base)
     )
+
+
+def is_torch_dataset(kind: type) -> bool:
+    return getattr(sys.modules.get("torch.utils.data"), "Dataset", None) in kind.__mro__
 
 
 def is_code(value: object) -> bool:

@@ -16,6 +16,7 @@ from functools import cached_property, partial, partialmethod
 from typing import Any
 
 from onecopy.attributes import attributes, holds_only_attributes, instance_dict, is_a
+from onecopy.identity import uses
 from onecopy.identity.bytecode import SUPER, TESTED, Call, Use, variable_uses
 from onecopy.identity.contents import InstancesOf, contents_of
 from onecopy.identity.definitions import (
@@ -24,32 +25,15 @@ from onecopy.identity.definitions import (
     is_code,
     is_library_definition,
     is_users,
+    is_users_module,
     is_well_known,
     layers_of,
     users_members,
 )
-from onecopy.identity.draws.generators import is_users_module
-from onecopy.identity.environment import ENTRANCES, seed_read, variables_read
 from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.identity.library_objects import is_output
 from onecopy.identity.places import ABSENT, LOOK_UPS, Path, Place
-from onecopy.identity.uses import (
-    Bound,
-    finds_by_name,
-    goes_inside,
-    is_always_true,
-    is_bound,
-    is_foreign,
-    is_list_of_datasets,
-    looks_into_varargs,
-    may_bear_on,
-    methods_run,
-    module_imported,
-    only_writes,
-    place_used,
-    receiver_of,
-    text_passed,
-)
+from onecopy.identity.uses import Bound
 from onecopy.identity.values import Inspect, WatchedValue
 from onecopy.samples import leaves_of
 from onecopy.system.patches import unhooked
@@ -172,7 +156,7 @@ class Dependencies:
             first = outer.__code__.co_varnames[: min(outer.__code__.co_argcount, 1)]
             bound = (first[0], owner) if owner and first else None
             self._pending.append(partial(self._add_function, outer, bound, is_decorator=len(layers) > 1))
-            if owner and not first and (len(layers) == 1 or looks_into_varargs(outer)):
+            if owner and not first and (len(layers) == 1 or uses.looks_into_varargs(outer)):
                 self._add_whole(owner)  # It comes in `*args`.
         elif is_a(outer, (partial, partialmethod)):
             self._add_whole(Place.fixed("its arguments", (outer.args, outer.keywords)))
@@ -225,36 +209,38 @@ class Dependencies:
                 self.constants += (
                     text for text in leaves_of(use.name) if type(text) is str and text.strip("./")
                 )
-            elif is_bound(use, bound):
-                if use.path or not (use.is_write or (is_decorator and goes_inside(use, function))):
+            elif uses.is_bound(use, bound):
+                if use.path or not (use.is_write or (is_decorator and uses.goes_inside(use, function))):
                     self._add_use(use, function, bound)
-            elif is_first and may_bear_on(use, function):
+            elif is_first and uses.may_bear_on(use, function):
                 self._add_use(use, function, bound)
-                if finds_by_name(use, function, bound) and is_users(function):
+                if uses.finds_by_name(use, function, bound) and is_users(function):
                     self._searched.append(function.__globals__)
 
     def _add_use(self, use: Use, function: types.FunctionType, bound: Bound) -> None:
-        if (found := place_used(use, function, bound)) is None:
+        if (found := uses.place_used(use, function, bound)) is None:
             return
         place, rest = found
         if use.is_write:
             if not rest or rest[0] == "__getitem__":
                 self.assigned.append(place)
-        elif any(place.value is each for each in ENTRANCES):
-            for variable in variables_read(place.value, rest, text_passed(rest, function, bound)):
+        elif any(place.value is each for each in uses.ENTRANCES):
+            for variable in uses.variables_read(place.value, rest, uses.text_passed(rest, function, bound)):
                 self._add_whole(variable)
-        elif seed := seed_read(place.value, rest):
+        elif seed := uses.seed_read(place.value, rest):
             self._add_whole(seed)
-        elif module := module_imported(place, rest, function, bound):
+        elif module := uses.module_imported(place, rest, function, bound):
             self._use(module, ())
-        elif use.scope == "global" and is_library_definition(place.value) and is_foreign(place, function):
+        elif (
+            use.scope == "global" and is_library_definition(place.value) and uses.is_foreign(place, function)
+        ):
             self._watch(place)
             self._code.append(qualified_name(place.value))  # Following it would walk through a whole library.
-        elif not rest and (callee := receiver_of(use, function, bound, place)):
+        elif not rest and (callee := uses.receiver_of(use, function, bound, place)):
             if self._is_new(callee[0], place.value, about=callee[1]):
                 self._pending.append(partial(self._add_function, callee[0], (callee[1], place)))
         else:
-            self._use(place, rest, not is_users(function) and not is_bound(use, bound))
+            self._use(place, rest, not is_users(function) and not uses.is_bound(use, bound))
 
     def _use(self, place: Place, path: Path, is_librarys: bool = False) -> None:
         """Add a value from which code takes what is no plain data, such as a method, or takes nothing."""
@@ -263,9 +249,9 @@ class Dependencies:
         is_skipped = place.attribute in self._skipping and name in (None, TESTED, "__call__")
         if is_skipped or is_output(value):
             return
-        if only_writes(value, name):
+        if uses.only_writes(value, name):
             self.appended += [place] if is_a(value, (list, deque, set, dict)) else []
-        elif name == TESTED and is_always_true(value):
+        elif name == TESTED and uses.is_always_true(value):
             self._watch(place)
         elif is_a(value, types.ModuleType):
             self._add_module(place)
@@ -277,11 +263,11 @@ class Dependencies:
         elif is_code(value) and not (is_a(value, type) and type(step) is str):
             self._watch(place)
             self._add_code(value)
-        elif name == "__getitem__" and path[2:] and is_list_of_datasets(value):
+        elif name == "__getitem__" and path[2:] and uses.is_list_of_datasets(value):
             self._add_whole(place.derived("length", len))
             for position in range(len(value)):
                 self._use(*place.item_at(position).descend(path[2:]), is_librarys)
-        elif type(name) is str and (methods := methods_run(place, name, path)):
+        elif type(name) is str and (methods := uses.methods_run(place, name, path)):
             self._watch(place, holds_objects=not is_a(value, type))
             for method in methods:
                 self._add_code(method, place)

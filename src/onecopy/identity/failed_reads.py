@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
+from onecopy.identity.bytecode import names_in, with_inner
 from onecopy.identity.definitions import is_well_known
-from onecopy.identity.draws.generators import names_in
 from onecopy.system.io_counters import bytes_moved
 
 _FLOW_OF_CONTROL = (LookupError, StopIteration, ImportError)
@@ -27,7 +27,7 @@ class FailedReads:
         codes = [
             each.__code__ for each in functions if not is_well_known(each) or each.__name__ == "__getitem__"
         ]
-        self.catching = {inner for code in codes for inner in _with_inner(code) if _catches(inner)}
+        self.catching = {inner for code in codes for inner in with_inner(code) if _catches(inner)}
         # OpenCV's reader raises nothing, so its failure shows only in that no bytes arrive.
         self.must_read = any("imread" in names_in(code) for code in codes)
 
@@ -74,13 +74,6 @@ def _may_be_failed_read(error: BaseException, traceback: TracebackType | None) -
     if isinstance(error, EOFError):  # It is also how Pillow tells the last frame.
         return callee is None or callee.tb_frame.f_code.co_name != "seek"
     return callee is not None or type(error) not in (ValueError, ZeroDivisionError)
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
 
 
 @lru_cache(maxsize=4096)

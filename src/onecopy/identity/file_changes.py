@@ -11,7 +11,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import fcntl
 import io
@@ -19,10 +18,10 @@ import marshal
 import multiprocessing
 import os
 import stat
-import struct
 import termios
 import time
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
@@ -33,7 +32,7 @@ from numpy.typing import NDArray
 from onecopy.errors import warn
 from onecopy.identity.files import path_digest
 from onecopy.memory import libc
-from onecopy.system import locks
+from onecopy.system import inotify, locks
 
 _CELLS = 1 << 16
 _BUSY, _ALL, _LATEST, _BLIND, _JOURNAL_END, _ALL_GONE, _LATEST_GONE = range(7)  # the first words
@@ -42,9 +41,6 @@ _FIRST_CELL, _FIRST_GONE_CELL = 8, 8 + _CELLS
 _LINKS_OFFSET = 8 * (_FIRST_GONE_CELL + _CELLS)
 _JOURNAL_OFFSET = _LINKS_OFFSET + _CELLS
 
-_EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
-_WRITTEN, _APPEARED, _OVERFLOW, _MASK_ADD = 0x2 | 0x8, 0x80 | 0x100, 0x4000, 0x2000_0000
-_GONE, _IS_FOLDER = 0x40 | 0x200, 0x4000_0000
 _NO_BYTES = bytes(4)
 _MOST_LINKS = 40
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -53,14 +49,13 @@ _CAUSES = {
     errno.EMFILE: "no inotify instances are left (sysctl fs.inotify.max_user_instances)",
 }
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _current: weakref.ref[FileChanges] | None = None
 
 
 class _Folder(NamedTuple):
     path: str  # as it was spelled
     real: str
-    watch: int  # -1 if the folder is not there
+    watch: int  # negative if the folder is not there
     since: int  # on the monotonic clock, as all times here. 0 if it cannot be watched.
     has_files: bool  # False if it only lies on the way to some
 
@@ -107,16 +102,11 @@ class FileChanges:
 
         A hard link counts as a link too.
         """
-        self._watch(path.rpartition("/")[0], has_files=True)
-        with suppress(OSError, ValueError):
-            for _ in range(_MOST_LINKS if is_link else 0):
-                folder, _, name = path.rpartition("/")
-                self._links[_cell(f"{self._watch(folder, has_files=True).real}/{name}")] = 1
-                if not stat.S_ISLNK((status := os.lstat(path)).st_mode):
-                    if status.st_nlink > 1:  # Only the file itself tells of a write under its other names.
-                        self._watch(path, has_files=True)
-                    break
-                path = os.path.join(folder or "/", os.readlink(path))
+        for each in ways_to_change(path) if is_link else [path]:
+            folder, _, name = each.rpartition("/")
+            real = self._watch(folder, has_files=True).real
+            if is_link:
+                self._links[_cell(f"{real}/{name}")] = 1
 
     def is_unchanged(self, path: str, since: int) -> bool:
         """Tell whether a file has been watched since some time, and not changed up to the last `poll`."""
@@ -174,10 +164,10 @@ class FileChanges:
         words, watch = self._words, -1
         error = errno.ENOSPC if words[_BLIND] == errno.ENOSPC else max(0, -self._events)
         if not error:
-            mask = _MASK_ADD | _APPEARED | _GONE | _WRITTEN * has_files
+            mask = inotify.ADD_TO_MASK | inotify.APPEARED | inotify.GONE | inotify.WRITTEN * has_files
             try:
-                watch = _libc.inotify_add_watch(self._events, os.fsencode(path or "/"), mask)
-                error = ctypes.get_errno() if watch < 0 else 0
+                watch = inotify.add_watch(self._events, path or "/", mask)
+                error = max(0, -watch)
             except UnicodeError:
                 error = errno.ENOENT
         # A folder that the user cannot list matters only if files in it can be read.
@@ -189,7 +179,7 @@ class FileChanges:
         words[_BLIND] = error
         if error == errno.ENOSPC:
             for each in self._by_watch:
-                _libc.inotify_rm_watch(self._events, each)
+                inotify.libc.inotify_rm_watch(self._events, each)
             words[_ALL] = words[_LATEST] = time.monotonic_ns()
         if not earlier:
             warn(
@@ -224,24 +214,19 @@ class FileChanges:
         words = self._words
         is_lost, words[_BUSY] = words[_BUSY], 1  # Someone was killed between reading events and noting them.
         self._read_journal()
-        data = b""
-        with suppress(BlockingIOError):
-            data = os.read(self._events, 1 << 22)
-        now, offset, has_changed = time.monotonic_ns(), 0, False
-        while offset < len(data):
-            watch, mask, _, length = _EVENT.unpack_from(data, offset)
-            offset += _EVENT.size + length
-            is_lost |= mask & _OVERFLOW
-            is_lost |= mask & _WRITTEN and not length  # a hard link
-            name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+        events = list(inotify.events(self._events))
+        now, has_changed = time.monotonic_ns(), False
+        for watch, mask, name in events:
+            is_lost |= mask & inotify.OVERFLOW
+            is_lost |= mask & inotify.WRITTEN and not name  # a hard link
             for real, has_files in self._by_watch.get(watch, {}).items() if name else ():
                 cell = _cell(path := f"{real}/{name}")
-                if mask & _GONE:
+                if mask & inotify.GONE:
                     words[_ALL_GONE if path in self._ways else _FIRST_GONE_CELL + cell] = now
                     words[_LATEST_GONE] = now
                     continue
-                if mask & _APPEARED and path in self._ways:
-                    is_lost |= mask & _IS_FOLDER or os.path.islink(path)
+                if mask & inotify.APPEARED and path in self._ways:
+                    is_lost |= mask & inotify.IS_FOLDER or os.path.islink(path)
                 if has_files:
                     is_lost |= self._links[cell]
                     words[_FIRST_CELL + cell], has_changed = now, True
@@ -258,9 +243,20 @@ def file_changes() -> FileChanges:
     if changes is None:
         memory = libc.memfd_create("changed files")
         os.ftruncate(memory, _JOURNAL_OFFSET)
-        events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        changes = _make_current(events if events >= 0 else -ctypes.get_errno(), memory)
+        changes = _make_current(inotify.start(), memory)
     return changes
+
+
+def ways_to_change(path: str) -> Iterator[str]:
+    """Yield a path, and the others that must be watched if it is a link."""
+    yield path
+    with suppress(OSError, ValueError):
+        for _ in range(_MOST_LINKS):
+            if not stat.S_ISLNK((status := os.lstat(path)).st_mode):
+                if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                    yield path + "/"  # Only the file itself tells of a write under its other names.
+                return
+            yield (path := os.path.join(os.path.dirname(path), os.readlink(path)))
 
 
 def _close(*fds: int) -> None:

@@ -9,16 +9,13 @@
 from __future__ import annotations
 
 import os
-import stat
 import struct
 import time
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
 from weakref import WeakValueDictionary
 
 from onecopy.identity import job
-from onecopy.identity.file_changes import FileChanges, file_changes
+from onecopy.identity.file_changes import FileChanges, file_changes, ways_to_change
 from onecopy.identity.files import NOTHING, NamedFile, look_at, path_digest
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import STAMPS_KIND, Identity
@@ -30,7 +27,7 @@ from onecopy.system.processes import boot_id
 
 # A `NamedFile`, and the length of the paths that a link leads through, which follow.
 _ANSWER = struct.Struct("<16sQQqI")
-_MOST_ABSENT, _MOST_LINKS = 256, 40
+_MOST_ABSENT = 256
 
 # A thousand datasets may each wrap the same function.
 _tables: WeakValueDictionary[tuple[str, str | None], KeyedStore] = WeakValueDictionary()
@@ -82,7 +79,7 @@ class FileStamps:
     def ask(self, path: str, expected: NamedFile | None = None) -> NamedFile:
         """Ask the storage, and tell the machine the answer unless it is the expected one."""
         paths = []
-        for each in _ways_to_change(path):
+        for each in ways_to_change(path):
             paths.append(each)
             self._changes.watch(each)
         asked_ns = time.monotonic_ns()
@@ -102,15 +99,3 @@ class FileStamps:
 
     def get(self, path: str) -> NamedFile:
         return self.known(path) or self.ask(path)
-
-
-def _ways_to_change(path: str) -> Iterator[str]:
-    """Yield a path, and the others that must be watched if it is a link."""
-    yield path
-    with suppress(OSError, ValueError):
-        for _ in range(_MOST_LINKS):
-            if not stat.S_ISLNK((status := os.lstat(path)).st_mode):
-                if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
-                    yield path + "/"  # Only the file itself tells of a write under its other names.
-                return
-            yield (path := os.path.join(os.path.dirname(path), os.readlink(path)))

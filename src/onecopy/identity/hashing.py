@@ -8,7 +8,6 @@ first replaced by its canonical form. Keys name kept caches, so these forms are 
 from __future__ import annotations
 
 import copyreg
-import dis
 import functools
 import os
 import pickle
@@ -28,6 +27,7 @@ from xxhash import xxh3_128
 from onecopy.attributes import frame_types, is_a
 from onecopy.errors import UnsupportedError
 from onecopy.identity import large_values
+from onecopy.identity.bytecode import globals_in
 from onecopy.identity.large_values import Deferred
 from onecopy.memory.codec import CHUNK_BYTES, is_image, is_plain_tensor
 from onecopy.stored_names import stored_name
@@ -266,17 +266,9 @@ def _is_global(value: object, reader: types.FunctionType, name: str) -> bool:
 
 def values_read(function: types.FunctionType) -> dict[str, object]:
     """Return the globals and closure values that a function's code names."""
-    values = {
-        name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__
-    }
+    scope = function.__globals__
+    values = {name: scope[name] for name in globals_in(function.__code__) if name in scope}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with suppress(ValueError):  # Not assigned yet.
             values[f"closure {name}"] = cell.cell_contents
     return {name: unhooked(value) for name, value in values.items()}
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[str, ...]:
-    own = (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names(each))
-    return (*own, *inner)

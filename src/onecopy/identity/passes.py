@@ -15,7 +15,7 @@ from numbers import Integral
 from typing import Any
 
 from onecopy.attributes import instance_dict, package_of
-from onecopy.identity.definitions import is_users
+from onecopy.identity.definitions import is_torch_dataset, is_users
 from onecopy.system.patches import Function, Patches
 from onecopy.system.processes import is_worker
 
@@ -142,9 +142,7 @@ def _may_send_any_index(loader: Any) -> bool:
 def _is_dataset(kind: type) -> bool:
     if not hasattr(kind, "__getitem__") or issubclass(kind, dict | list | tuple):
         return False
-    return is_users(kind) or any(
-        (package_of(base), base.__name__) == ("torch", "Dataset") for base in kind.__mro__
-    )
+    return is_users(kind) or is_torch_dataset(kind)
 
 
 def _after_fork() -> None:

@@ -16,8 +16,15 @@ from typing import Any, NamedTuple
 
 from onecopy.attributes import ATOMS, attributes, is_a, package_of
 from onecopy.identity.bytecode import SUPER, TESTED, Call, Use, attribute_returned
-from onecopy.identity.definitions import class_of, counts_whole, definitions_of, is_users
-from onecopy.identity.draws.generators import is_users_file, is_users_module
+from onecopy.identity.definitions import (
+    class_of,
+    counts_whole,
+    definitions_of,
+    is_torch_dataset,
+    is_users,
+    is_users_file,
+    is_users_module,
+)
 
 ABSENT = ...  # the value of a name that is not there
 LOOK_UPS = ("get", "__getitem__", "__contains__")  # the methods of a mapping that take one key
@@ -168,8 +175,7 @@ def is_namespace(holder: object) -> bool:
 
 def is_dataset(holder: object) -> bool:
     """Tell a dataset that is not ours. Any library's is looked into, since it holds what the user gave it."""
-    kinds = {(package_of(kind), kind.__name__) for kind in type(holder).__mro__}
-    return ("torch", "Dataset") in kinds and package_of(type(holder)) != "onecopy"
+    return is_torch_dataset(type(holder)) and package_of(type(holder)) != "onecopy"
 
 
 def _is_steady(read: Callable[[], object]) -> bool:

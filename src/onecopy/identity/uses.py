@@ -7,7 +7,10 @@ import inspect
 import io
 import multiprocessing.queues
 import multiprocessing.sharedctypes
+import os
 import queue
+import re
+import sys
 import types
 from collections import deque
 from typing import Any
@@ -24,7 +27,7 @@ from onecopy.identity.definitions import (
     is_well_known,
     wrapped_by,
 )
-from onecopy.identity.places import Path, Place, imported, is_dataset, is_namespace, place_of
+from onecopy.identity.places import LOOK_UPS, Path, Place, imported, is_dataset, is_namespace, place_of
 from onecopy.system.open_files import file_behind
 from onecopy.system.patches import unhooked
 
@@ -37,6 +40,7 @@ _ONLY_WRITES: dict[Any, tuple[str, ...]] = {
     multiprocessing.sharedctypes.SynchronizedBase: ("get_lock",),
 }
 _MOST_DATASETS = 64  # in a list, for each to be looked into
+ENTRANCES = (os.environ, os.getenv, os.path.expandvars)  # to the environment's variables
 
 Bound = tuple[str, Place] | None  # a parameter, and what it is given
 
@@ -58,6 +62,23 @@ def text_passed(path: Path, function: types.FunctionType, bound: Bound) -> str |
     found = place_used(argument, function, bound)
     text = argument.text or (found[0].value if found and not found[1] else None)
     return text if type(text) is str else None
+
+
+def variables_read(entrance: object, path: Path, text: str | None) -> list[Place]:
+    """Return the variables that `text` names in a use of one of `ENTRANCES`. Without one, return all."""
+    is_look_up = entrance is not os.environ or (path and path[0] in (*LOOK_UPS, "setdefault"))
+    if text is None or not is_look_up:
+        return [Place.fixed("os", os.environ).derived("environ", lambda held: repr(sorted(held.items())))]
+    names = re.findall(r"\$\{?(\w+)", text) if entrance is os.path.expandvars else [text]
+    return [Place.of_item(f"os.environ[{name!r}]", os.environ, name) for name in names]
+
+
+def seed_read(value: object, path: Path) -> Place | None:
+    """Return the place of torch's seed, if a use asks for it. Each worker and epoch has another."""
+    torch = sys.modules.get("torch")
+    if torch and (value is torch.initial_seed or (value is torch and "initial_seed" in path[:2])):
+        return Place.fixed("torch", torch).derived("initial_seed()", lambda held: held.initial_seed())
+    return None
 
 
 def module_imported(place: Place, rest: Path, function: types.FunctionType, bound: Bound) -> Place | None:

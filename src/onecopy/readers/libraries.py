@@ -10,9 +10,10 @@ from importlib import import_module
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from onecopy.attributes import attributes
 from onecopy.readers.pillow import methods
 from onecopy.readers.reading import current
-from onecopy.system.patches import Function, Patches
+from onecopy.system.patches import Function, Patches, unhooked
 
 PATCHES = Patches(methods.PATCHES)
 
@@ -31,6 +32,7 @@ _READERS = {
     ("nibabel.volumeutils", "array_from_file"): ("nibabel.load", "arrays:map_volume"),
     ("nibabel.fileslice", "fileslice"): ("nibabel.load", "arrays:slice_volume"),
 }
+_CALLERS = ("torchvision.datasets.folder", "default_loader"), ("nibabel", "load")  # They only call those.
 _ENCODERS = ("PIL.Image", "Image.save"), ("cv2", "imencode"), ("torchvision.io.image", "encode_jpeg")
 # The first and the last major release whose readers are known.
 _RELEASES = {
@@ -42,6 +44,19 @@ _RELEASES = {
     "SimpleITK": (2, 3),
     "nibabel": (3, 5),
 }
+
+
+def is_reader(function: object) -> bool:
+    """Tell a function whose results follow from a file alone, and so are the machine's and need no check."""
+    readers = (getattr(sys.modules.get(module), name, None) for module, name in (*_READERS, *_CALLERS))
+    return any(_inside(function) is _inside(reader) for reader in readers)
+
+
+def _inside(function: object) -> object:
+    """Look through partials, and through `memoize`'s wrapper, which may have taken a reader's name."""
+    while type(function) is partial or hasattr(type(function), "_count_"):
+        function = function.func if type(function) is partial else attributes(function).get("__wrapped__")
+    return unhooked(function)
 
 
 def prepare() -> None:

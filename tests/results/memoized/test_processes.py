@@ -81,11 +81,11 @@ def test_another_job_shares_only_versions_and_readers(tmp_path):
 def test_without_inotify_a_rewritten_file_is_still_served_new(tmp_path):
     program = """if True:
         import ctypes, errno, sys, warnings, pathlib, onecopy
-        from onecopy.identity import file_changes
+        from onecopy.system import inotify
         def refuse(flags):
             ctypes.set_errno(errno.EMFILE)
             return -1
-        file_changes._libc.inotify_init1, path = refuse, pathlib.Path(sys.argv[1])
+        inotify.libc.inotify_init1, path = refuse, pathlib.Path(sys.argv[1])
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             read = onecopy.memoize(pathlib.Path.read_text)

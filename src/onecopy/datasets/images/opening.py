@@ -17,7 +17,6 @@ from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.images.own_loader.cache import CustomLoaderCache
 from onecopy.datasets.images.own_loader.probes import LoaderProbes
 from onecopy.identity.hashing import fingerprint
-from onecopy.identity.readers import is_reader
 from onecopy.identity.scope import Scope
 from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import FORMAT_VERSION, Identity, State, is_first
@@ -25,6 +24,7 @@ from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import Segment
 from onecopy.memory.stores.keyed import KeyedStore, ListedStore
 from onecopy.memory.stores.keyed.index import STAMP
+from onecopy.readers.libraries import is_reader
 from onecopy.storage.urls import is_url
 
 _ROWS_FOR_A_NAME = 1024

@@ -6,7 +6,6 @@ import gc
 import pickle
 import random
 import sys
-import sysconfig
 import threading
 import types
 from collections import deque
@@ -19,6 +18,8 @@ import numpy as np
 from xxhash import xxh64_intdigest
 
 from onecopy.attributes import ATOMS, instance_dict, package_of
+from onecopy.identity.bytecode import names_in
+from onecopy.identity.definitions import is_torch_dataset, is_users_module
 from onecopy.identity.hashing import values_read
 from onecopy.system.patches import unhooked
 
@@ -33,7 +34,6 @@ _MOST_OBJECTS, _NEAR, _FEW_MEMBERS = 10_000, 2, 32
 _OPAQUE_PACKAGES = frozenset({"logging", "threading", "multiprocessing", "concurrent", "pandas", "_pytest"})
 _CONTAINERS: tuple[type, ...] = (list, tuple, dict, set, frozenset, deque)
 _LEAVES = (types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType, np.ndarray)
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _spare = threading.local()  # Making a `RandomState` costs many times as much as seeding one.
 
 
@@ -177,17 +177,13 @@ def _reachable(roots: Iterable[object]) -> Iterator[tuple[object, object]]:
     while queue:
         holder, value, distance = queue.popleft()
         value = unhooked(value)
-        if callable(value) or is_generator_type(type(value)) or _is_dataset(value):
+        if callable(value) or is_generator_type(type(value)) or is_torch_dataset(type(value)):
             distance = 0
         if id(value) not in seen and (distance <= _NEAR or len(seen) < _MOST_OBJECTS):
             seen[id(value)] = value
             yield holder, value
             members = _referents(value, _MOST_MEMBERS if len(queue) < _MOST_OBJECTS else _FEW_MEMBERS)
             queue.extend((value, held, distance + 1) for held in members if type(held) not in ATOMS)
-
-
-def _is_dataset(value: object) -> bool:
-    return getattr(sys.modules.get("torch.utils.data"), "Dataset", None) in type(value).__mro__
 
 
 def _referents(value: object, most_members: int) -> Iterable[object]:
@@ -203,7 +199,7 @@ def _referents(value: object, most_members: int) -> Iterable[object]:
     for container in _CONTAINERS:
         if issubclass(kind, container) and container.__len__(value) > most_members:  # type: ignore[attr-defined]
             items: Iterable[object] = dict.values(value) if container is dict else container.__iter__(value)  # type: ignore[arg-type, attr-defined]
-            if not _is_dataset(next(iter(items))):
+            if not is_torch_dataset(type(next(iter(items)))):
                 return _attributes(value).values()
     if kind.__name__ == "cython_function_or_method":
         return ()
@@ -231,23 +227,3 @@ def _function_referents(function: types.FunctionType) -> Iterator[object]:
             yield value
             if isinstance(value, types.ModuleType) and is_users_module(value.__name__):  # as in `utils.rng`
                 yield from (vars(value)[name] for name in names if name in vars(value))
-
-
-@cache
-def names_in(code: types.CodeType) -> tuple[str, ...]:
-    """Return the globals and attributes that some code names, also in its inner functions."""
-    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in names_in(each))
-    return tuple(dict.fromkeys((*code.co_names, *inner)))
-
-
-def is_users_module(name: str | None) -> bool:
-    """Tell the user's own code from the standard library, installed packages and onecopy."""
-    package = str(name).partition(".")[0]
-    if package == "onecopy" or package in sys.builtin_module_names:
-        return False
-    file = getattr(sys.modules.get(str(name)), "__file__", None)
-    return not file or is_users_file(file)
-
-
-def is_users_file(path: str) -> bool:
-    return not (path.startswith(_LIBRARY_FOLDERS) or "-packages/" in path)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from onecopy.identity.draws.generators import is_users_module
+from onecopy.identity.definitions import is_users_module
 from onecopy.identity.draws.watching import DrawWatch, Watched
 from onecopy.system import forking
 

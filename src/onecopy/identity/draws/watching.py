@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
@@ -23,6 +24,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from onecopy.attributes import is_a
+from onecopy.identity.bytecode import names_in
+from onecopy.identity.definitions import is_users_module
 from onecopy.identity.draws.devices import device_states, moved_on_devices
 from onecopy.identity.draws.generators import (
     Generator,
@@ -30,8 +33,6 @@ from onecopy.identity.draws.generators import (
     get_state,
     global_generators,
     is_generator_type,
-    is_users_module,
-    names_in,
     set_state,
 )
 from onecopy.system.patches import unhooked
@@ -50,16 +51,14 @@ _rewinding: set[int] = set()  # the threads that are doing so now
 os.register_at_fork(after_in_child=_rewinding.clear)
 
 
+@dataclass(slots=True)
 class Watched(Generic[T]):
     """A call's result, and whether it may be stored."""
 
-    __slots__ = ("drew", "failure", "repeats", "result")
-
-    def __init__(self, result: T, *, repeats: bool, drew: str | None = None) -> None:
-        self.result = result
-        self.repeats = repeats  # True only if the call drew nothing
-        self.drew = drew  # the generator that it used; None too where another thread may have
-        self.failure: str | None = None  # of a read, which the call has hidden
+    result: T
+    repeats: bool  # True only if the call drew nothing
+    drew: str | None = None  # the generator that it used; None too where another thread may have
+    failure: str | None = None  # of a read, which the call has hidden
 
 
 class DrawWatch:

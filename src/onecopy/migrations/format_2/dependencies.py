@@ -17,9 +17,9 @@ import numpy as np
 
 from onecopy.attributes import attributes, instance_dict, is_a, package_of
 from onecopy.identity.contents import Contents
-from onecopy.identity.definitions import class_of, is_code, wrapped_by
+from onecopy.identity.definitions import class_of, is_code, is_users_module, wrapped_by
 from onecopy.identity.dependencies import UNBOUND
-from onecopy.identity.draws.generators import is_generator_type, is_users_module
+from onecopy.identity.draws.generators import is_generator_type
 from onecopy.identity.hashing import Hasher, UnstableValueError, fingerprint, qualified_name
 from onecopy.identity.places import ABSENT, Place, Read
 from onecopy.identity.values import WatchedValue

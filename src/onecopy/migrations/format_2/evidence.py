@@ -23,7 +23,8 @@ from torch.utils.data import Dataset
 from torchvision.datasets.vision import StandardTransform
 
 from onecopy.attributes import attributes, is_a, package_of
-from onecopy.identity.draws.generators import is_users_module, names_in
+from onecopy.identity.bytecode import names_in
+from onecopy.identity.definitions import is_users_module
 from onecopy.identity.hashing import PATH_MAX, UnstableValueError, fingerprint, values_read
 from onecopy.memory.stores.blob import is_shared
 from onecopy.migrations.format_2.code import ReachedCode, reached_code

@@ -25,7 +25,8 @@ from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
 from onecopy.attributes import attributes, can_copy, copy_with, is_a, package_of
-from onecopy.identity.draws.generators import is_users_module, names_in
+from onecopy.identity.bytecode import names_in
+from onecopy.identity.definitions import is_users_module
 from onecopy.identity.hashing import module_state, qualified_name
 from onecopy.migrations.format_2 import kernels
 from onecopy.system.patches import unhooked

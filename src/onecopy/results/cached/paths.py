@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import struct
 from collections.abc import Iterable
 
 from onecopy.identity.files import NamedFile, could_be_path, look_at, path_digest, working_directory
 from onecopy.identity.guard import moved_among
 from onecopy.identity.hashing import fingerprint
+from onecopy.memory.libc import closing_fd
+from onecopy.system import inotify
 
 _MOST_LINKS = 8  # Each costs every miss a look at the storage.
 _MOST_FILES = 128
-_READ_ONCE = ctypes.c_uint32(0x8000_0001)  # IN_ONESHOT and IN_ACCESS
-
-_libc = ctypes.CDLL(None)
 
 
 def files_named(texts: Iterable[str]) -> dict[str, NamedFile]:
@@ -32,18 +29,16 @@ class ReadWatch:
 
     def __enter__(self) -> ReadWatch:
         paths = self.may_have_been_read
-        self._events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if paths else -1
-        self._watches = {
-            path: _libc.inotify_add_watch(self._events, os.fsencode(path), _READ_ONCE) for path in paths
-        }
+        self._fd, mask = inotify.start() if paths else -1, inotify.ACCESSED | inotify.ONCE
+        self._watches = {path: inotify.add_watch(self._fd, path, mask) for path in paths}
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._events >= 0:
-            with open(self._events, "rb", buffering=0) as file:
-                read = {watch for watch, *_ in struct.iter_unpack("iIII", file.read(1 << 16) or b"")}
-            self.may_have_been_read = {
-                path for path, watch in self._watches.items() if watch < 0 or watch in read
+        if self._fd >= 0:
+            with closing_fd(self._fd):
+                read = {watch for watch, _, _ in inotify.events(self._fd)}
+            self.may_have_been_read -= {
+                path for path, watch in self._watches.items() if watch >= 0 and watch not in read
             }
 
 

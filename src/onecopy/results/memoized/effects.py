@@ -12,9 +12,8 @@ from contextlib import suppress
 from types import FrameType
 
 from onecopy.attributes import is_a
-from onecopy.identity.definitions import is_users
+from onecopy.identity.definitions import is_users, is_users_module
 from onecopy.identity.dependencies import Dependencies
-from onecopy.identity.draws.generators import is_users_module
 from onecopy.identity.places import Place
 
 _READING_METHODS = ("__getitem__", "__getitems__", "__iter__")

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from onecopy.identity.checks import Checks
 from onecopy.identity.file_stamps import FileStamps
-from onecopy.identity.readers import is_reader
 from onecopy.identity.scope import Scope
 from onecopy.memory.segments.folder import keeps_older
 from onecopy.memory.segments.header import FORMAT_VERSION, Identity
 from onecopy.memory.stores.keyed import KeyedStore
+from onecopy.readers.libraries import is_reader
 from onecopy.results.memoized.call_cache import CallCache
 from onecopy.results.memoized.options import MemoizeOptions
 

@@ -27,12 +27,12 @@ from onecopy.identity.dependencies import UNBOUND, Dependencies
 from onecopy.identity.evidence import Evidence
 from onecopy.identity.guard import Guard
 from onecopy.identity.inputs import Inputs
-from onecopy.identity.readers import is_reader
 from onecopy.memory import codec
 from onecopy.memory.codec import encode_sample
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import MOST_DROPS, State, is_first
 from onecopy.memory.stores.keyed import ListedStore
+from onecopy.readers.libraries import is_reader
 from onecopy.storage.base import FileInfo
 
 OpenStore = Callable[[FileTable, ImageOptions, LoaderProbes], ListedStore]
