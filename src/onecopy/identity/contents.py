@@ -41,6 +41,7 @@ class Contents:
     code: list[object] = field(default_factory=list)  # The digest has only the names of these.
     generators: list[object] = field(default_factory=list)  # Nor does it have the state of these.
     opaque: str | None = None  # the class of a part whose state cannot be told
+    is_fingerprint: bool = False  # whether `fingerprint` made the digest, for a table that a key holds too
 
 
 def contents_of(value: Any, by_key: bool = False, *, texts: set[str] | None = None) -> Contents:

@@ -23,7 +23,6 @@ from onecopy.identity.definitions import (
     class_of,
     home_of,
     is_code,
-    is_library_definition,
     is_users,
     is_users_module,
     is_well_known,
@@ -33,7 +32,7 @@ from onecopy.identity.definitions import (
 from onecopy.identity.hashing import fingerprint, qualified_name
 from onecopy.identity.library_objects import is_output
 from onecopy.identity.places import ABSENT, LOOK_UPS, Path, Place
-from onecopy.identity.uses import Bound
+from onecopy.identity.uses import Frame
 from onecopy.identity.values import Inspect, WatchedValue
 from onecopy.samples import leaves_of
 from onecopy.system.patches import unhooked
@@ -154,8 +153,8 @@ class Dependencies:
         self._code.append(owner and qualified_name(class_of(owner.value)))
         if is_a(outer, types.FunctionType):
             first = outer.__code__.co_varnames[: min(outer.__code__.co_argcount, 1)]
-            bound = (first[0], owner) if owner and first else None
-            self._pending.append(partial(self._add_function, outer, bound, is_decorator=len(layers) > 1))
+            frame = Frame(outer, first[0], owner) if owner and first else Frame(outer)
+            self._pending.append(partial(self._add_function, frame, is_decorator=len(layers) > 1))
             if owner and not first and (len(layers) == 1 or uses.looks_into_varargs(outer)):
                 self._add_whole(owner)  # It comes in `*args`.
         elif is_a(outer, (partial, partialmethod)):
@@ -181,16 +180,15 @@ class Dependencies:
                 place = Place.of_item(f"{base.__name__}.{name}", vars(base), name)
                 self._use(place._replace(slot=(id(base), name)), ())
 
-    def _add_function(
-        self, function: types.FunctionType, bound: Bound, *, is_decorator: bool = False
-    ) -> None:
+    def _add_function(self, frame: Frame, *, is_decorator: bool = False) -> None:
         """Add a function's own variables once, and what it does with each object that it is given.
 
         A decorator may pass that object to the function inside it, which is followed too.
         """
+        function = frame.function
         if home_of(function).partition(".")[0] == "onecopy":
-            if bound and not is_decorator:
-                self._add_whole(bound[1])
+            if frame.argument and not is_decorator:
+                self._add_whole(frame.argument)
             return
         is_first = self._is_new(function, about="variables")
         if is_first:
@@ -209,38 +207,36 @@ class Dependencies:
                 self.constants += (
                     text for text in leaves_of(use.name) if type(text) is str and text.strip("./")
                 )
-            elif uses.is_bound(use, bound):
+            elif frame.is_bound(use):
                 if use.path or not (use.is_write or (is_decorator and uses.goes_inside(use, function))):
-                    self._add_use(use, function, bound)
+                    self._add_use(use, frame)
             elif is_first and uses.may_bear_on(use, function):
-                self._add_use(use, function, bound)
-                if uses.finds_by_name(use, function, bound) and is_users(function):
+                self._add_use(use, frame)
+                if frame.finds_by_name(use) and is_users(function):
                     self._searched.append(function.__globals__)
 
-    def _add_use(self, use: Use, function: types.FunctionType, bound: Bound) -> None:
-        if (found := uses.place_used(use, function, bound)) is None:
+    def _add_use(self, use: Use, frame: Frame) -> None:
+        if (found := frame.place_used(use)) is None:
             return
-        place, rest = found
+        (place, rest), function = found, frame.function
         if use.is_write:
             if not rest or rest[0] == "__getitem__":
                 self.assigned.append(place)
-        elif any(place.value is each for each in uses.ENTRANCES):
-            for variable in uses.variables_read(place.value, rest, uses.text_passed(rest, function, bound)):
+        elif variables := frame.variables_read(place.value, rest):
+            for variable in variables:
                 self._add_whole(variable)
         elif seed := uses.seed_read(place.value, rest):
             self._add_whole(seed)
-        elif module := uses.module_imported(place, rest, function, bound):
+        elif module := frame.module_imported(place, rest):
             self._use(module, ())
-        elif (
-            use.scope == "global" and is_library_definition(place.value) and uses.is_foreign(place, function)
-        ):
+        elif use.scope == "global" and uses.is_foreign(place.value, function):
             self._watch(place)
             self._code.append(qualified_name(place.value))  # Following it would walk through a whole library.
-        elif not rest and (callee := uses.receiver_of(use, function, bound, place)):
-            if self._is_new(callee[0], place.value, about=callee[1]):
-                self._pending.append(partial(self._add_function, callee[0], (callee[1], place)))
+        elif not rest and (callee := frame.receiver_of(use, place)):
+            if self._is_new(callee.function, place.value, about=callee.parameter):
+                self._pending.append(partial(self._add_function, callee))
         else:
-            self._use(place, rest, not is_users(function) and not uses.is_bound(use, bound))
+            self._use(place, rest, not is_users(function) and not frame.is_bound(use))
 
     def _use(self, place: Place, path: Path, is_librarys: bool = False) -> None:
         """Add a value from which code takes what is no plain data, such as a method, or takes nothing."""

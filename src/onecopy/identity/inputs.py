@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
@@ -16,8 +16,7 @@ import numpy as np
 
 from onecopy.attributes import package_of
 from onecopy.identity import passes
-from onecopy.identity.contents import Contents, contents_of
-from onecopy.identity.hashing import UnstableValueError, fingerprint
+from onecopy.identity.contents import contents_of
 from onecopy.identity.places import ABSENT
 from onecopy.identity.rows import Column, columns_of, has_its_constants, has_row
 from onecopy.identity.values import Inspect, WatchedValue
@@ -39,23 +38,10 @@ class Change(NamedTuple):
 class Inputs:
     """`instance` is the object whose method was followed, or a copy of that."""
 
-    def __init__(
-        self,
-        values: Iterable[WatchedValue],
-        instance: object,
-        length: int = 0,
-        tables: Mapping[int, str] | None = None,
-    ) -> None:
-        """`tables` has the fingerprints, by id, of the values whose own digests only stand in for them."""
+    def __init__(self, values: Iterable[WatchedValue], instance: object, length: int = 0) -> None:
         self.instance = instance
         self._length = length
-        self._columns: dict[WatchedValue, list[Column]] = {}  # of each value
-        self._fingerprinted: set[str] = set()
-        for value in values:
-            if value.is_data and tables and id(value.value) in tables:
-                value.contents = Contents(tables[id(value.value)].encode())
-                self._fingerprinted.add(value.label)
-            self._columns[value] = self._columns_of(value)
+        self._columns = {value: self._columns_of(value) for value in values}
         self._gather()
 
     def of_copy(self, instance: object) -> Inputs:
@@ -97,7 +83,7 @@ class Inputs:
             is_seen = self._differs(value, index)
             may_differ = hashing and _may_hide_edits(value, columns)
             if is_seen or (may_differ and not has_its_constants(value.value, columns)):
-                later = self._again(value, inspect)
+                later = value.again(self.instance, inspect)
                 is_equal = later.equals(value)
                 if not is_equal:
                     found.append(Change(value, later, not is_seen))
@@ -115,7 +101,7 @@ class Inputs:
         found = []
         for value in [each for each in self._columns if self._differs(each, index)]:
             del self._columns[value]
-            later = self._again(value)
+            later = value.again(self.instance)
             if not later.equals(value):
                 found.append(Change(value, later))
             if value.is_unset:
@@ -128,9 +114,6 @@ class Inputs:
         return not value.is_intact(self.instance) or bool(
             columns and index is not None and not has_row(columns, index)
         )
-
-    def _again(self, value: WatchedValue, inspect: Inspect = contents_of) -> WatchedValue:
-        return value.again(self.instance, _fingerprinted if value.label in self._fingerprinted else inspect)
 
     def _columns_of(self, value: WatchedValue) -> list[Column]:
         is_large = value.is_data and (value.expires or self._length > _LONGEST_COMPARED_TABLE)
@@ -168,10 +151,3 @@ def _may_hide_edits(value: WatchedValue, columns: list[Column]) -> bool:
     if passes.in_worker and not (type(value.value) is np.ndarray or is_plain_tensor(value.value)):
         return False  # Only shared memory can change there, and hashing a list would copy its pages.
     return bool(value.expires or columns)
-
-
-def _fingerprinted(value: object, by_key: bool) -> Contents:
-    try:
-        return Contents(fingerprint(value).encode())
-    except UnstableValueError:
-        return contents_of(value, by_key)

@@ -13,7 +13,7 @@ import re
 import sys
 import types
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from onecopy.attributes import ATOMS, is_a, package_of
 from onecopy.identity.bytecode import SUPER, Call, Use, variable_uses
@@ -23,6 +23,7 @@ from onecopy.identity.definitions import (
     definitions_of,
     innermost,
     is_code,
+    is_library_definition,
     is_users,
     is_well_known,
     wrapped_by,
@@ -40,37 +41,73 @@ _ONLY_WRITES: dict[Any, tuple[str, ...]] = {
     multiprocessing.sharedctypes.SynchronizedBase: ("get_lock",),
 }
 _MOST_DATASETS = 64  # in a list, for each to be looked into
-ENTRANCES = (os.environ, os.getenv, os.path.expandvars)  # to the environment's variables
-
-Bound = tuple[str, Place] | None  # a parameter, and what it is given
+_ENTRANCES = (os.environ, os.getenv, os.path.expandvars)  # to the environment's variables
 
 
-def is_bound(use: Use, bound: Bound) -> bool:
-    return bound is not None and use[:2] == ("local", bound[0])
+class Frame(NamedTuple):
+    """A function whose code is followed, with one of its parameters and what that is given."""
 
+    function: types.FunctionType
+    parameter: str | None = None
+    argument: Place | None = None
 
-def place_used(use: Use, function: types.FunctionType, bound: Bound) -> tuple[Place, Path] | None:
-    start = bound[1] if bound and is_bound(use, bound) else place_of(use, function)
-    return start and start.descend(use.path)
+    def is_bound(self, use: Use) -> bool:
+        return use[:2] == ("local", self.parameter)
 
+    def place_used(self, use: Use) -> tuple[Place, Path] | None:
+        start = self.argument if self.is_bound(use) else place_of(use, self.function)
+        return start and start.descend(use.path)
 
-def text_passed(path: Path, function: types.FunctionType, bound: Bound) -> str | None:
-    """Return the first argument of the first call on a path, if that is a text that can be looked up."""
-    argument = next((step.first for step in path if type(step) is Call), None)
-    if argument is None:
-        return None
-    found = place_used(argument, function, bound)
-    text = argument.text or (found[0].value if found and not found[1] else None)
-    return text if type(text) is str else None
+    def text_passed(self, path: Path) -> str | None:
+        """Return the first argument of the first call on a path, if that is a text that can be looked up."""
+        argument = next((step.first for step in path if type(step) is Call), None)
+        if argument is None:
+            return None
+        found = self.place_used(argument)
+        text = argument.text or (found[0].value if found and not found[1] else None)
+        return text if type(text) is str else None
 
+    def variables_read(self, entrance: object, path: Path) -> list[Place]:
+        """Return the environment's variables that a use of `entrance` names. If it names none, return all."""
+        if not any(entrance is each for each in _ENTRANCES):
+            return []
+        is_look_up = entrance is not os.environ or (path and path[0] in (*LOOK_UPS, "setdefault"))
+        if (text := self.text_passed(path)) is None or not is_look_up:
+            return [Place.fixed("os", os.environ).derived("environ", lambda held: repr(sorted(held.items())))]
+        names = re.findall(r"\$\{?(\w+)", text) if entrance is os.path.expandvars else [text]
+        return [Place.of_item(f"os.environ[{name!r}]", os.environ, name) for name in names]
 
-def variables_read(entrance: object, path: Path, text: str | None) -> list[Place]:
-    """Return the variables that `text` names in a use of one of `ENTRANCES`. Without one, return all."""
-    is_look_up = entrance is not os.environ or (path and path[0] in (*LOOK_UPS, "setdefault"))
-    if text is None or not is_look_up:
-        return [Place.fixed("os", os.environ).derived("environ", lambda held: repr(sorted(held.items())))]
-    names = re.findall(r"\$\{?(\w+)", text) if entrance is os.path.expandvars else [text]
-    return [Place.of_item(f"os.environ[{name!r}]", os.environ, name) for name in names]
+    def module_imported(self, place: Place, rest: Path) -> Place | None:
+        """Return the module of the user's that a call of `importlib.import_module` names."""
+        callee = getattr(importlib, str(rest[0]), None) if rest and place.value is importlib else place.value
+        name = self.text_passed(rest) if callee is importlib.import_module else None
+        return imported(self.function, name, ("__name__",), 0) if name else None
+
+    def finds_by_name(self, use: Use) -> bool:
+        """Tell a look-up of globals by text. `eval` is one if it gets a setting, and not a table's cell."""
+        if use[:2] == ("global", "eval"):
+            return self.text_passed(use.path) is not None
+        return use.scope == "global" and (use.name == "globals" or use.path[:1] == ("modules",))
+
+    def receiver_of(self, use: Use, argument: Place) -> Frame | None:
+        """Return the call that an object is passed to, if that code is followed."""
+        found = use.receiver and self.place_used(use.receiver[0])
+        if not use.receiver or not found or type(argument.value) in ATOMS or is_code(argument.value):
+            return None
+        (place, rest), position, skipped = found, use.receiver[1], 0
+        callee = place.value
+        if rest:
+            methods = methods_run(place, str(rest[0]), rest) if len(rest) == 1 else []
+            callee = methods[0] if methods else None
+            skipped = is_a(callee, classmethod) or not (is_a(callee, staticmethod) or is_a(place.value, type))
+            if is_a(callee, (classmethod, staticmethod)):
+                callee = callee.__func__
+        if type(callee) is not types.FunctionType or not is_users(callee) or wrapped_by(callee) is not None:
+            return None
+        parameters = inspect.getargs(callee.__code__).args
+        by_position = dict(enumerate(parameters[skipped : callee.__code__.co_argcount]))
+        name = position if isinstance(position, str) else by_position.get(position)
+        return Frame(callee, name, argument) if name in parameters else None
 
 
 def seed_read(value: object, path: Path) -> Place | None:
@@ -81,16 +118,9 @@ def seed_read(value: object, path: Path) -> Place | None:
     return None
 
 
-def module_imported(place: Place, rest: Path, function: types.FunctionType, bound: Bound) -> Place | None:
-    """Return the module of the user's that a call of `importlib.import_module` names."""
-    callee = getattr(importlib, str(rest[0]), None) if rest and place.value is importlib else place.value
-    name = text_passed(rest, function, bound) if callee is importlib.import_module else None
-    return imported(function, name, ("__name__",), 0) if name else None
-
-
 def goes_inside(use: Use, decorator: types.FunctionType) -> bool:
     """Tell whether an argument goes to the wrapped function. With `*args` beside it, it has no receiver."""
-    found = use.receiver and place_used(use.receiver[0], decorator, None)
+    found = use.receiver and Frame(decorator).place_used(use.receiver[0])
     return not use.receiver or bool(found and unhooked(found[0].value) is wrapped_by(decorator))
 
 
@@ -98,13 +128,6 @@ def looks_into_varargs(decorator: types.FunctionType) -> bool:
     own = "local", inspect.getargs(decorator.__code__).varargs
     uses = variable_uses(decorator.__code__)
     return is_users(decorator) and any(use[:2] == own and (use.path or use.receiver) for use in uses)
-
-
-def finds_by_name(use: Use, function: types.FunctionType, bound: Bound) -> bool:
-    """Tell a look-up of globals by text. `eval` is one if it gets a setting, and not a table's cell."""
-    if use[:2] == ("global", "eval"):
-        return text_passed(use.path, function, bound) is not None
-    return use.scope == "global" and (use.name == "globals" or use.path[:1] == ("modules",))
 
 
 def is_always_true(value: Any) -> bool:
@@ -123,8 +146,11 @@ def may_bear_on(use: Use, function: types.FunctionType) -> bool:
     return use.scope == "global" and not is_well_known(function) and not use.name.startswith("_")
 
 
-def is_foreign(place: Place, function: types.FunctionType) -> bool:
-    return package_of(unhooked(place.value)) != package_of(function) or is_a(place.value, type)
+def is_foreign(value: object, reader: types.FunctionType) -> bool:
+    """Tell a library's class, or a function of another library than that which reads it."""
+    if not is_library_definition(value):
+        return False
+    return is_a(value, type) or package_of(unhooked(value)) != package_of(reader)
 
 
 def only_writes(value: object, method: object) -> bool:
@@ -146,30 +172,6 @@ def methods_run(place: Place, name: str, path: Path) -> list[object]:
         return found
     is_handle = not is_users(kind) and file_behind(holder)
     return [] if is_handle or counts_whole(kind) or any(map(is_well_known, functions)) else found
-
-
-def receiver_of(
-    use: Use, function: types.FunctionType, bound: Bound, argument: Place
-) -> tuple[types.FunctionType, str] | None:
-    """Return the function that an object is passed to, and its parameter, if that code is followed."""
-    found = use.receiver and place_used(use.receiver[0], function, bound)
-    if not use.receiver or not found or type(argument.value) in ATOMS or is_code(argument.value):
-        return None
-    (place, rest), position, skipped = found, use.receiver[1], 0
-    callee = place.value
-    if rest:
-        methods = methods_run(place, str(rest[0]), rest) if len(rest) == 1 else []
-        callee = methods[0] if methods else None
-        skipped = is_a(callee, classmethod) or not (is_a(callee, staticmethod) or is_a(place.value, type))
-        callee = getattr(callee, "__func__", callee) if is_a(callee, (classmethod, staticmethod)) else callee
-    if type(callee) is not types.FunctionType or not is_users(callee) or wrapped_by(callee) is not None:
-        return None
-    parameters = inspect.getargs(callee.__code__).args
-    if isinstance(position, str):
-        return (callee, position) if position in parameters else None
-    return (
-        (callee, parameters[position + skipped]) if position + skipped < callee.__code__.co_argcount else None
-    )
 
 
 def is_list_of_datasets(value: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from onecopy.attributes import ATOMS, package_of
 from onecopy.identity.contents import Contents, contents_of
 from onecopy.identity.draws.generators import is_generator_type
+from onecopy.identity.hashing import UnstableValueError, fingerprint
 from onecopy.identity.places import ABSENT, Place
 from onecopy.identity.snapshots import Row, Snapshot
 from onecopy.system.patches import unhooked
@@ -74,6 +75,7 @@ class WatchedValue:
         """Return what is in its place now."""
         place = Place(self.label, self.now(instance), self.read, self.slot)
         is_data = self.is_data or (self.is_assigned and self.is_unset)  # A `cached_property` becomes that.
+        inspect = _fingerprinted if self.contents.is_fingerprint else inspect
         later = WatchedValue(place, inspect if is_data else None, self.by_key)
         later.is_assigned = self.is_assigned
         return later
@@ -110,14 +112,18 @@ class WatchedValue:
         snapshot = Snapshot(self.value, _is_watchable)  # First, so that an edit during the hashing shows.
         self.contents = inspect(self.value, self.by_key)
         self.texts = list(dict.fromkeys(snapshot.texts + self.contents.files))
-        self.snapshot, self.rows, self.holds_objects = (
-            snapshot or None,
-            snapshot.rows,
-            snapshot.holds_objects,
-        )
+        self.snapshot, self.rows = snapshot or None, snapshot.rows
+        self.holds_objects = snapshot.holds_objects
         if not snapshot.is_complete:
             now = time.monotonic()
             self.expires = now + max(_PATIENCE * (now - started), _LEAST_SECONDS)
+
+
+def _fingerprinted(value: object, by_key: bool) -> Contents:
+    try:
+        return Contents(fingerprint(value).encode(), is_fingerprint=True)
+    except UnstableValueError:
+        return contents_of(value, by_key)
 
 
 def _is_watchable(value: object) -> bool:

@@ -25,7 +25,7 @@ from onecopy.results.cached.paths import Paths
 from onecopy.results.cached.split.splitting import SplitPoint
 from onecopy.results.cached.split.stand_ins import Attributes, HuggingFaceRows, transforms_of
 from onecopy.results.cached.split.step_lists import StepList, lists_of_steps, steps_of
-from onecopy.results.cached.tables import keyed_digests, table_digests
+from onecopy.results.cached.tables import reusing, table_digests
 from onecopy.samples import Source
 from onecopy.system.processes import is_worker
 from onecopy.transforms.fused import unfused
@@ -127,8 +127,7 @@ class SourceInputs:
         self._has_loaded = False  # since the last hashing
         self._expected: set[tuple[str, str, bytes]] = set()  # in another process, until it has looked
         self._lock = os.getpid(), threading.RLock()
-        keyed = keyed_digests(source, digests)
-        inspect = _unless_keyed(inspect, keyed)
+        inspect = reusing(digests, source, inspect)
         found = self._dependencies(inspect)
         self.evidence = Evidence.of(found)
         if findings.batches == "bulk":  # A stored sample stands for what `__getitems__` gives too.
@@ -138,7 +137,7 @@ class SourceInputs:
         self.paths = Paths(
             self.evidence.real_paths, [text for text in found.texts if text not in own.other_files]
         )
-        self._values: Inputs | None = self._watch(found, keyed)
+        self._values: Inputs | None = self._watch(found)
 
     def __getstate__(self) -> dict[str, Any]:
         expected = set(map(_summary, self._values.values)) if self._values else self._expected
@@ -250,16 +249,16 @@ class SourceInputs:
             transforms = transforms | {"self": rows_of(self.rows)}
         return dependencies_of(self.rows, transforms, inspect)
 
-    def _watch(self, found: Dependencies, keyed: dict[int, str]) -> Inputs:
+    def _watch(self, found: Dependencies) -> Inputs:
         holders = [self.rows, *transforms_of(self.rows).values()]
         self.guard = Guard(found.functions, holders, allow_random=self._allow_random)
         instance, own = rows_of(self.rows), self._own
         values = [*found.values, *self._values_outside_the_key(found)]
         # What loads edit themselves is compared only when a pass begins.
         edited = [each for each in values if each.label in own.edited and not _is_blank(each.value)]
-        self._edited = Inputs(edited, instance, 0, keyed) if edited else None
+        self._edited = Inputs(edited, instance) if edited else None
         unwatched = own.edited | own.replaced
-        return Inputs([each for each in values if each.label not in unwatched], instance, self.length, keyed)
+        return Inputs([each for each in values if each.label not in unwatched], instance, self.length)
 
     def _values_outside_the_key(self, found: Dependencies) -> list[WatchedValue]:
         """Return what the source's `__getitems__` reads, and the transform of a Hugging Face set in it."""
@@ -277,8 +276,9 @@ class SourceInputs:
     def _watched(self, inspect: Inspect = contents_of) -> Inputs:
         """A spawned process has globals of its own, so it compares all values once."""
         if self._values is None:
-            keyed = keyed_digests(self.source, table_digests(self.source))
-            values = self._watch(self._dependencies(_unless_keyed(inspect, keyed)), keyed)
+            values = self._watch(
+                self._dependencies(reusing(table_digests(self.source), self.source, inspect))
+            )
             kinds = {(label, kind) for label, kind, _ in self._expected}
             for value in values.values:
                 label, kind, _ = summary = _summary(value)
@@ -293,11 +293,6 @@ class SourceInputs:
         if self._lock[0] != os.getpid():
             self._lock = os.getpid(), threading.RLock()
         return self._lock[1]
-
-
-def _unless_keyed(inspect: Inspect, keyed: dict[int, str]) -> Inspect:
-    """Pass over the tables that the key holds already."""
-    return lambda value, by_key: Contents(b"in the key") if id(value) in keyed else inspect(value, by_key)
 
 
 def _held_transforms(source: object) -> dict[str, Any]:

@@ -9,8 +9,10 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from onecopy.attributes import package_of
+from onecopy.identity.contents import Contents
 from onecopy.identity.draws.watching import GeneratorWatch
 from onecopy.identity.hashing import UnstableValueError, fingerprint, qualified_name
+from onecopy.identity.values import Inspect
 from onecopy.sharing.containers.shared_list import SharedList
 
 _MOST_MEMBERS = 1024  # of a container that may hold tables, as TensorDataset's and ConcatDataset's do
@@ -60,14 +62,15 @@ def table_digests(source: object) -> dict[str, str]:
     return digests
 
 
-def keyed_digests(source: object, digests: dict[str, str]) -> dict[int, str]:
-    """Return the digests, by id, of the tables of numbers and text. Objects may hold code or files."""
-    return {
-        id(table): digests.get(name, "")
+def reusing(digests: dict[str, str], source: object, inspect: Inspect) -> Inspect:
+    """Do not hash a source's tables of numbers and text again. Objects may hold code or files."""
+    known = {
+        id(table): Contents(digests.get(name, "").encode(), is_fingerprint=True)
         for name, table in tables(source).items()
         if package_of(type(table)) in ("numpy", "torch", "pandas", "pyarrow", "datasets")
         and not (type(table) is np.ndarray and table.dtype.hasobject)
     }
+    return lambda value, by_key: known.get(id(value)) or inspect(value, by_key)
 
 
 def relabelling(source: object) -> str | None:
