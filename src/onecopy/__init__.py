@@ -66,7 +66,7 @@ _HOMES = {
     "SharedDict": "sharing.containers.shared_dict",
     "SharedList": "sharing.containers.shared_list",
     "audit": "cli.diagnostics.audit.findings",
-    "cache": "results.cached.dataset",
+    "cache": "results.cached.cache",
     "fuse": "transforms.fused",
     "install": "hooks.installation",
     "memoize": "results.memoized.memoize",
@@ -90,7 +90,8 @@ if TYPE_CHECKING:
     from onecopy.loader.samplers.distributed import DistributedSampler
     from onecopy.loader.samplers.machine import MachineSampler
     from onecopy.readers.files.opening import open as open
-    from onecopy.results.cached.dataset import CachedDataset, cache
+    from onecopy.results.cached.cache import cache
+    from onecopy.results.cached.dataset import CachedDataset
     from onecopy.results.memoized.memoize import Memoized, memoize
     from onecopy.results.once.once import once
     from onecopy.sharing.containers.shared_dict import SharedDict

@@ -13,7 +13,7 @@ import re
 import sys
 import types
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from onecopy.attributes import ATOMS, is_a, package_of
 from onecopy.identity.bytecode import SUPER, Call, Use, variable_uses
@@ -44,12 +44,13 @@ _MOST_DATASETS = 64  # in a list, for each to be looked into
 _ENTRANCES = (os.environ, os.getenv, os.path.expandvars)  # to the environment's variables
 
 
-class Frame(NamedTuple):
+class Frame:
     """A function whose code is followed, with one of its parameters and what that is given."""
 
-    function: types.FunctionType
-    parameter: str | None = None
-    argument: Place | None = None
+    def __init__(
+        self, function: types.FunctionType, parameter: str = "", argument: Place | None = None
+    ) -> None:
+        self.function, self.parameter, self.argument = function, parameter, argument
 
     def is_bound(self, use: Use) -> bool:
         return use[:2] == ("local", self.parameter)
@@ -100,13 +101,12 @@ class Frame(NamedTuple):
             methods = methods_run(place, str(rest[0]), rest) if len(rest) == 1 else []
             callee = methods[0] if methods else None
             skipped = is_a(callee, classmethod) or not (is_a(callee, staticmethod) or is_a(place.value, type))
-            if is_a(callee, (classmethod, staticmethod)):
-                callee = callee.__func__
+            callee = callee.__func__ if isinstance(callee, classmethod | staticmethod) else callee
         if type(callee) is not types.FunctionType or not is_users(callee) or wrapped_by(callee) is not None:
             return None
         parameters = inspect.getargs(callee.__code__).args
         by_position = dict(enumerate(parameters[skipped : callee.__code__.co_argcount]))
-        name = position if isinstance(position, str) else by_position.get(position)
+        name = position if isinstance(position, str) else by_position.get(position, "")
         return Frame(callee, name, argument) if name in parameters else None
 
 

@@ -13,8 +13,8 @@ from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores import records
 from onecopy.migrations.kept_files import older_files
 from onecopy.migrations.old_names import Retired
+from onecopy.results.cached.calls import SourceOptions
 from onecopy.results.cached.pickling import SavedOpener, reopened
-from onecopy.results.cached.source import SourceOptions
 from onecopy.results.cached.split.stand_ins import with_attribute
 
 

@@ -3,16 +3,43 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from onecopy.identity.scope import Scope
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import Segment
-from onecopy.results.cached.source import SourceOptions
+from onecopy.results.images import ResultImages
 
 _calls: weakref.WeakValueDictionary[tuple[int, bool], SourceCall] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The checked arguments of `cache` that decide what is stored, and where."""
+
+    name: str
+    version: str  # a digest
+    placement: Placement
+    images: ResultImages | None = None
+    allow_random: bool = False
+    thread_safe: bool = False
+
+    def arguments(self) -> dict[str, Any]:
+        """Return what `from_arguments` takes, in built-in types."""
+        return vars(self) | {
+            "placement": asdict(self.placement),
+            "images": self.images and self.images.arguments(),
+        }
+
+    @classmethod
+    def from_arguments(cls, arguments: dict[str, Any]) -> SourceOptions:
+        parts: dict[str, Any] = {
+            "placement": Placement.of(**arguments["placement"]),
+            "images": arguments["images"] and ResultImages.of(**arguments["images"]),
+        }
+        return cls(**arguments | parts)
 
 
 class SourceCall:

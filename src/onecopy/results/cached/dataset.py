@@ -1,9 +1,8 @@
-"""`cache`: any map-style dataset, loaded once per machine."""
+"""What `cache` returns: the cached parts of a source, behind that source's own attributes."""
 
 from __future__ import annotations
 
 import copyreg
-import os
 import types
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,29 +11,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, MapDataPipe, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, MapDataPipe, Subset, get_worker_info
 
 from onecopy.datasets import tree
-from onecopy.datasets.failures import check_on_error, read_or_substitute
-from onecopy.datasets.images.base import ImageDataset
-from onecopy.datasets.images.image_store import Interpolation, Size
+from onecopy.datasets.failures import read_or_substitute
 from onecopy.datasets.leaf import CachedLeaf, Transform, check_index, is_integer
 from onecopy.datasets.stage import Stage, current_caller
-from onecopy.errors import ArgumentError, ReadOnlyError, SampleError, UnsupportedError, warn
-from onecopy.identity.hashing import fingerprint, version_digest
+from onecopy.errors import ReadOnlyError, SampleError, UnsupportedError
+from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.placement import Placement
 from onecopy.results.cached.advice import call_on_source, warn_of_unmoved
-from onecopy.results.cached.leaf import CachedSource, assign, begin_pass, open_sources
-from onecopy.results.cached.mirror import Mirror
+from onecopy.results.cached.calls import SourceOptions
+from onecopy.results.cached.leaf import CachedSource, assign, begin_pass
+from onecopy.results.cached.mirror import Mirror, twins_of
 from onecopy.results.cached.pickling import OpenParts, reopened
-from onecopy.results.cached.source import SourceOptions
 from onecopy.results.cached.split.stand_ins import TRANSFORM_NAMES
-from onecopy.results.images import ResultImages
 from onecopy.samples import Source, check_callable
 from onecopy.sharing.containers.look_alikes import class_for_others
 from onecopy.stored_names import public
 
-MAX_NAME_CHARACTERS = 200
 # Code reads these without `__getitem__`, or takes them apart as it does a batch.
 _NOT_IMITATED = (list, tuple, dict, range, np.ndarray, torch.Tensor, MapDataPipe)
 # These put what a method of Hugging Face's `Dataset` returns in its place, which would leave the cache out.
@@ -160,7 +155,7 @@ class CachedDataset(tree.Wrapper):
 
     def _cached(self, parts: list[Any]) -> list[Any]:
         options = SourceOptions.from_arguments(self._arguments or _DEFAULTS)
-        return [part._bare() if self._is_bare else part for part in _cached(parts, options, [])]
+        return [part._bare() if self._is_bare else part for part in twins_of(parts, options, [])]
 
     def _begin_pass_(self) -> None:
         begin_pass(
@@ -310,85 +305,6 @@ class CachedDataset(tree.Wrapper):
         return f"CachedDataset({type(self._source).__name__}, {len(self):,} samples)"
 
 
-@public
-def cache(
-    dataset: Source,
-    name: str,
-    *,
-    transform: Transform | None = None,
-    sample_transform: Transform | None = None,
-    size: Size | None = None,
-    interpolation: Interpolation = "bilinear",
-    store: str | None = None,
-    version: object = None,
-    on_error: str = "raise",
-    allow_random: bool = False,
-    thread_safe: bool = False,
-    max_bytes: int | str | None = None,
-    keep: bool = False,
-    directory: str | os.PathLike[str] | None = None,
-) -> CachedDataset:
-    """Keep each sample of a map-style dataset in memory that the whole machine shares, once it is loaded.
-
-    A dataset that calls `self.transform` or `self.transforms` once, and returns the result unchanged, is
-    split there: the leading steps that neither draw nor make floats of bytes are cached, and the rest run
-    at every read. The cache belongs to this job, follows changes to the dataset, and loads a few hits again
-    to check them.
-
-    A dataset that is random in another way, as a mosaic is, runs as written, and the files that it reads
-    through Pillow, OpenCV and other known readers are cached instead. It is refused only if it calls none.
-
-    Args:
-        dataset: Anything with `__len__` and `__getitem__`. A `Subset` or `ConcatDataset` is looked through.
-        name: Names the cache in `onecopy ls`, and is part of its key.
-        transform: Runs after the cache, on the first element of a tuple, or else on the whole sample.
-        sample_transform: Runs last, on the whole sample.
-        size: Resizes the one image that is stored, to a shorter side or to (height, width).
-        interpolation: How `size` resizes: "bilinear", "bicubic", "lanczos" or another of torchvision's.
-        store: "pixels", or "jpeg" to hold that image in a tenth of the room, with some loss.
-        version: Shares the cache with other jobs that give the same. Change it after editing the files.
-        on_error: "raise", or "substitute" to warn and give the next sample in place of one that fails.
-        allow_random: Stores the first draw of a random dataset, in place of its files, and checks no hit.
-        thread_safe: Says that several threads may be inside `dataset[index]` at once.
-        max_bytes: Limits the cache, as in "20GB". Samples beyond it are loaded at every read.
-        keep: Keeps the cache after the job ends.
-        directory: Holds the cache in a file there, in place of RAM.
-
-    Example:
-        >>> train = onecopy.cache(Photos(frame, transform=augment), "train", size=256)
-        >>> loader = onecopy.Loader(train, batch_size=256, shuffle=True)
-    """
-    _check_name(name)
-    check_on_error(on_error)
-    tree.check_depth(dataset)
-    check_callable("transform", transform)
-    check_callable("sample_transform", sample_transform)
-    placement = Placement.of(max_bytes=max_bytes, keep=keep, directory=directory)
-    images = ResultImages.of(size, store, interpolation)
-    options = SourceOptions(name, version_digest(version), placement, images, allow_random, thread_safe)
-    given = {"max_bytes": max_bytes, "keep": keep or None, "directory": directory, "version": version}
-    parts = tree.parts_of(dataset)
-    cached = _cached(parts, options, [each for each, value in given.items() if value is not None])
-    by_id = dict(zip(map(id, parts), cached))
-    inner = tree.map_leaves(dataset, lambda part: by_id[id(part)])
-    result = CachedDataset(dataset, inner, transform, sample_transform, on_error)
-    result._arguments = options.arguments()
-    if (transform is not None or sample_transform is not None) and any(
-        leaf._machine_cache.findings.names_only_files for leaf in cached if isinstance(leaf, CachedSource)
-    ):
-        warn(
-            f"{name!r} holds the names of files and none of their data. If its transform reads the files, "
-            "it does so at every hit: read them in the dataset's __getitem__, or with onecopy.memoize."
-        )
-    return result
-
-
-def _cached(parts: list[Any], options: SourceOptions, given: list[str]) -> list[Any]:
-    sources = [_checked(part) for part in parts if not isinstance(part, CachedDataset | CachedLeaf)]
-    opened = dict(zip(map(id, sources), open_sources(sources, options)))
-    return [opened[id(part)] if id(part) in opened else _reused(part, options, given) for part in parts]
-
-
 def _source_of(part: object) -> Any:
     return part.origin if isinstance(part, CachedSource) else part
 
@@ -417,47 +333,3 @@ def _replace_random_steps(leaves: list[CachedLeaf], transform: Transform | None)
     for leaf in splits:
         leaf.replace_after(transform)
     return True
-
-
-def _reused(part: CachedDataset | CachedLeaf, options: SourceOptions, given: list[str]) -> Source:
-    """Return a duplicate of a dataset that has a cache of its own. Say which arguments cannot act on it."""
-    problem, home = f"this {type(part).__name__} is cached already, so", "where you construct it"
-    if options.images is not None:
-        raise ArgumentError(f"{problem} size= and store= cannot act on it.", remedy=f"Pass them {home}.")
-    twin: CachedDataset | CachedLeaf
-    if given and isinstance(part, ImageDataset):
-        twin, placements = part._placed(options.placement), {options.placement}
-    else:
-        twin = part._duplicate()
-        placements = {leaf._machine_cache.store.segment.placement for leaf in tree.leaves(twin)}
-    for name in given:
-        if any(getattr(own, name, ...) != getattr(options.placement, name, None) for own in placements):
-            warn(f"{problem} cache() ignores {name}= for it. Pass that {home}.")
-    return twin
-
-
-def _check_name(name: object) -> None:
-    if not isinstance(name, str):
-        raise UnsupportedError(f"a cache's name is text, such as 'train', not a {type(name).__name__}.")
-    if not 0 < len(name) <= MAX_NAME_CHARACTERS or not name.isprintable() or "/" in name or "\\" in name:
-        raise ArgumentError(
-            f"{name[: 2 * MAX_NAME_CHARACTERS]!r} cannot be a cache's name. Use 1 to {MAX_NAME_CHARACTERS} "
-            "characters with no slashes or control characters; directory= chooses where it is stored."
-        )
-
-
-def _checked(source: Any) -> Source:
-    if isinstance(source, str | os.PathLike | type):
-        raise UnsupportedError(
-            f"cache takes a dataset, not {source!r:.200}.",
-            remedy="Construct one, or give a folder to onecopy.ImageFolder.",
-        )
-    if isinstance(source, IterableDataset) or not all(
-        hasattr(type(source), method) for method in ("__len__", "__getitem__")
-    ):
-        raise UnsupportedError(
-            f"{type(source).__name__} is an iterable dataset or no dataset at all, and a cache needs to know "
-            "which sample is which.",
-            remedy="Give it __len__ and __getitem__, or cache its reads with onecopy.memoize.",
-        )
-    return source  # type: ignore[no-any-return]

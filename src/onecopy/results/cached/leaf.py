@@ -17,10 +17,10 @@ from onecopy.identity.checks import Checks
 from onecopy.identity.probes import probe_indices
 from onecopy.memory.segments.header import State, is_first
 from onecopy.results.cached.advice import about_files
-from onecopy.results.cached.calls import SourceCall
+from onecopy.results.cached.calls import SourceCall, SourceOptions
 from onecopy.results.cached.inputs import TRANSFORMS, Inspector
 from onecopy.results.cached.opening import Opener, open_all
-from onecopy.results.cached.source import SourceCache, SourceOptions
+from onecopy.results.cached.source import SourceCache
 from onecopy.results.cached.split.splitting import Replay, Split
 from onecopy.results.cached.split.stand_ins import (
     TRANSFORM_NAMES,

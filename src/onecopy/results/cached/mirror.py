@@ -1,15 +1,21 @@
-"""Keeping the `Subset`s and `ConcatDataset`s around cached leaves as those around the user's sources are."""
+"""A cached twin for each part of a source, inside `Subset`s and `ConcatDataset`s that follow the user's."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from operator import is_
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from onecopy.datasets import tree
-from onecopy.results.cached.leaf import CachedSource
+from onecopy.datasets.images.base import ImageDataset
+from onecopy.datasets.leaf import StagedDataset
+from onecopy.errors import ArgumentError, UnsupportedError, warn
+from onecopy.results.cached.calls import SourceOptions
+from onecopy.results.cached.leaf import CachedSource, open_sources
+from onecopy.samples import Source
 
 _MOST_COMPARED = 16  # attributes, or parts of a list, at each read. All are compared when a pass begins.
 
@@ -71,3 +77,44 @@ def _settings(part: Any) -> list[object]:
         len(part),
         *(getattr(part, name, None) for name in ("transform", "target_transform", "sample_transform")),
     ]
+
+
+def twins_of(parts: list[Any], options: SourceOptions, given: list[str]) -> list[Any]:
+    """Return a cached dataset for each part of a source. `given` names the options that the user passed."""
+    sources = [_checked(part) for part in parts if not isinstance(part, StagedDataset)]
+    opened = dict(zip(map(id, sources), open_sources(sources, options)))
+    return [opened[id(part)] if id(part) in opened else _reused(part, options, given) for part in parts]
+
+
+def _reused(part: Any, options: SourceOptions, given: list[str]) -> Source:
+    """Return a duplicate of a dataset that has a cache of its own. Say which arguments cannot act on it."""
+    problem, home = f"this {type(part).__name__} is cached already, so", "where you construct it"
+    if options.images is not None:
+        raise ArgumentError(f"{problem} size= and store= cannot act on it.", remedy=f"Pass them {home}.")
+    twin: Source
+    if given and isinstance(part, ImageDataset):
+        twin, placements = part._placed(options.placement), {options.placement}
+    else:
+        twin = part._duplicate()
+        placements = {leaf._machine_cache.store.segment.placement for leaf in tree.leaves(twin)}
+    for name in given:
+        if any(getattr(own, name, ...) != getattr(options.placement, name, None) for own in placements):
+            warn(f"{problem} cache() ignores {name}= for it. Pass that {home}.")
+    return twin
+
+
+def _checked(source: Any) -> Source:
+    if isinstance(source, str | os.PathLike | type):
+        raise UnsupportedError(
+            f"cache takes a dataset, not {source!r:.200}.",
+            remedy="Construct one, or give a folder to onecopy.ImageFolder.",
+        )
+    if isinstance(source, IterableDataset) or not all(
+        hasattr(type(source), method) for method in ("__len__", "__getitem__")
+    ):
+        raise UnsupportedError(
+            f"{type(source).__name__} is an iterable dataset or no dataset at all, and a cache needs to know "
+            "which sample is which.",
+            remedy="Give it __len__ and __getitem__, or cache its reads with onecopy.memoize.",
+        )
+    return source  # type: ignore[no-any-return]

@@ -22,13 +22,13 @@ from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
 from onecopy.memory.stores.records import RecordStore
 from onecopy.results.cached.advice import about_files, refusal, refusal_of_images
-from onecopy.results.cached.calls import SourceCall
+from onecopy.results.cached.calls import SourceCall, SourceOptions
 from onecopy.results.cached.fallback import calls_readers
 from onecopy.results.cached.inputs import SourceInputs, steps_before_cache
 from onecopy.results.cached.own_state import OwnState, probe
 from onecopy.results.cached.probing import Findings, Prober
 from onecopy.results.cached.repeats import about_repeats
-from onecopy.results.cached.source import KeyParts, SourceCache, SourceOptions, spent_store
+from onecopy.results.cached.source import KeyParts, SourceCache, spent_store
 from onecopy.results.cached.split.stand_ins import HuggingFaceRows
 from onecopy.results.cached.tables import relabelling, table_digests
 from onecopy.samples import Source

@@ -19,11 +19,11 @@ from onecopy.identity.scope import Scope
 from onecopy.identity.values import Inspect
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.segment import Segment
-from onecopy.results.cached.calls import SourceCall
+from onecopy.results.cached.calls import SourceCall, SourceOptions
 from onecopy.results.cached.inputs import Inspector
 from onecopy.results.cached.leaf import CachedSource, follow, leaves_from
 from onecopy.results.cached.opening import Opener, Trial
-from onecopy.results.cached.source import SPENT_FORM, SourceOptions
+from onecopy.results.cached.source import SPENT_FORM
 from onecopy.results.cached.split.splitting import SplitPoint
 from onecopy.results.cached.tables import table_digests, tables
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import copy
 import os
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from onecopy.datasets.sample_cache import SampleCache
-from onecopy.errors import SampleError, StorageError, warn
+from onecopy.errors import SampleError, warn
 from onecopy.identity.checks import Checks
 from onecopy.identity.guard import FirstWarning
 from onecopy.identity.hashing import fingerprint
@@ -27,55 +25,21 @@ from onecopy.memory import codec
 from onecopy.memory.libc import Buffer
 from onecopy.memory.segments.header import MOST_DROPS, Identity, State
 from onecopy.memory.segments.placement import Placement
-from onecopy.memory.sizes import format_size
 from onecopy.memory.stores.records import RecordStore
-from onecopy.readers import libraries
-from onecopy.readers.file_cache import FileCache
 from onecopy.results.cached.advice import about_files
-from onecopy.results.cached.fallback import Fallback, FileFill
+from onecopy.results.cached.calls import SourceOptions
+from onecopy.results.cached.fallback import Local, SourceAsWritten
 from onecopy.results.cached.inputs import TRANSFORMS, SourceInputs
 from onecopy.results.cached.probing import Findings
 from onecopy.results.cached.split.placeholders import CannotSplit
 from onecopy.results.cached.split.splitting import NotCalled, Replay, Split, splitting_view
 from onecopy.results.cached.split.stand_ins import BatchesOfOne, batch_view, quiet_transforms, view_of
 from onecopy.results.cached.summaries import AsWritten
-from onecopy.results.images import ResultImages
 from onecopy.samples import Source
-from onecopy.system.open_files import unshare_positions_in_worker
-from onecopy.tally import Tally
-
-T = TypeVar("T")
 
 SPENT_FORM = "nothing: it runs as written"
 _DROPS = int(State.DROPS)
 _reader: ContextVar[Callable[[int], Any]] = ContextVar("reader")  # of the batch that is being read
-
-
-@dataclass(frozen=True)
-class SourceOptions:
-    """The checked arguments of `cache` that decide what is stored, and where."""
-
-    name: str
-    version: str  # a digest
-    placement: Placement
-    images: ResultImages | None = None
-    allow_random: bool = False
-    thread_safe: bool = False
-
-    def arguments(self) -> dict[str, Any]:
-        """Return what `from_arguments` takes, in built-in types."""
-        return vars(self) | {
-            "placement": asdict(self.placement),
-            "images": self.images and self.images.arguments(),
-        }
-
-    @classmethod
-    def from_arguments(cls, arguments: dict[str, Any]) -> SourceOptions:
-        parts: dict[str, Any] = {
-            "placement": Placement.of(**arguments["placement"]),
-            "images": arguments["images"] and ResultImages.of(**arguments["images"]),
-        }
-        return cls(**arguments | parts)
 
 
 class KeyParts(NamedTuple):
@@ -104,17 +68,13 @@ def _only_indexes(source: object) -> bool:
     return all(type(table) in (torch.Tensor, np.ndarray) for table in tables)
 
 
-class SourceCache(SampleCache):
+class SourceCache(SourceAsWritten):
     """Loads with the transforms that the source had when it was probed, since the key stands for those.
 
     A miss is stored only if it drew nothing, hid no failed read, could be split, and met no change. If the
     source's `__getitems__` loads in a way of its own, that must give the same sample. What cannot be
     stored is loaded through the `fallback`.
     """
-
-    cause: str | None = None  # why it stores nothing, unless checks have shown that
-    calls_readers: bool | None = None  # whether the probes did, if that was looked into
-    fallback: Fallback | None = None
 
     def __init__(
         self,
@@ -125,13 +85,10 @@ class SourceCache(SampleCache):
         key_parts: KeyParts,
         checks: Checks,
     ) -> None:
-        super().__init__(store)
-        self.options = options
+        super().__init__(store, options, inputs)
         self.findings = findings
-        self.inputs = inputs
         self.key_parts = key_parts
         self.checks = checks
-        self.thread_safe = options.thread_safe
         point, rows = findings.split, inputs.rows
         self.split = None if point is None else Split(getattr(rows, point.name), point)
         self._probed = {
@@ -140,57 +97,11 @@ class SourceCache(SampleCache):
         self._changes = inputs.changes  # how many there had been when the store was opened
         self._stem = store.segment.identity.stem
         self._warning = FirstWarning()
-        self._local: _Local | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_local": None}
-
-    @property
-    def source(self) -> Source:
-        return self.inputs.source
-
-    @property
-    def is_spent(self) -> bool:
-        """Whether it stores nothing any more."""
-        return self.store.state[State.DROPS] >= MOST_DROPS
 
     @property
     def is_outdated(self) -> bool:
         """Whether a change has been seen. See `SourceInputs.look`."""
         return self.inputs.changes != self._changes
-
-    @property
-    def file_cache(self) -> FileCache | None:
-        return self.fallback.files if self.fallback and self._falls_back() else None
-
-    def fall_back(self) -> Fallback | None:
-        """Open the cache of files, and tell the parent of this process to hold it too."""
-        self.store.state[State.FALLS_BACK] = 1
-        return self.open_fallback()
-
-    def open_fallback(self) -> Fallback | None:
-        if self.fallback is None or not self.fallback.is_current(len(self.store)):
-            key = self.store.segment.identity.key, self.inputs.evidence.digest
-            try:
-                self.fallback = Fallback.open(self.name, self.options.placement, key, len(self.store))
-            except (StorageError, OSError) as error:
-                self.fallback = None
-                Tally().problem(f"the files of {self.name!r} are not cached: {error}")
-        return self.fallback
-
-    def join_fallback(self) -> None:
-        """Hold the cache of files if any process needs it, so that it outlasts their workers."""
-        if self._falls_back() and (fallback := self.open_fallback()):
-            fallback.hook_readers()
-            libraries.prepare()
-
-    def _falls_back(self) -> bool:
-        return self.is_spent or bool(self.store.state[State.FALLS_BACK])
-
-    def counted(self) -> SampleCache:
-        """Return what `warm` fills and `stats` counts."""
-        self.join_fallback()
-        return FileFill(self, self.fallback) if self.is_spent and self.fallback else self
 
     def is_surely_current(self, slot: int) -> bool:
         """Tell, as soon as can be, that it stores and that nothing has changed."""
@@ -200,25 +111,6 @@ class SourceCache(SampleCache):
             and inputs.changes == self._changes
             and inputs.is_intact(slot)
         )
-
-    def describe(self, slot: int) -> str:
-        return f"sample {slot} of {self.name!r}"
-
-    def remark(self) -> str:
-        """Say why samples are loaded as written, if any are, and what is cached of them."""
-        self.join_fallback()
-        if self.is_spent:
-            why = f"It runs as written, since {self.cause or 'hits have twice differed from fresh loads'}."
-        elif self._falls_back():
-            why = "A sample that cannot be stored, or whose index is no integer, is loaded as written."
-        else:
-            return ""
-        if self.file_cache is None:
-            return why
-        if self.is_spent and self.calls_readers is False:
-            return f"{why} No file is cached either, since it calls no reader that onecopy knows."
-        held = f"{self.file_cache.store.count():,} files, {format_size(self.file_cache.store.nbytes)}"
-        return f"{why} What known readers read for it is cached instead: so far {held}."
 
     def for_copy(self, source: Source) -> SourceCache:
         """Return this cache for a shallow copy of its source. The two share one handle of the store."""
@@ -274,15 +166,6 @@ class SourceCache(SampleCache):
                 return None
         return records
 
-    def as_written(self, slot: int) -> Any:
-        with self.lock():
-            return self.attempt(slot, self._served, [slot], self.source.__getitem__, slot)
-
-    def by_other_index(self, index: Any) -> Any:
-        """Read by an index that is no integer, such as a region. Any error is the source's own."""
-        with self.lock():
-            return self._served([], self.source.__getitem__, index)
-
     def read_batch(self, indices: list[int], read: Callable[[int], Any] | None) -> Any:
         """Run the source's own `__getitems__`, in which `self[index]` calls `read`, if that is given."""
         if read is None:
@@ -303,11 +186,6 @@ class SourceCache(SampleCache):
         local = self._own_state()
         with local.lock:
             return Replay(result, error).run(self._views(local)[1], slot)
-
-    def _served(self, slots: Sequence[int], load: Callable[..., T], *arguments: object) -> T:
-        fallback = self.fallback if self.file_cache else self.fall_back()
-        with fallback.serving(slots) if fallback else nullcontext():
-            return load(*arguments)
 
     def _from_storage(self, slot: int) -> _Miss:
         with self.lock():
@@ -399,18 +277,7 @@ class SourceCache(SampleCache):
             return payload is not None and payload.tobytes() == b"".join(codec.encode(self.source[slot]))  # type: ignore[arg-type]
         return False
 
-    def lock(self) -> AbstractContextManager[object]:
-        local = self._own_state()
-        return nullcontext() if self.thread_safe else local.lock
-
-    def _own_state(self) -> _Local:
-        local = self._local
-        if local is None or local.pid != os.getpid():
-            unshare_positions_in_worker()
-            local = self._local = _Local(os.getpid(), threading.RLock())
-        return local
-
-    def _views(self, local: _Local) -> tuple[Any, Any]:
+    def _views(self, local: Local) -> tuple[Any, Any]:
         """Return the source for loads as written, and for those that are split."""
         rows = self.inputs.rows
         held = getattr(rows, "__dict__", {})
@@ -433,14 +300,3 @@ class SourceCache(SampleCache):
                 f"{self.describe(slot)} is not cached, and is loaded as written at every read: for it, "
                 f"__getitem__ {fault}.{files}{remedy}"
             )
-
-
-@dataclass
-class _Local:
-    """What each process has of its own."""
-
-    pid: int
-    lock: threading.RLock
-    replaced: set[str] | None = None  # the source's transforms that the views put back
-    views: tuple[Any, Any] = (None, None)
-    batching: Any = None
