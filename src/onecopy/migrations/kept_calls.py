@@ -49,12 +49,8 @@ def restore(function: Callable[..., Any], saved: dict[str, Any], store: KeyedSto
     return Memoized(function, options, identity)
 
 
-class _OldDependencies(Dependencies):
-    assigned = appended = ()  # No call is made under an old key.
-
-
 class _OldContexts(Contexts):
-    _analyse = _OldDependencies
+    _analyse = Dependencies
 
     def of_arguments(self, code: list[object]) -> dict[object, Context]:
         return {}

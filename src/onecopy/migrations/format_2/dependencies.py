@@ -47,6 +47,8 @@ Chain = tuple[str, ...]
 class Dependencies:
     """Finds the values that a function reads. Those of `earlier` that are intact are not hashed again."""
 
+    assigned = appended = ()  # No call is made under an old key.
+
     def __init__(
         self,
         function: Callable[..., object],

@@ -21,7 +21,7 @@ from onecopy.results.cached.calls import SourceCall, SourceOptions
 from onecopy.results.cached.inputs import TRANSFORMS, Inspector
 from onecopy.results.cached.opening import Opener, open_all
 from onecopy.results.cached.source import SourceCache
-from onecopy.results.cached.split.splitting import Replay, Split
+from onecopy.results.cached.split.splitting import AsWritten, Replay, Split
 from onecopy.results.cached.split.stand_ins import (
     TRANSFORM_NAMES,
     Attributes,
@@ -29,7 +29,6 @@ from onecopy.results.cached.split.stand_ins import (
     copy_of,
     with_attribute,
 )
-from onecopy.results.cached.summaries import AsWritten
 from onecopy.results.cached.tables import tables
 from onecopy.samples import Source
 

@@ -32,9 +32,8 @@ from onecopy.results.cached.fallback import Local, SourceAsWritten
 from onecopy.results.cached.inputs import TRANSFORMS, SourceInputs
 from onecopy.results.cached.probing import Findings
 from onecopy.results.cached.split.placeholders import CannotSplit
-from onecopy.results.cached.split.splitting import NotCalled, Replay, Split, splitting_view
+from onecopy.results.cached.split.splitting import AsWritten, NotCalled, Replay, Split, splitting_view
 from onecopy.results.cached.split.stand_ins import BatchesOfOne, batch_view, quiet_transforms, view_of
-from onecopy.results.cached.summaries import AsWritten
 from onecopy.samples import Source
 
 SPENT_FORM = "nothing: it runs as written"

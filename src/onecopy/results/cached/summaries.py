@@ -1,9 +1,8 @@
-"""What a source's cache stores for one sample: its bytes, and how to describe it."""
+"""Describing a probe: its digest, its form in words, and what in it calls for a warning."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +16,6 @@ from onecopy.samples import SCALARS, Path, items_of, leaves_of
 from onecopy.system.torch_internals import tree_leaves
 
 _MOST_DESCRIBED_ITEMS = 6
-
-
-@dataclass
-class AsWritten:
-    """What a miss gives in place of a record, where it could not be split. It is never stored."""
-
-    sample: Any
-    is_transformed: bool
 
 
 def is_array(value: object) -> bool:

@@ -66,6 +66,14 @@ class SplitRecord(NamedTuple):
         return value if layout == "whole" else replace_first(self.rest, value)
 
 
+@dataclass
+class AsWritten:
+    """What a miss gives in place of a record, where it could not be split. It is never stored."""
+
+    sample: Any
+    is_transformed: bool
+
+
 class NotCalled(CannotSplit):
     """The load never reached the transform, so its sample is as written."""
 
