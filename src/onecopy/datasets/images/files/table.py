@@ -18,9 +18,9 @@ from onecopy.datasets.leaf import NO_SLOT, Indices
 from onecopy.identity.files import exact_stamp, path_digest
 from onecopy.identity.hashing import fingerprint
 from onecopy.identity.probes import probe_indices
-from onecopy.identity.readers import is_reader
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.stores.blob import Blob
+from onecopy.readers.libraries import is_reader
 from onecopy.sharing.containers.positions import Positions, write_positions
 from onecopy.sharing.containers.shared_list import SharedList
 from onecopy.storage.base import MISSING, FileInfo
