@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onecopy.datasets.failures import load_error
-from onecopy.errors import RandomSourceError
+from onecopy.errors import MissingError, RandomSourceError, SampleError, StorageError
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.stores.log import Integers
@@ -29,6 +29,7 @@ class SampleCache(ABC):
     """
 
     thread_safe: bool
+    reads_storage_itself = False  # Then a fault of the whole storage is no sample's, and gets no substitute.
     holds_samples = True  # Otherwise its records only say which samples have their files cached.
 
     def __init__(self, store: RecordStore) -> None:
@@ -95,8 +96,13 @@ class SampleCache(ABC):
         return self.put_fetched(slot, self.fetch(slot))
 
     def fetch(self, slot: int) -> Any:
-        with not_fusing():
-            return self.attempt(slot, self._from_storage, slot)
+        try:
+            with not_fusing():
+                return self.attempt(slot, self._from_storage, slot)
+        except SampleError as error:
+            if self.reads_storage_itself and isinstance(error.__cause__, StorageError | MissingError):
+                raise error.__cause__ from None
+            raise
 
     def put_fetched(self, slot: int, fetched: Any) -> list[Buffer]:
         self.store.put(slot, fetched)

@@ -153,6 +153,13 @@ def test_a_missing_or_cut_shard_is_an_error_whatever_on_error_says(tmp_path, suf
         Shards(pattern, on_error="substitute")
 
 
+@pytest.mark.parametrize(("start", "kind"), [(b"PK\3\4", "a zip"), (b"\x28\xb5\x2f\xfd", "Zstandard")])
+def test_a_shard_of_another_format_is_named(tmp_path, start, kind):
+    (tmp_path / "s.tar").write_bytes(start + bytes(2000))
+    with pytest.raises(onecopy.UnsupportedError, match=f"s.tar.*{kind}"):
+        len(Shards(tmp_path))
+
+
 def test_a_rewritten_shard_gives_no_wrong_sample(tmp_path):
     path = pack(tmp_path / "s.tar", [("a.cls", b"1"), ("b.cls", b"2")])
     os.utime(path, (0, 0))

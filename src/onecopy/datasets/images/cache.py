@@ -10,7 +10,6 @@ from onecopy.datasets.images.files.table import NO_FILE, FileTable
 from onecopy.datasets.images.options import ImageOptions
 from onecopy.datasets.leaf import NO_SLOT
 from onecopy.datasets.sample_cache import CacheT, SampleCache
-from onecopy.errors import SampleError, StorageError
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import State, is_first
 from onecopy.memory.stores.keyed import ListedStore
@@ -53,6 +52,10 @@ class ImageCache(SampleCache):
         return self.files.root.storage
 
     @property
+    def reads_storage_itself(self) -> bool:  # type: ignore[override]
+        return self.thread_safe or not self.files.root.local  # A loader may raise anything.
+
+    @property
     def is_used(self) -> bool:
         """False while a user's loader runs as written."""
         return True
@@ -81,15 +84,6 @@ class ImageCache(SampleCache):
 
     def describe(self, slot: int) -> str:
         return f"{self.files.full_path(slot)!r} (sample {slot})"
-
-    def fetch(self, slot: int) -> object:
-        try:
-            return super().fetch(slot)
-        except SampleError as error:
-            is_ours = self.thread_safe or not self.files.root.local  # A loader may raise anything.
-            if isinstance(error.__cause__, StorageError) and is_ours:  # No other sample would do.
-                raise error.__cause__ from None
-            raise
 
     def put_fetched(self, slot: int, fetched: tuple[Bytes, FileInfo]) -> list[Buffer]:
         data, info = fetched

@@ -15,7 +15,7 @@ import numpy as np
 from onecopy.datasets.sample_cache import SampleCache
 from onecopy.datasets.shards.store import ShardStore, Sweep
 from onecopy.datasets.shards.streaming import StreamingFill
-from onecopy.errors import MissingError, SampleError, StorageError, warn
+from onecopy.errors import warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.segment import BUILD_BYTE
@@ -55,7 +55,7 @@ class _Entries:
 class ShardCache(SampleCache):
     """Reads and decodes samples itself, so any number of threads may fill it."""
 
-    thread_safe = True
+    thread_safe = reads_storage_itself = True
     store: ListedStore
 
     def __init__(self, records: ShardStore, listing: ShardListing) -> None:
@@ -100,14 +100,6 @@ class ShardCache(SampleCache):
 
     def decode_lazily(self, slot: int, payload: Bytes) -> Any:
         return self.attempt(slot, partial(self.form.decode, lazily=True), payload, discard=True)
-
-    def fetch(self, slot: int) -> RawSample | Bytes:
-        try:
-            return super().fetch(slot)  # type: ignore[no-any-return]
-        except SampleError as error:
-            if isinstance(error.__cause__, StorageError | MissingError):  # No other sample would do.
-                raise error.__cause__ from None
-            raise
 
     def put_fetched(self, slot: int, fetched: RawSample | Bytes) -> list[Buffer]:
         if not isinstance(fetched, RawSample):
