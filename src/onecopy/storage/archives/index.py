@@ -22,7 +22,7 @@ from onecopy.memory.stores.blob import Blob, BlobWriter
 from onecopy.storage.archives.source import ArchiveFile
 
 _LAYOUT_VERSION = 1
-_RULES_VERSION = 2  # of what a listing finds. An index by other rules is made again.
+_LONGEST_END_BYTES = 22 * 512  # With the usual blocking, a tar has fewer after its last member.
 _EXAMPLES = 3
 
 
@@ -68,10 +68,24 @@ class ArchiveIndex:
         self, file: ArchiveFile, list_members: Callable[[ArchiveFile], Members], placement: Placement
     ) -> None:
         place = fingerprint([_LAYOUT_VERSION, file.name])
-        key = fingerprint([place, *file.info[:2], _RULES_VERSION])
-        identity = Identity("listing", f"{file.name} (index)", key, lineage=place)
-        blob = Blob.obtain(identity, placement, lambda writer: _write(writer, list_members(file)))
+        for edition in ([], ["whole"]):
+            key = fingerprint([place, *file.info[:2], *edition])
+            identity = Identity("listing", f"{file.name} (index)", key, lineage=place)
+            self._map(Blob.obtain(identity, placement, lambda writer: _write(writer, list_members(file))))
+            if self._is_whole(file):
+                break
+
+    def _is_whole(self, file: ArchiveFile) -> bool:
+        """An index that an earlier release kept ends with the first of several tars that were joined."""
+        if self._has_all_parts:
+            return True
+        members = Member(*self._rows.reshape(-1, _FIELDS).T)
+        end = int(np.max(members.offset + members.size, initial=0))
+        return file.info.size < 512 + end + -end % 512 + _LONGEST_END_BYTES
+
+    def _map(self, blob: Blob) -> None:
         self.segment, layout = blob.segment, json.loads(blob.root)
+        self._has_all_parts = "has_all_parts" in layout
         self._count: int = layout["count"]
         self._keys = blob.data[layout["keys"] :]
         self._bounds = blob.data[layout["bounds"] :][: 8 * (self._count + 1)].view(np.int64)
@@ -128,6 +142,7 @@ def _write(writer: BlobWriter, members: Members) -> bytes:
         "bounds": writer.append(np.cumsum([0, *map(len, keys)], dtype=np.int64).view(np.uint8)),
         "rows": writer.append(table.reshape(-1).view(np.uint8)),
         "skipped": skipped,
+        "has_all_parts": True,
     }
     return json.dumps(layout).encode()
 
