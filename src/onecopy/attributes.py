@@ -33,7 +33,7 @@ def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
 def library_types(module: str, *names: str) -> tuple[type, ...]:
     """Return classes of a library, or none if it is not imported: then nothing is an instance."""
     found = getattr(sys.modules.get(module), "__dict__", {})
-    return tuple(found[name] for name in names if name in found)
+    return tuple(found[name] for name in names if isinstance(found.get(name), type))
 
 
 def frame_types() -> tuple[type, ...]:

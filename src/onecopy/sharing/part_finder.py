@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MappingView
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,16 +11,13 @@ from numpy.typing import NDArray
 
 from onecopy.attributes import can_copy, is_a, library_types, members
 from onecopy.errors import UnsupportedError
-from onecopy.memory.stores.blob import BlobWriter, is_shared
+from onecopy.memory.stores.blob import is_shared
 from onecopy.sharing.backing import Backings
-from onecopy.sharing.containers.aliases import Aliases, Link
-from onecopy.sharing.containers.buffer_pickles import Pickled
+from onecopy.sharing.containers.aliases import Aliases
 from onecopy.sharing.containers.pickled_rows import MAX_DEPTH
-from onecopy.sharing.containers.shared_buffers import find, write_buffers
-from onecopy.sharing.parts import (
+from onecopy.sharing.containers.shared_buffers import find
+from onecopy.sharing.kinds import (
     LARGE_ITEMS,
-    PICKLED_KINDS,
-    PartRecord,
     estimate_bytes,
     holds_buffers,
     holds_overlapping_views,
@@ -30,10 +25,9 @@ from onecopy.sharing.parts import (
     is_large,
     is_settled,
     kind_of,
-    pickled_form,
     rows_of,
-    write_part,
 )
+from onecopy.sharing.parts import Part
 from onecopy.sharing.rebinding import captured_by
 
 # A row is copied at each read. That will not do for the columns in {"paths": [...], "labels": array}.
@@ -48,37 +42,6 @@ def held_by(value: object) -> Iterator[tuple[str, Any]]:
     is_closed = any(f"{kind.__module__}.".startswith(_CLOSED_MODULES) for kind in type(value).__mro__)
     if can_copy(value) and not is_closed and not is_a(value, library_types("torch.nn", "Module")):
         yield from members(value)
-
-
-@dataclass
-class Part:
-    value: Any
-    kind: str
-    name: str
-    inner: dict[int, Any] = field(default_factory=dict)  # rows that are shared by themselves, by position
-    links: Iterator[Link] | None = None
-    pickled: Pickled | None = None
-    moved: list[NDArray[Any]] = field(default_factory=list)  # those of its buffers that go to shared memory
-
-    def estimated_bytes(self) -> int:
-        return (
-            sum(each.nbytes for each in self.moved) if self.pickled else estimate_bytes(self.value, self.kind)
-        )
-
-    def write(self, writer: BlobWriter) -> PartRecord:
-        if self.pickled:
-            return self.kind, self.pickled.text, write_buffers(writer, self.pickled.buffers)
-        with self.naming_errors():
-            return write_part(writer, self.value, self.kind, self.inner, self.links)
-
-    @contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except UnsupportedError as error:
-            if self.name == type(self.value).__name__:
-                raise
-            raise UnsupportedError(f"in {self.name}: {error.problem}", remedy=error.remedy) from error
 
 
 class PartFinder:
@@ -136,7 +99,7 @@ class PartFinder:
         if kind and not self._whole and holds_overlapping_views(value, kind):
             return
         if kind and (is_shared(value) or is_large(value, kind)):
-            self._add(value, kind, name, depth, with_mapped=self._whole)
+            self._add(value, kind, name, depth, with_mapped=False)
             return
         for selector, item in held_by(value):
             self._holders[id(item)].append(id(value))
@@ -149,17 +112,13 @@ class PartFinder:
         _check_depth(name, depth)
         self._seen[id(value)] = value
         part = Part(value, kind, name)
-        if kind in PICKLED_KINDS:
-            with part.naming_errors():
-                part.pickled = pickled_form(value, kind)
-            part.moved = [buffer for buffer in part.pickled.buffers if self._moves(buffer, with_mapped)]
-            is_needed = bool(part.moved) or (kind == "frame" and (self._whole or not is_shared(value)))
-        else:
-            is_needed = self._whole or not (
-                is_settled(value) or (type(value) is np.memmap and not with_mapped)
-            )
-        if not is_needed:
+        if kind == "buffers" and not part.moved:
             return
+        if not self._whole:
+            part.moved = [buffer for buffer in part.moved if self._moves(buffer, with_mapped)]
+            stays = kind == "buffers" or is_settled(value) or (type(value) is np.memmap and not with_mapped)
+            if stays and not part.moved:
+                return
         self.parts[id(value)] = part
         if kind not in ("list", "dict") or isinstance(value, Iterator) or len(value) >= LARGE_ITEMS:
             return
@@ -174,7 +133,7 @@ class PartFinder:
                     self._visit(row, row_name, depth + 1)
 
     def _moves(self, buffer: NDArray[Any], with_mapped: bool) -> bool:
-        if self._whole or not buffer.flags.c_contiguous:
+        if not buffer.flags.c_contiguous:
             return True
         backing = self._backings.at(buffer.ctypes.data)
         return with_mapped if backing == "mapped" else backing == "heap" or find(buffer) is None

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from onecopy.attributes import can_copy, copy_with, instance_dict, is_a, members, package_of
-from onecopy.sharing.parts import LARGE_ITEMS
+from onecopy.sharing.kinds import LARGE_ITEMS
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _BUILT_IN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)

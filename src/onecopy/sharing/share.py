@@ -16,8 +16,9 @@ from onecopy.sharing.containers.loans import Loans
 from onecopy.sharing.containers.pickled_rows import decode_row, encode_row
 from onecopy.sharing.containers.shared_buffers import write_buffers
 from onecopy.sharing.freeing import LEAST_FREED_BYTES, trim, trim_after
-from onecopy.sharing.part_finder import Part, PartFinder
-from onecopy.sharing.parts import PartReader, PartRecord, stored_form
+from onecopy.sharing.kinds import stored_form
+from onecopy.sharing.part_finder import PartFinder
+from onecopy.sharing.parts import Part, PartReader, PartRecord
 from onecopy.sharing.rebinding import rebuild
 from onecopy.sharing.survey.private import warn_of_private
 from onecopy.stored_names import public

@@ -1,3 +1,4 @@
+import pickle
 import random
 import threading
 import tracemalloc
@@ -331,6 +332,11 @@ def test_image_datasets_have_no_findings_until_their_rows_are_edited(tmp_path):
     assert attributes(onecopy.ImageList(list(folder.samples))) == []
     folder.samples.sort(reverse=True)
     assert attributes(folder) == ["samples"]
+    folder.captions, wanted = paths(), list(folder.samples)
+    for finding in onecopy.audit(folder).findings:
+        exec(finding.fix, {"dataset": folder, "onecopy": onecopy})
+    assert attributes(folder) == [] and list(folder.samples) == wanted
+    assert folder[5][1] == 0 and list(pickle.loads(pickle.dumps(folder)).samples) == wanted
 
 
 @pytest.mark.parametrize(("mode", "pixel_bytes"), [("L", 1), ("I;16", 2), ("RGB", 4)])

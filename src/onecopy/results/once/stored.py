@@ -14,8 +14,9 @@ from typing import Any
 
 from onecopy.errors import StorageError, UnsupportedError
 from onecopy.memory.stores.blob import Blob, BlobWriter, is_shared
-from onecopy.sharing.part_finder import Part, PartFinder, held_by
-from onecopy.sharing.parts import LARGE_ITEMS, PICKLED_KINDS, PartReader, PartRecord, kind_of, pickled_form
+from onecopy.sharing.kinds import LARGE_ITEMS, kind_of
+from onecopy.sharing.part_finder import PartFinder, held_by
+from onecopy.sharing.parts import Part, PartReader, PartRecord
 
 CHANGES_ARGUMENTS = b"!"  # It stands before the pickle, or in its place. No pickle starts so.
 NEEDS_ALL_RANKS = b"&"  # So does this.
@@ -88,8 +89,7 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> object:
         # Objects that the finder does not enter, such as our datasets, hand over their shared values here.
         if id(value) not in self._parts and is_shared(value) and (kind := kind_of(value)):
-            pickled = pickled_form(value, kind) if kind in PICKLED_KINDS else None
-            self._parts[id(value)] = Part(value, kind, type(value).__name__, pickled=pickled)
+            self._parts[id(value)] = Part(value, kind, type(value).__name__)
         if (part := self._parts.get(id(value))) is None:
             return self._definitions.get(id(value))
         if id(value) not in self._records:

@@ -62,6 +62,14 @@ def hand_out_linked(loans: Loans, link: Link, stored: Any, *, as_copy: bool) -> 
     return loans.hand_out(number, stored, as_copy=as_copy)
 
 
+def cells_of(row: Any) -> Collection[Any]:
+    """Return the items of a dict, list or tuple. Any other row is its own one cell."""
+    cells: Collection[Any] = (
+        row.values() if type(row) is dict else row if type(row) in (list, tuple) else [row]
+    )
+    return cells
+
+
 def _items(row: Any) -> Iterable[tuple[Any, Any]]:
     return row.items() if type(row) is dict else enumerate(row) if type(row) in (list, tuple) else ()
 
@@ -70,6 +78,5 @@ def _objects_in(rows: Iterable[Any]) -> Iterator[object]:
     for row in rows:
         if not is_constant(row):
             yield row
-            items = row.values() if type(row) is dict else row if type(row) in (list, tuple) else ()
-            if not ATOMS.issuperset(map(type, items)):
-                yield from (item for item in items if not is_constant(item))
+            if not ATOMS.issuperset(map(type, items := cells_of(row))):
+                yield from (item for item in items if item is not row and not is_constant(item))

@@ -93,10 +93,10 @@ class _Pickler(pickle.Pickler):
         token = pickle.PickleBuffer(bytearray() if array.flags.writeable else b"")
         self._arrays[id(token)] = token, stored
         # This hides the mapping from `base`. SciPy copies an array whose base is much larger than itself.
-        return as_strided, (_Call(np.ndarray, (array.shape, array.dtype, token, start, strides)),)
+        return as_strided, (Call(np.ndarray, (array.shape, array.dtype, token, start, strides)),)
 
 
-class _Call:
+class Call:
     """Is unpickled as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

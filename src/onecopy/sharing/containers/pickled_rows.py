@@ -19,6 +19,7 @@ from onecopy.errors import OnecopyError, UnsupportedError
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory import codec
 from onecopy.memory.libc import Buffer
+from onecopy.sharing.containers.buffer_pickles import Call
 
 MAX_DEPTH = 100
 _NUMBERS = frozenset({int, float, bool, type(None)})
@@ -95,7 +96,7 @@ class _Canonical:
             return {self.of(key, depth): self.of(item, depth) for key, item in value.items()}
         if kind is set or kind is frozenset:
             sortable = set(map(type, value)) in ({str}, {int})
-            return _OrderedSet(kind, self._items(sorted(value, key=None if sortable else fingerprint), depth))
+            return Call(kind, (self._items(sorted(value, key=None if sortable else fingerprint), depth),))
         self.is_built_in = False
         if is_a(value, library_types("pyarrow", "Table", "RecordBatch", "ChunkedArray", "Array")):
             return _without_the_rest(value)
@@ -119,11 +120,3 @@ def _without_the_rest(piece: Any) -> Any:
 def _is_default(hook: str, kind: type) -> bool:
     """Tell whether a class leaves a hook alone, so that a copy of its attributes pickles as it does."""
     return getattr(kind, hook, None) in (getattr(object, hook, None), None)
-
-
-class _OrderedSet:
-    def __init__(self, kind: type, items: list[Any]) -> None:
-        self._reduced = kind, (items,)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onecopy.memory.codec import array_chunks
+from onecopy.memory.codec import array_chunks, tensor_chunks
 from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
 from onecopy.sharing.containers.callers import wants_copy
 from onecopy.sharing.containers.read_only import refuse
@@ -29,10 +29,10 @@ def compact(array: NDArray[Any]) -> tuple[NDArray[Any], int, tuple[int, ...] | N
     return memory, -sum(reach for reach in reaches if reach < 0), array.strides
 
 
-def write_array(writer: BlobWriter, array: NDArray[Any]) -> int:
-    """Write the elements in C order and return their offset."""
+def write_elements(writer: BlobWriter, values: Any) -> int:
+    """Write those of an array or tensor in C order, and return their offset."""
     offset = writer.append(b"")
-    for chunk in array_chunks(array):
+    for chunk in array_chunks(values) if isinstance(values, np.ndarray) else tensor_chunks(values):
         writer.append(chunk, align=1)
     return offset
 

@@ -24,7 +24,7 @@ from onecopy.memory.libc import Bytes
 from onecopy.memory.pages import is_written, sees_writes
 from onecopy.memory.stores.blob import Blob, BlobWriter
 from onecopy.sharing.containers.buffer_pickles import buffered_types, place_of, put_together, take_apart
-from onecopy.sharing.containers.shared_array import write_array
+from onecopy.sharing.containers.shared_array import write_elements
 
 Span = tuple[int, int]  # a buffer's offset and size
 
@@ -39,7 +39,7 @@ def write_buffers(writer: BlobWriter, buffers: Iterable[NDArray[Any]]) -> list[S
     written, spans = _written.setdefault(writer, {}), []
     for buffer in buffers:
         if (place := place_of(buffer)) not in written:
-            written[place] = (write_array(writer, buffer), buffer.nbytes), buffer
+            written[place] = (write_elements(writer, buffer), buffer.nbytes), buffer
         spans.append(written[place][0])
     return spans
 

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onecopy.memory.codec import tensor_chunks
-from onecopy.memory.stores.blob import Blob, BlobWriter, Shared
+from onecopy.memory.stores.blob import Blob, Shared
 from onecopy.sharing.containers.callers import wants_copy
 from onecopy.sharing.containers.read_only import refusal, refuse
 from onecopy.sharing.containers.shared_array import open_array
@@ -35,13 +34,6 @@ def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...] | None]
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-
-
-def write_tensor(writer: BlobWriter, tensor: torch.Tensor) -> int:
-    offset = writer.append(b"")
-    for chunk in tensor_chunks(tensor):
-        writer.append(chunk, align=1)
-    return offset
 
 
 def open_tensor(

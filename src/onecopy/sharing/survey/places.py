@@ -159,7 +159,7 @@ def _is_table_type(kind: type) -> bool:
         *library_types("PIL.Image", "Image"),
         *library_types("pandas", "DataFrame", "Series", "Index"),
         *library_types("polars", "DataFrame", "Series"),
-        *library_types("datasets", "Dataset"),
+        *library_types("datasets.arrow_dataset", "Dataset"),
     )
     return issubclass(kind, others)
 

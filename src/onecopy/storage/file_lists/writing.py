@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from onecopy.errors import ArgumentError, MissingError
 from onecopy.memory.stores.blob import BlobWriter
 from onecopy.sharing.containers.blocks import BLOCK_ROWS, ListWriter
 from onecopy.sharing.containers.regions import ListLayout
+from onecopy.sharing.freeing import trim
 from onecopy.storage.file_lists import json_files
 from onecopy.storage.file_lists.batches import (
     Batch,
@@ -53,7 +53,7 @@ def write_file_list(
     while layout is None:
         with suppress(OtherKind):  # The blocks written so far stay behind unused.
             layout = _write(ListWriter(writer), wanted, labels, file, labels_file, to_file)
-    _return_free_memory()
+    trim()  # Every forked worker would inherit what parsing has freed.
     if not layout.length:
         raise MissingError(f"{file!r} lists no files.", remedy="Check that it was saved in full.")
     return layout
@@ -132,10 +132,3 @@ def _pair(source: OpenList, second: OpenList | None) -> Iterator[Pair]:
             )
         yield paths, labels
         done += len(paths.numbers)
-
-
-def _return_free_memory() -> None:
-    """Allocators hold on to what parsing has freed, and every forked worker would inherit it."""
-    pa.default_memory_pool().release_unused()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

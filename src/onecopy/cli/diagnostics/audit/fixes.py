@@ -11,7 +11,8 @@ from onecopy.attributes import is_a, library_types
 from onecopy.identity.definitions import is_users
 from onecopy.sharing.containers.key_hashes import key_hash
 from onecopy.sharing.containers.pickled_rows import encode_row
-from onecopy.sharing.part_finder import Part, PartFinder
+from onecopy.sharing.part_finder import PartFinder
+from onecopy.sharing.parts import Part
 from onecopy.sharing.survey import footprint
 from onecopy.sharing.survey.places import Holding, Place, is_dataset, survey
 from onecopy.sharing.survey.private import remedy, shareable_form
@@ -50,10 +51,13 @@ class Fixes:
             if is_a(holder.value, library_types("onecopy.results.cached.dataset", "CachedDataset")):
                 line = "source = onecopy.share(source)  # before onecopy.cache(source, ...)"
                 break
-            is_images = is_a(holder.value, library_types("onecopy.datasets.images.base", "ImageDataset"))
-            if is_images and outer.attribute in ("samples", "targets"):
-                line = f"dataset.{outer.attribute} = onecopy.share(rows)"
-                return f"{line}  # assign the new rows, with no edit in place"
+            if is_a(holder.value, library_types("onecopy.datasets.images.base", "ImageDataset")):
+                name = f"dataset.{outer.path}"
+                is_edited = is_a(outer.value, library_types("onecopy.datasets.images.rows", "EditableList"))
+                if is_edited and outer.attribute in ("samples", "targets"):  # The dataset keeps that list.
+                    return f"edited = {name}; {name} = onecopy.share(list(edited)); edited.clear()"
+                line = f"{name} = onecopy.share({name})"
+                break
             outer = holder
         left = self._left_by_share(outer.value)
         return None if left is None or id(place.value) in left else line

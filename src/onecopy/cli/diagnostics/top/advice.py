@@ -14,18 +14,31 @@ _LARGE_BYTES, _LARGE_WITH_PYTORCH_BYTES = 80 * _MB, 480 * _MB
 _SIMILAR = 0.15
 _NEARLY_FULL = 0.9
 _SHARE = "onecopy.audit(dataset) names the attributes, and `dataset = onecopy.share(dataset)` keeps one copy."
+_OF_RANKS = (
+    " with their libraries and model. If each builds the dataset, build it once for all of them: "
+    "`dataset = onecopy.once(MyDataset)(...)`. onecopy.audit(dataset) says how much that saves."
+)
+_OF_WORKERS = f" with their libraries. Spawn and forkserver send each worker the whole dataset. {_SHARE}"
+_AFTER_FORK = (
+    ", made after the fork. If each fills a cache of its own, use onecopy.cache(dataset, name); "
+    "if each builds the same data, use onecopy.once."
+)
 
 
 def advise(reading: Reading) -> list[str]:
-    ranks = [row for row in reading.rows if row.process.role in ("rank", "main", "child")]
+    leaders = [row for row in reading.rows if row.process.role in ("rank", "main", "child")]
+    # Ranks that were started by hand carry no mark but their common command line.
+    commands = [row.process.command for row in leaders]
+    ranks = [row for row in leaders if row.process.role == "rank" or commands.count(row.process.command) > 1]
     workers = [row for row in reading.rows if row.process.role == "worker"]
     forked = [row for row in workers if _inherits(row, reading)]
+    builders = [row for row in forked if _copied_before(row, reading) < row.usage.own_bytes / 2]
     notes = [
         _copy_on_write(forked, reading),
-        _rank_copies(ranks),
-        _worker_copies([row for row in workers if not _inherits(row, reading)]),
+        _similar_copies(ranks, "ranks", _OF_RANKS),
+        _similar_copies([row for row in workers if not _inherits(row, reading)], "workers", _OF_WORKERS),
         _near_limit(reading),
-        _copies_made_after_fork(forked, reading),
+        _similar_copies(builders, "forked processes", _AFTER_FORK),
     ]
     if reading.denied:
         pids = ", ".join(map(str, reading.denied))
@@ -55,44 +68,14 @@ def _copied_before(worker: Row, reading: Reading) -> int:
     return min(worker.usage.own_bytes, parent.usage.anonymous_bytes - still_shared) if parent else 0
 
 
-def _rank_copies(ranks: list[Row]) -> str | None:
-    # Ranks that were started by hand carry no mark but their common command line.
-    commands = [row.process.command for row in ranks]
-    ranks = [row for row in ranks if row.process.role == "rank" or commands.count(row.process.command) > 1]
-    if not (sizes := _similar(ranks)):
-        return None
-    return (
-        f"{len(sizes)} ranks hold similar private copies, of about {format_size(median_low(sizes))} each "
-        "with their libraries and model. If each builds the dataset, build it once for all of them: "
-        "`dataset = onecopy.once(MyDataset)(...)`. onecopy.audit(dataset) says how much that saves."
-    )
-
-
-def _worker_copies(workers: list[Row]) -> str | None:
-    if not (sizes := _similar(workers)):
-        return None
-    return (
-        f"{len(sizes)} workers hold similar private copies, of about {format_size(median_low(sizes))} each "
-        f"with their libraries. Spawn and forkserver send each worker the whole dataset. {_SHARE}"
-    )
-
-
-def _copies_made_after_fork(workers: list[Row], reading: Reading) -> str | None:
-    builders = [row for row in workers if _copied_before(row, reading) < row.usage.own_bytes / 2]
-    if not (sizes := _similar(builders)):
-        return None
-    return (
-        f"{len(sizes)} forked processes hold similar private copies, of about "
-        f"{format_size(median_low(sizes))} each, made after the fork. If each fills a cache of its own, use "
-        "onecopy.cache(dataset, name); if each builds the same data, use onecopy.once."
-    )
-
-
-def _similar(rows: list[Row]) -> list[int]:
-    """Return the largest group of large heaps that are close in size, if it has two or more."""
+def _similar_copies(rows: list[Row], who: str, cause: str) -> str | None:
+    """Speak of the largest group of large heaps that are close in size, if it has two or more."""
     sizes = [size for row in rows if _is_large(size := _heap_bytes(row), row.process.pid)]
     groups = ([other for other in sizes if size <= other <= size * (1 + _SIMILAR)] for size in sizes)
-    return max((group for group in groups if len(group) > 1), key=sum, default=[])
+    if similar := max((group for group in groups if len(group) > 1), key=sum, default=[]):
+        each = format_size(median_low(similar))
+        return f"{len(similar)} {who} hold similar private copies, of about {each} each{cause}"
+    return None
 
 
 def _heap_bytes(row: Row) -> int:
