@@ -1,6 +1,6 @@
 """The copies of a table in 4 ranks under torchrun, and their workers. Exits with 1 if a target is missed.
 
-    python benchmarks/tables.py [--megabytes 400] [--start fork] [arrow] [once] [datasets] [frame] [sparse]
+    python benchmarks/tables.py [--megabytes 400] [--worker-start fork] [KIND ...]
 
 Each rank reads one Parquet file, or builds one matrix, and its worker reads every row. The figure is the
 job's true total, less that of the same job with a table of 8 rows, over the size of one table.
@@ -90,8 +90,8 @@ def rank(options):
                 return built_once(kind, path)
             return load(kind, path) if kind == "private" else onecopy.share(load(kind, path))
 
-        small = total_bytes(lambda: make("small"), options.start)
-        large = total_bytes(lambda: make("large"), options.start)
+        small = total_bytes(lambda: make("small"), options.worker_start)
+        large = total_bytes(lambda: make("large"), options.worker_start)
         built_once.cache_clear()
         if dist.get_rank() == 0:
             print(kind, (large - small) / (options.megabytes * 10**6), flush=True)
@@ -112,7 +112,7 @@ def main(options):
         lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     copies = {kind: float(figure) for kind, figure in map(str.split, lines)}
     private = copies.pop("private")
-    print(f"Copies of {options.megabytes} MB in {RANKS} ranks with a worker each ({options.start})")
+    print(f"Copies of {options.megabytes} MB in {RANKS} ranks with a worker each ({options.worker_start})")
     print(f"       a private Arrow table: {private:.2f}")
     for kind, figure in copies.items():
         check(kind, f"{figure:.3f}, or {private / figure:.1f}x fewer", figure <= MOST_COPIES, MOST_COPIES)
@@ -123,7 +123,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("kinds", nargs="*", default=KINDS, help=f"any of {', '.join(KINDS)}; all by default")
     parser.add_argument("--megabytes", type=int, default=400)
-    parser.add_argument("--start", choices=multiprocessing.get_all_start_methods(), default="fork")
+    parser.add_argument("--worker-start", choices=multiprocessing.get_all_start_methods(), default="fork")
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     options = parser.parse_args()
     (rank if options.folder else main)(options)
