@@ -540,12 +540,12 @@ def test_explain_gives_one_block_and_one_mean_for_leaves_that_are_read_alike(nam
 ERASING = v1.Compose([FUSED, v1.RandomErasing(), v1.RandomErasing(value="random")])
 
 
-GRAY_HALVES = v1.Compose(
-    [CROP, v1.Grayscale(), v1.PILToTensor(), v1.ConvertImageDtype(torch.bfloat16), v1.RandomErasing()]
+GRAY_HALVES = v1.Compose([CROP, v1.Grayscale(), v1.PILToTensor(), v1.ConvertImageDtype(torch.bfloat16)])
+
+
+@pytest.mark.parametrize(
+    "transform", [FUSED, ERASING, GRAY_HALVES, MIXED, v1.Compose([CROP, v1.PILToTensor()])]
 )
-
-
-@pytest.mark.parametrize("transform", [ERASING, GRAY_HALVES, MIXED, v1.Compose([CROP, v1.PILToTensor()])])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("device", ["cpu", "remote", pytest.param("cuda", marks=cuda)])
 def test_devices_and_memory_formats_give_the_same_values(folder, transform, memory_format, device):
@@ -558,6 +558,18 @@ def test_devices_and_memory_formats_give_the_same_values(folder, transform, memo
     assert all(leaf.is_cuda == (device == "cuda") for leaf in tree_flatten(batches)[0])
     expected = list(Loader(dataset, 5, seed=0))
     assert_same([[leaf.cpu() for leaf in batch] for batch in batches], expected, exact=True)
+
+
+@pytest.mark.parametrize("batch_size", [5, 24], ids=["one by one", "from a table"])
+def test_a_batch_for_a_device_may_mix_erased_images_and_other_floats(folder, batch_size):
+    halved = v1.Compose([FUSED, v1.Normalize([0.0] * 3, [2.0] * 3)])
+    erased = v1.Compose([FUSED, v1.RandomErasing(p=1)])
+    for second in (halved, erased):
+        dataset = ImageFolder(folder, FUSED) + ImageFolder(folder, second)
+        on_host, for_device = (Loader(dataset, batch_size, seed=0) for _ in range(2))
+        for_device._jobs.destination.is_host = False
+        for _ in range(2):
+            assert_same(list(for_device), list(on_host), exact=True)
 
 
 def test_a_gray_mask_reaches_the_device_with_torchvisions_very_floats(name):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +13,8 @@ from onecopy.loader.batching.buffers import BatchMemory
 from onecopy.loader.batching.containers import OnDevice
 from onecopy.memory.libc import Bytes
 from onecopy.system.torch_internals import as_plain_tensors
-from onecopy.transforms.imaging.edits import Kind
 from onecopy.transforms.imaging.floats import CHANNEL, Floats
 from onecopy.transforms.imaging.forms import STORAGE_DTYPES, ImageType
-from onecopy.transforms.imaging.patches import Patch
 from onecopy.transforms.imaging.render import render
 from onecopy.transforms.lazy_image import LazyImage
 
@@ -40,40 +36,32 @@ class ImageColumn:
         channels, dtype = image_type.channels, image_type.dtype
         self._like = height, width, channels, dtype
         self._channels_last = memory.channels_last
-        self._puts_off_floats = memory.for_device and image_type.floats is not None
+        # Erased values stand for no byte. Sending them box by box would leave much work to a single thread.
+        self._puts_off_floats = memory.for_device and image_type.floats is not None and not image_type.patched
         shape = (height, width, channels) if memory.channels_last else (channels, height, width)
         self._array, self._tensor = memory.take(
             (count, *shape), np.uint8 if self._puts_off_floats else STORAGE_DTYPES[dtype]
         )
         self._floats: list[Floats | None] = [image_type.floats] * count
-        self._patches: list[Sequence[Patch]] = [()] * count
         self.sample_bytes = height * width * channels
 
     def accepts(self, value: object) -> bool:
         if type(value) is not LazyImage or not value.type.is_tensor:
             return False
-        return (value.height, value.width, value.type.channels, value.type.dtype) == self._like
+        is_alike = (value.height, value.width, value.type.channels, value.type.dtype) == self._like
+        return is_alike and not (self._puts_off_floats and value.patches)
 
     def write(self, position: int, image: LazyImage) -> None:
         image.write(self._array[position], self._channels_last)
-        self._floats[position], self._patches[position] = image.type.floats, image.patches
+        self._floats[position] = image.type.floats
 
     def render(self, rows: NDArray[np.void], edits: NDArray[np.void], source: Bytes, form: ImageType) -> bool:
         """Write the rows of a kernel's table. Returns False if an image could not be decoded."""
         if self._puts_off_floats:
-            self._note_floats(rows, edits, form.floats)
+            for position in rows["slot"].tolist():
+                self._floats[position] = form.floats
         options: dict[str, Any] = {"floats": form.floats, "edits": edits, "has_patches": form.patched}
         return not render(rows, (source,), self._array, channels_last=self._channels_last, **options)
-
-    def _note_floats(self, rows: NDArray[np.void], edits: NDArray[np.void], floats: Floats | None) -> None:
-        kinds = edits["kind"]
-        for position, first, count in zip(
-            *(rows[name].tolist() for name in ("slot", "first_edit", "edit_count"))
-        ):
-            self._floats[position] = floats
-            if count and kinds.item(first + count - 1) == Kind.PATCH:
-                own = [at for at in range(first, first + count) if kinds.item(at) == Kind.PATCH]
-                self._patches[position] = [Patch.of_edit(edits["values"][at], self._like[2]) for at in own]
 
     def item(self, position: int) -> torch.Tensor:
         images = self._images(slice(position, position + 1))
@@ -90,34 +78,20 @@ class ImageColumn:
             images = images.permute(0, 3, 1, 2)
         if not self._puts_off_floats:
             return images
-        erased = [(position, patch) for position, own in enumerate(self._patches[part]) for patch in own]
         distinct: dict[bytes, int] = {}
         numbers = [distinct.setdefault(each.table, len(distinct)) for each in self._floats[part] if each]
         values = np.frombuffer(b"".join(distinct), CHANNEL)["values"]
         starts = np.arange(0, values.size, 256, dtype=np.int32).reshape(-1, channels, 1, 1)
-        return OnDevice(
-            partial(_to_floats, [(position, patch.box) for position, patch in erased]),
-            images,
-            torch.from_numpy(values.flatten()).to(dtype),
-            torch.from_numpy(starts[numbers]),
-            [torch.from_numpy(np.array(patch.values(channels))) for _, patch in erased],
-        )
+        table = torch.from_numpy(values.flatten()).to(dtype)
+        return OnDevice(_to_floats, images, table, torch.from_numpy(starts[numbers]))
 
 
-def _to_floats(
-    boxes: list[tuple[int, Any]],
-    images: torch.Tensor,
-    values: torch.Tensor,
-    starts: torch.Tensor,
-    patches: list[Any],
-) -> torch.Tensor:
+def _to_floats(images: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
     """Look each byte up among the 256 values of its image's channel. Arithmetic would round otherwise."""
     places, result = (torch.empty_like(images, dtype=each.dtype) for each in (starts, values))
     torch.add(images, starts, out=places)
     as_stored = (images.numel(),), (1,)
     torch.index_select(values, 0, places.as_strided(*as_stored), out=result.as_strided(*as_stored))
-    for (position, (top, left, height, width)), patch in zip(boxes, patches):
-        result[position, :, top : top + height, left : left + width] = patch
     return result
 
 

@@ -81,7 +81,8 @@ class TableBatch:
     def __init__(self, table: RenderTable, start: int, stop: int, memory: BatchMemory, threads: int) -> None:
         first, rows = table.sources[0], table.rows[start:stop]
         self._table, self._part = table, slice(start, stop)
-        self._column = column = ImageColumn(first.image_type, *first.size, len(rows), memory)
+        image_type = first.image_type._replace(patched=any(each.image_type.patched for each in table.sources))
+        self._column = column = ImageColumn(image_type, *first.size, len(rows), memory)
         self._masks = first.mask and memory.take((len(rows), *first.mask.shape), first.mask.dtype)
         rows["slot"] = np.arange(len(rows))[:, None]
         each = (
