@@ -123,6 +123,10 @@ bench: .venv/.installed-dev
 	-$(BIN)/python benchmarks/accuracy.py "$(DATA)"
 	-$(BIN)/python benchmarks/fill.py "$(DATA)" --disk "$(DISK)" --network "$(NETWORK)"
 	-$(BIN)/python benchmarks/storage.py "$(DATA)" --disk "$(DISK)" --network "$(NETWORK)"
+	-$(BIN)/python benchmarks/shards.py "$(DATA)" --disk "$(DISK)" --network "$(NETWORK)"
+	-$(BIN)/python benchmarks/files.py
+	-$(BIN)/python benchmarks/patches.py
+	-$(BIN)/python benchmarks/tables.py
 	-$(BIN)/python benchmarks/many_files.py
 	-$(BIN)/python benchmarks/memoize.py
 	-$(BIN)/python benchmarks/memoize.py warm --photos "$(DATA)" --disk "$(DISK)" --network "$(NETWORK)"
@@ -133,6 +137,7 @@ bench: .venv/.installed-dev
 	-$(BIN)/python benchmarks/cluster.py
 	-$(BIN)/python benchmarks/diagnostics.py
 	-$(BIN)/python benchmarks/memory_chart.py
+	-if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/python benchmarks/gpu.py "$(DATA)"; fi
 
 # FFCV compiles against libopencv-dev and libturbojpeg0-dev, and brings a second OpenCV wheel. SPDL needs ffmpeg.
 peers:

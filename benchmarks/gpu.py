@@ -1,6 +1,6 @@
 """Training on a GPU, and how loading grows with the cores. It uses all the cores that it sees.
 
-    python benchmarks/gpu.py PHOTOS [training] [scaling]
+    python benchmarks/gpu.py PHOTOS [training] [scaling] [--ways WAY ...]
 
 Each contender has a process of its own. A figure is the rate of the epochs after the first.
 """
@@ -17,6 +17,7 @@ from loader import recipe
 IMAGES, BATCH = 16_384, 256
 LEAST_SECONDS = 2
 MODELS = "resnet18", "resnet50"
+WAYS = "no loading", "stock", "run", "files", "size=256", "timm"
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -99,19 +100,19 @@ def load(way, folder, counts, device):
     return [rate_of(loader, lambda images, _: images.to(device, non_blocking=True)) for loader in loaders]
 
 
-def training(folder):
+def training(folder, ways):
     results = {}
-    for way in ("no loading", "stock", "run", "files", "size=256"):
+    for way in ways:
         read_all(folder)
         results[way] = in_own_process(train_each, way, folder)
         for model, (rate, loss) in results[way].items():
             print(f"       {model}, {way}: {rate:,.0f} images/s, loss {loss:.2f}", flush=True)
-    for model in MODELS:
+    for model in MODELS if {"no loading", "size=256"} <= results.keys() else ():
         share = results["size=256"][model][0] / results["no loading"][model][0]
         check(f"{model} over the GPU's own rate", f"{share:.3f} times", share >= 0.95, 0.95)
 
 
-def scaling(folder):
+def scaling(folder, ways):
     counts = [CORES >> shift for shift in range(CORES.bit_length())]
     for way, device, own in [
         ("size=256", "cuda", counts),
@@ -121,20 +122,22 @@ def scaling(folder):
         ("run", "cuda", counts[:3]),
         ("stock", "cuda", counts[:1]),
     ]:
-        read_all(folder)
-        rates = zip(own, in_own_process(load, way, folder, own, device))
-        figures = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in rates)
-        print(f"       {way}, to {device}: {figures} images/s", flush=True)
+        if way in ways:
+            read_all(folder)
+            rates = zip(own, in_own_process(load, way, folder, own, device))
+            figures = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in rates)
+            print(f"       {way}, to {device}: {figures} images/s", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos")
     parser.add_argument("parts", nargs="*", default=["training", "scaling"])
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         images = copy_photos(args.photos, f"{scratch}/images", IMAGES)
         os.sync()
         for part in args.parts:
-            {"training": training, "scaling": scaling}[part](images)
+            {"training": training, "scaling": scaling}[part](images, args.ways)
     finish()
