@@ -15,6 +15,7 @@ from support.stores import by_key, by_slot, give_back, key_of, new_identity, pay
 
 import onecopy
 from onecopy.memory.libc import Mapping
+from onecopy.memory.pages import sees_writes
 from onecopy.memory.segments import pins
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.stores.keyed import KeyedStore
@@ -190,11 +191,40 @@ def test_nibabel_gives_a_mapping_and_the_same_slices(files, tmp_path, suffix):
             proxy[[1, 2]]
 
 
+@pytest.mark.skipif(not sees_writes(), reason="needs the page map")
+def test_records_are_copied_while_their_readers_overwrite_them():
+    store = filled(by_slot)
+
+    def count_mapped(written_bytes):
+        count = 0
+        for _ in range(32):
+            payload = store.read(0)
+            payload[:written_bytes] = 7
+            count += is_mapped(payload)
+        return count
+
+    assert count_mapped(SIZE // 10) == 32
+    count_mapped(SIZE)
+    assert count_mapped(SIZE) < 8
+    count_mapped(0)
+    assert count_mapped(0) == 32 and is_right(store.read(0), 0)
+
+
+def test_every_pass_by_hand_over_mapped_samples_is_checked(name, monkeypatch):
+    checks = []
+    monkeypatch.setattr("onecopy.identity.checks._TIME_SHARE", 1e-9)
+    monkeypatch.setattr("onecopy.identity.checks.fingerprint", lambda value: checks.append(1) or "same")
+    dataset = onecopy.cache([np.full(pins.LEAST_MAPPED_BYTES, n, np.uint8) for n in range(2)], name)
+    for _ in range(12):
+        dataset[0], dataset[1]
+    assert len(checks) >= 2 * 11
+
+
 def test_a_large_sample_that_is_read_again_by_hand_is_checked_ever_more_seldom(name, monkeypatch):
     checks = []
     monkeypatch.setattr("onecopy.identity.checks._TIME_SHARE", 1e-9)
     monkeypatch.setattr("onecopy.identity.checks.fingerprint", lambda value: checks.append(1) or "same")
-    dataset = onecopy.cache([VOLUME], name)
+    dataset = onecopy.cache([np.ones(16 << 20, np.uint8)], name)
     for _ in range(20):
         dataset[0]
     assert 2 <= len(checks) <= 2 * 6

@@ -34,6 +34,7 @@ HITS_PER_CHECK = 1000
 PATIENCE_SECONDS = 10.0  # or so many times a first load, if that is longer
 _TIME_SHARE = 0.01
 _MOST_FIRST_HITS = 16  # in a pass, where one call has made many caches
+_FEW_SAMPLES, _VOLUME_BYTES = 16, 16 << 20
 
 Load = Callable[[], object]  # It returns what a hit would give, and raises if it cannot tell.
 
@@ -72,12 +73,13 @@ class Checks:
                 return True
         return self._hits >= HITS_PER_CHECK and time.monotonic() >= self._not_before
 
-    def repeat(self, cache: Hashable, state: memoryview, *, is_large: bool) -> None:
+    def repeat(self, cache: Hashable, state: memoryview, samples: int, nbytes: int) -> None:
         """Take a cache's next hit for the first of a pass by hand, unless that would fork again too soon.
 
-        A check of a large sample may cost a hundred hits. Beyond the share of time, only the first, second,
-        fourth, eighth... of those passes have one.
+        Over a few volumes, nearly every patch would begin a pass, and a check costs as much as a hundred
+        patches. Beyond the share of time, only the first, second, fourth, eighth... of such passes have one.
         """
+        is_large = samples < _FEW_SAMPLES and nbytes >= samples * _VOLUME_BYTES
         self._repeats[cache] += 1
         is_cheap = not state[State.UNTIDY] and (not is_large or self._repeats[cache].bit_count() == 1)
         if is_cheap or time.monotonic() >= self._not_before:

@@ -64,15 +64,20 @@ def map_privately(fd: int, offset: int, nbytes: int, owner: object) -> NDArray[n
 
 def is_written(mapping: NDArray[np.uint8]) -> bool:
     """Tell whether a private mapping has a page that is no longer its file's."""
-    first, inside = divmod(mapping.ctypes.data, mmap.PAGESIZE)
-    entries = np.empty(-(-(inside + len(mapping)) // mmap.PAGESIZE), np.uint64)
+    return written_share(mapping.ctypes.data, len(mapping)) != 0
+
+
+def written_share(address: int, nbytes: int) -> float | None:
+    """Return which share of a private mapping's pages are no longer its file's, if the system tells."""
+    first, inside = divmod(address, mmap.PAGESIZE)
+    entries = np.empty(-(-(inside + nbytes) // mmap.PAGESIZE), np.uint64)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as file:
             if os.preadv(file.fileno(), [entries.data], 8 * first) < entries.nbytes:
-                return True
+                return None
     except OSError:
-        return True
-    return bool(np.any((entries & _IN_USE != 0) & (entries & _OF_FILE == 0)))
+        return None
+    return int(np.count_nonzero((entries & _IN_USE != 0) & (entries & _OF_FILE == 0))) / max(1, len(entries))
 
 
 @cache

@@ -11,11 +11,12 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 
 from onecopy.memory.libc import Bytes, closing_fd, punch_hole
-from onecopy.memory.pages import map_privately
+from onecopy.memory.pages import map_privately, written_share
 from onecopy.memory.segments import header
 from onecopy.system import locks
 
@@ -23,6 +24,8 @@ Extents = Iterable[tuple[int, int]]  # offsets and sizes
 
 LEAST_MAPPED_BYTES = 2 << 20  # A smaller record is soon copied, and a copy is quicker to write to.
 _MOST_MAPPINGS = 1024  # at a time in a process, which may have 65,530 in all
+_BREAK_EVEN_SHARE = 1 / 3  # A page that is written to costs about three times as much as one that is copied.
+_MOST_HITS_PER_TRIAL = 16
 
 _owner = object()  # of every mapping. Its references count them, with no code to run when one ends.
 
@@ -38,6 +41,33 @@ def map_pinned(fd: int, offset: int, length: int) -> Bytes | None:
             )
     except OSError:
         return None
+
+
+class Mapper:
+    """Maps the records of one store, unless its callers overwrite most of each, as by normalising in place.
+
+    A trial is a mapping whose written pages are counted when it ends. The hits after it follow its result,
+    and there are more of those the longer the trials have agreed.
+    """
+
+    def __init__(self) -> None:
+        self._is_overwritten = False
+        self._agreeing_trials = self._hits = 0
+
+    def map(self, fd: int, offset: int, length: int) -> Bytes | None:
+        """Like `map_pinned`, but also return None if a copy will probably be quicker."""
+        self._hits += 1
+        if self._hits < min(self._agreeing_trials, _MOST_HITS_PER_TRIAL):
+            return None if self._is_overwritten else map_pinned(fd, offset, length)
+        self._hits = 0
+        if (mapping := map_pinned(fd, offset, length)) is not None:
+            weakref.finalize(mapping, self._end_trial, mapping.ctypes.data, length).atexit = False
+        return mapping
+
+    def _end_trial(self, address: int, length: int) -> None:
+        is_overwritten = (written_share(address, length) or 0) > _BREAK_EVEN_SHARE
+        self._agreeing_trials = self._agreeing_trials + 1 if is_overwritten == self._is_overwritten else 1
+        self._is_overwritten = is_overwritten
 
 
 def punch_unpinned(fd: int, start: int, end: int, spared: Extents = (), *, keep_gil: bool = False) -> int:

@@ -91,6 +91,7 @@ class RecordLog:
         self._known_size = self._punched_end = 0
         self._pinned_bytes = 0  # that the last punch had to leave
         self._mapping: Bytes = np.empty(0, np.uint8)
+        self._mapper = pins.Mapper()
         self._damage_reported = False
 
     def close(self) -> None:
@@ -125,7 +126,7 @@ class RecordLog:
             return None
         if (
             size >= pins.LEAST_MAPPED_BYTES
-            and (mapped := pins.map_pinned(self.segment.fd, offset, size)) is not None
+            and (mapped := self._mapper.map(self.segment.fd, offset, size)) is not None
         ):
             return mapped if offset >= self._state[_DEAD_END] else None
         record = np.empty(size, np.uint8)

@@ -17,7 +17,6 @@ from xxhash import xxh3_64_intdigest
 from onecopy.errors import ArgumentError
 from onecopy.memory.libc import Buffer, Bytes
 from onecopy.memory.segments.header import Identity, State
-from onecopy.memory.segments.pins import LEAST_MAPPED_BYTES
 from onecopy.memory.segments.placement import Placement
 from onecopy.memory.segments.segment import Segment
 from onecopy.memory.sizes import format_size
@@ -108,10 +107,6 @@ class RecordStore:
     @property
     def nbytes(self) -> int:
         return self._log.nbytes
-
-    def has_large_records(self) -> bool:
-        """Tell whether they are so large, on average, that they are mapped and not copied."""
-        return self.segment.fd >= 0 and self.nbytes >= LEAST_MAPPED_BYTES * len(self)
 
     @property
     def given_back_bytes(self) -> int:

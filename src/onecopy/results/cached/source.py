@@ -142,7 +142,8 @@ class SourceCache(SourceAsWritten):
 
     def repeat_check(self) -> None:
         """Take the next hit for the first of a pass."""
-        self.checks.repeat(self._stem, self.store.state, is_large=self.store.has_large_records())
+        store = self.store
+        self.checks.repeat(self._stem, store.state, len(store), store.nbytes if store.segment.fd >= 0 else 0)
 
     def fetch(self, slot: int) -> _Miss:
         miss: _Miss = super().fetch(slot)
