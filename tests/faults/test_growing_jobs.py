@@ -14,11 +14,15 @@ import pytest
 from support.faults import LIMIT_BYTES, Bell, Child, Numbered, forked, held, private_tmpfs, wait_until
 from support.stores import store_of
 from typer.testing import CliRunner
+from xxhash import xxh3_64
 
 import onecopy
 from onecopy.cli.commands import app
 from onecopy.memory import budget, pressure
+from onecopy.memory.segments.placement import Placement
+from onecopy.readers.files.blocks import block_store
 from onecopy.system.cgroups import MemoryLimit, read_memory_limit
+from onecopy.system.mounts import mount_of
 
 STEP_BYTES = 2 << 20
 
@@ -179,3 +183,53 @@ def open_and_close(name):
 
 def test_one_thread_watches_for_as_long_as_a_process_has_caches(name):
     forked(open_and_close, name)
+
+
+def open_and_grow(group, path, digest):
+    enter(group)
+
+    def one_pass():
+        found = xxh3_64()
+        with onecopy.open(path) as file:
+            while part := file.read(3 << 20):
+                found.update(part)
+        assert found.digest() == digest
+        return block_store(Placement.of()).nbytes
+
+    assert one_pass() > LIMIT_BYTES / 2
+    ballast = grow(group, LIMIT_BYTES * 5 // 8)
+    assert one_pass() < LIMIT_BYTES / 3
+    del ballast
+    wait_until(lambda: one_pass() > LIMIT_BYTES / 2)
+
+
+def test_opened_files_make_room_for_their_job_and_grow_again(limited_group, tmp_path):
+    assert onecopy.open
+    if mount_of(str(tmp_path)).in_ram:
+        pytest.skip("a file in RAM is not cached")
+    digest = xxh3_64()
+    with open(tmp_path / "large", "wb") as file:
+        for index in range(300):
+            file.write(part := read_flat(index))
+            digest.update(part)
+    forked(open_and_grow, limited_group, tmp_path / "large", digest.digest())
+
+
+def read_large(index):
+    return np.full(9 << 20, index + 1, np.uint8)
+
+
+def hold_and_grow(group):
+    enter(group)
+    read = onecopy.memoize(read_large)
+    for index in range(20):
+        read(index)
+    samples = {index: read(index) for index in (0, 2, 9)}
+    ballast = grow(group, LIMIT_BYTES * 5 // 8)
+    assert ballast and onecopy.stats(read).given_back_bytes > LIMIT_BYTES / 4
+    assert all(sample.min() == sample.max() == index + 1 for index, sample in samples.items())
+
+
+def test_mapped_samples_stay_right_while_their_cache_makes_room(limited_group):
+    assert onecopy.memoize and onecopy.stats
+    forked(hold_and_grow, limited_group)
