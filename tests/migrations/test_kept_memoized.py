@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import shutil
+import tarfile
 
 import pytest
 from support import photo
@@ -65,6 +67,35 @@ def test_a_file_that_is_later_replaced_with_its_size_and_time_is_read_again(proj
     path.write_bytes(path.read_bytes()[::-1])
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert today(use, "pathlib's")["loaded"] == {"003.jpg"}
+
+
+def read_member(path):
+    archive, _, member = path.partition(".tar/")
+    with tarfile.open(archive + ".tar") as tar:
+        return tar.extractfile("./" + member).read()
+
+
+def use_members():
+    members = [(path.replace("photos/", "photos.tar/"),) for (path,) in paths()()]
+    return call_all(onecopy.memoize(read_member, **KEEP), members)
+
+
+@pytest.mark.parametrize("runs_before_the_change", [0, 2])
+def test_members_are_found_until_their_archive_changes(
+    runs_before_the_change, project, second_release, today
+):
+    from onecopy.memory.libc import birth_ns  # The release imports this file too.
+
+    with open(project / "data/photos.tar") as file:
+        if not birth_ns(file.fileno()):
+            pytest.skip("needs a file system that notes when a file was made")
+    written = second_release(use_members)
+    for _ in range(runs_before_the_change):
+        assert today(use_members) == {"cached": COUNT, "loaded": set(), "results": written["results"]}
+    photo(99).save(project / "data/photos/class0/003.jpg")
+    shutil.make_archive(project / "data/photos", "tar", project / "data/photos")
+    found = today(use_members)
+    assert [n for n in range(COUNT) if found["results"][n] != written["results"][n]] == [1]
 
 
 PROGRAM = """

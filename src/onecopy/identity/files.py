@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from onecopy.identity.hashing import PATH_MAX
+from onecopy.identity.hashing import PATH_MAX, former_form
 
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE
 _LONGEST_TICK_NS = 20_000_000
@@ -77,11 +77,11 @@ def exact_stamp(stamp: int, changed: int) -> int:
 def named_by(text: str, path: str, look: Look) -> list[tuple[str, NamedFile]]:
     """Return what a text names. If that is nothing, as with "train/001" before a suffix, add its folder.
 
-    For a member of an archive, which `onecopy.open` reads, that is the archive.
+    For a member of an archive, which `onecopy.open` reads, that is the archive, but not in an old key.
     """
     found = look(path)
     if found == NOTHING and "/" in text:
-        archive = _ARCHIVE.match(path)
+        archive = None if former_form.get() else _ARCHIVE.match(path)
         folder = archive[0] if archive and look(archive[0]).stamp else os.path.dirname(path)
         return [(path, found), (folder, look(folder))]
     return [(path, found)]

@@ -7,6 +7,7 @@ and refuses to map past the end of a file that is still growing.
 import ctypes
 import mmap
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -29,6 +30,8 @@ _MFD_CLOEXEC = 1
 _PUNCH_HOLE_KEEP_SIZE = 3
 _M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 4 << 20
 _PR_GET_DUMPABLE = 3
+_AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
+_STATX = struct.Struct("=I76xqI164x")  # which fields are set; the birth's seconds and nanoseconds
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MODES = {
@@ -49,6 +52,15 @@ def closing_fd(fd: int) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def birth_ns(fd: int) -> int:
+    """Return when a file was made, or 0 if the system does not tell."""
+    status = ctypes.create_string_buffer(_STATX.size)
+    if not hasattr(_libc, "statx") or _libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, status):
+        return 0
+    fields, seconds, nanoseconds = _STATX.unpack(status.raw)
+    return int(seconds * 10**9 + nanoseconds) if fields & _STATX_BTIME else 0
 
 
 def memfd_create(name: str) -> int:

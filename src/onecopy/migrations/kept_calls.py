@@ -15,16 +15,18 @@ from xxhash import xxh3_128_digest
 
 from onecopy.identity.files import Look
 from onecopy.identity.hashing import fingerprint
+from onecopy.memory.libc import birth_ns
 from onecopy.memory.segments.header import FORMAT_VERSION, Identity
 from onecopy.memory.segments.segment import BUILD_BYTE
 from onecopy.memory.stores.keyed import KeyedStore
 from onecopy.migrations.format_2.dependencies import Dependencies
 from onecopy.migrations.format_2.readings import Reading, Readings
-from onecopy.results.memoized.call_cache import Address, Args, CallCache, Kwargs
+from onecopy.results.memoized.call_cache import Address, Args, CallCache, Files, Kwargs
 from onecopy.results.memoized.context import Context
 from onecopy.results.memoized.contexts import Contexts
 from onecopy.results.memoized.memoize import Memoized
 from onecopy.results.memoized.options import MemoizeOptions
+from onecopy.storage.roots import is_archive_name
 
 _CLAIMS = xxh3_128_digest(b"claims")  # the key of an entry whose stamp is the number of claims
 
@@ -47,6 +49,10 @@ def restore(function: Callable[..., Any], saved: dict[str, Any], store: KeyedSto
         identity.version, saved["placement"], saved["images"], bool(saved["allow_random"])
     )
     return Memoized(function, options, identity)
+
+
+def _noting(look: Look, files: Files) -> Look:
+    return lambda path: files.setdefault(path, look(path))
 
 
 class _OldContexts(Contexts):
@@ -74,17 +80,32 @@ class TakenOverCalls(CallCache):
         return super().count() - (0 if claims is None else claims + 1)
 
     def _find(self, context: Context, instance: object, args: Args, kwargs: Kwargs, look: Look) -> Address:
-        key, _, _, in_arguments = address = self._locate(context, instance, args, kwargs, look)
+        files: Files = {}
+        old_files: Files = {}
+        key, _, _, in_arguments = address = self._locate(
+            context, instance, args, kwargs, _noting(look, files)
+        )
         if self.store.has(key):
             return address
         for reading in self._readings:
             old = self._old_cache(reading)
             with reading.applied():
                 old_context = old.contexts.current(instance)
-                old_key, stamp, old_stamp, _ = old._locate(old_context, instance, args, kwargs, look)
+                old_key, stamp, old_stamp, _ = old._locate(
+                    old_context, instance, args, kwargs, _noting(look, old_files)
+                )
             if (stored := self.store.stamp(old_key)) is not None:
                 break
         else:
+            return address
+        archives = {
+            path: file
+            for path, file in (context.files | files).items()
+            if file.stamp and is_archive_name(path) and path not in old_context.files | old_files
+        }
+        # Old keys missed a member's archive, so it must not have changed since the store was made.
+        if any(file.changed >= birth_ns(self.store.segment.fd) for file in archives.values()):
+            self.store.remove(old_key)  # A copy of the store would be younger.
             return address
         code = fingerprint([getattr(each, "kind", each) for each in in_arguments]) if in_arguments else ""
         # Of the files that only today's context names, any change ends the claim.
@@ -97,6 +118,9 @@ class TakenOverCalls(CallCache):
         ]
         ours = xxh3_128_digest(repr([[each.key for each in contexts], list(filter(None, stamps))]).encode())
         if not self._claim(xxh3_128_digest(b"claim" + old_context.key + code.encode()), ours):
+            return address
+        places = b"".join(file.place for file in archives.values())  # A link may lead to another one later.
+        if places and not self._claim(xxh3_128_digest(b"claim" + old_key), places):
             return address
         if stored not in (stamp, old_stamp):  # Its file has changed. A new result gets today's key.
             self.store.remove(old_key)
