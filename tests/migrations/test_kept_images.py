@@ -1,8 +1,10 @@
 """What the second release kept of an image dataset, the same call finds whole."""
 
+import gzip
 import os
 import runpy
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -94,6 +96,43 @@ def test_a_tar_is_not_listed_again(name, project, second_release, today):
         path.write_bytes(path.read_bytes()[:512].ljust(status.st_size, b"\xff"))
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert_found_whole(today(use_images, name), written)
+
+
+def classes_of(archive):
+    return onecopy.ImageFolder(archive, **KEEP).classes
+
+
+def tar_of(project, name):
+    with tarfile.open(project / "part.tar", "w") as archive:
+        archive.add(project / ROOT / name, name)
+    return (project / "part.tar").read_bytes()
+
+
+JOINS = {
+    "plain": lambda first, second: first + second,
+    "compressed, then joined": lambda first, second: gzip.compress(first) + gzip.compress(second),
+    "joined, then compressed": lambda first, second: gzip.compress(first + second),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_an_index_of_only_the_first_of_two_tars_is_replaced_once(join, project, second_release, today):
+    (project / "x.tar").write_bytes(JOINS[join](tar_of(project, "class0"), tar_of(project, "class1")))
+    assert second_release(classes_of, "x.tar") == ["class0"]
+    assert today(classes_of, "x.tar") == ["class0", "class1"]
+    kept = {(path.name, path.stat().st_ino) for path in project.rglob("*.kept")}
+    assert today(classes_of, "x.tar") == ["class0", "class1"]
+    assert {(path.name, path.stat().st_ino) for path in project.rglob("*.kept")} == kept
+    assert sum(b"(index)" in path.read_bytes()[:4096] for path in project.rglob("*.kept")) == 1
+
+
+def test_such_an_index_does_not_hide_that_the_second_tar_is_cut(project, second_release, today):
+    (project / "x.tar").write_bytes(
+        gzip.compress(tar_of(project, "class0") + tar_of(project, "class1")[:2560])
+    )
+    assert second_release(classes_of, "x.tar") == ["class0"]
+    with pytest.raises(Exception, match="cut short"):
+        today(classes_of, "x.tar")
 
 
 def read_crops(options):

@@ -13,7 +13,7 @@ import pytest
 
 from onecopy.errors import MissingError, OnecopyWarning, StorageError, UnsupportedError
 from onecopy.memory.segments.placement import Placement
-from onecopy.storage.archives import index, tar
+from onecopy.storage.archives import tar
 from onecopy.storage.archives.tar_headers import FILE, walk
 from onecopy.storage.roots import open_storage
 
@@ -203,19 +203,6 @@ def test_tars_that_were_concatenated_lose_no_member(tmp_path, suffix):
     (tmp_path / f"cut{suffix}").write_bytes(first + second[:2000])
     with pytest.raises(StorageError, match="cut short"):
         open_storage(tmp_path / f"cut{suffix}")
-
-
-def test_a_kept_index_of_only_the_first_of_two_tars_is_not_trusted(tmp_path, monkeypatch):
-    first, second = (pack(tmp_path / f"{n}.tar", [(f"a/{n}", DATA)]).read_bytes() for n in (1, 2))
-    (tmp_path / "x.tar").write_bytes(first + second)
-    placement, write = Placement(keep=True, directory=str(tmp_path / "kept")), index._write
-    with monkeypatch.context() as earlier:
-        earlier.setattr(
-            index, "_write", lambda out, members: write(out, list(members)[:1]).replace(b"has_all", b"no")
-        )
-        earlier.setattr(index.ArchiveIndex, "_is_whole", lambda *_: True)
-        assert paths(open_storage(tmp_path / "x.tar", placement)) == ["a/1"]
-    assert paths(open_storage(tmp_path / "x.tar", placement)) == ["a/1", "a/2"]
 
 
 def test_what_follows_a_tar_and_is_none_is_named(tmp_path):

@@ -41,7 +41,7 @@ class Archive(Storage):
         self._inner = inner
         self._placement = placement
         self.nbytes, self.stamp = file.info[:2]
-        self._index: ArchiveIndex | None = ArchiveIndex(file, partial(self._list, on_listed), placement)
+        self._index: ArchiveIndex | None = self._obtain_index(partial(self._list, on_listed))
         self.index.skipped.warn(f"skipped members of {file.name!r}")
         self._check_inner()
 
@@ -61,7 +61,7 @@ class Archive(Storage):
     @property
     def index(self) -> ArchiveIndex:
         if self._index is None:
-            self._index = ArchiveIndex(self._file, self._list_members, self._placement)
+            self._index = self._obtain_index(self._list_members)
         return self._index
 
     def folders(self) -> list[str]:
@@ -103,6 +103,9 @@ class Archive(Storage):
     def read_order(self, paths: Sequence[str]) -> NDArray[np.intp]:
         members = (self.index.find(self._inside(self._below_root(path))) or FOLDER for path in paths)
         return np.fromiter((member.offset for member in members), np.int64, len(paths)).argsort(kind="stable")
+
+    def _obtain_index(self, list_members: Callable[[ArchiveFile], Members]) -> ArchiveIndex:
+        return ArchiveIndex(self._file, list_members, self._placement, is_compressed=not self.random_access)
 
     def _list(self, on_listed: OnListed | None, file: ArchiveFile) -> Members:
         prefix = posixpath.join(self._inner, "")

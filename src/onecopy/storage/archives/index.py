@@ -14,15 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onecopy.errors import warn
+from onecopy.errors import StorageError, warn
 from onecopy.identity.hashing import fingerprint
 from onecopy.memory.segments.header import Identity
 from onecopy.memory.segments.placement import Placement
+from onecopy.memory.segments.segment import Segment
 from onecopy.memory.stores.blob import Blob, BlobWriter
 from onecopy.storage.archives.source import ArchiveFile
+from onecopy.storage.archives.tar_headers import BLOCK_BYTES
 
 _LAYOUT_VERSION = 1
-_LONGEST_END_BYTES = 22 * 512  # With the usual blocking, a tar has fewer after its last member.
+_LONGEST_END_BYTES = 22 * BLOCK_BYTES  # With the usual blocking, fewer follow a tar's last member.
 _EXAMPLES = 3
 
 
@@ -65,27 +67,50 @@ class Skipped(dict[str, tuple[int, list[str]]]):
 
 class ArchiveIndex:
     def __init__(
-        self, file: ArchiveFile, list_members: Callable[[ArchiveFile], Members], placement: Placement
+        self,
+        file: ArchiveFile,
+        list_members: Callable[[ArchiveFile], Members],
+        placement: Placement,
+        *,
+        is_compressed: bool,
     ) -> None:
         place = fingerprint([_LAYOUT_VERSION, file.name])
-        for edition in ([], ["whole"]):
-            key = fingerprint([place, *file.info[:2], *edition])
-            identity = Identity("listing", f"{file.name} (index)", key, lineage=place)
-            self._map(Blob.obtain(identity, placement, lambda writer: _write(writer, list_members(file))))
-            if self._is_whole(file):
-                break
+        earlier, identity = (
+            Identity("listing", f"{file.name} (index)", fingerprint([place, *facts]), lineage=place)
+            for facts in (file.info[:2], (*file.info[:2], "whole"))
+        )
+        last_kept: Member | None = None  # until the new listing has come to it
 
-    def _is_whole(self, file: ArchiveFile) -> bool:
-        """An index that an earlier release kept ends with the first of several tars that were joined."""
-        if self._has_all_parts:
-            return True
-        members = Member(*self._rows.reshape(-1, _FIELDS).T)
-        end = int(np.max(members.offset + members.size, initial=0))
-        return file.info.size < 512 + end + -end % 512 + _LONGEST_END_BYTES
+        def listed() -> Members:
+            nonlocal last_kept
+            for name, member in list_members(file):
+                last_kept = None if member == last_kept else last_kept
+                yield name, member
+
+        def build(writer: BlobWriter) -> bytes:
+            return _write(writer, listed())
+
+        # An index that an earlier release kept ends with the first of several tars that were joined.
+        if kept := Segment.find_kept(Blob.identity(earlier), placement):
+            self._map(Blob.in_segment(kept, build))
+            last_kept = self._last_member()
+            if not is_compressed and not _may_have_members_after(last_kept, file):
+                return
+        try:
+            self._map(Blob.obtain(identity, placement, build))
+        except StorageError as error:  # Only damage has a cause; an outage has none.
+            if last_kept is None or error.__cause__ is None:
+                raise
+            return  # That part was whole when it was listed, and its index still leads to what is cached.
+        if kept:
+            kept.discard()
+
+    def _last_member(self) -> Member:
+        offsets = self._rows[Member._fields.index("offset") :: _FIELDS]
+        return self._member(int(offsets.argmax())) if self._count else FOLDER
 
     def _map(self, blob: Blob) -> None:
         self.segment, layout = blob.segment, json.loads(blob.root)
-        self._has_all_parts = "has_all_parts" in layout
         self._count: int = layout["count"]
         self._keys = blob.data[layout["keys"] :]
         self._bounds = blob.data[layout["bounds"] :][: 8 * (self._count + 1)].view(np.int64)
@@ -110,6 +135,12 @@ class ArchiveIndex:
 
     def _member(self, row: int) -> Member:
         return Member(*self._rows[_FIELDS * row : _FIELDS * (row + 1)].tolist())
+
+
+def _may_have_members_after(member: Member, file: ArchiveFile) -> bool:
+    end = member.offset + BLOCK_BYTES + member.size + -member.size % BLOCK_BYTES
+    rest = file.info.size - end
+    return rest >= _LONGEST_END_BYTES or b"ustar" in file.read(end, rest).tobytes()
 
 
 def _write(writer: BlobWriter, members: Members) -> bytes:
@@ -142,7 +173,6 @@ def _write(writer: BlobWriter, members: Members) -> bytes:
         "bounds": writer.append(np.cumsum([0, *map(len, keys)], dtype=np.int64).view(np.uint8)),
         "rows": writer.append(table.reshape(-1).view(np.uint8)),
         "skipped": skipped,
-        "has_all_parts": True,
     }
     return json.dumps(layout).encode()
 
