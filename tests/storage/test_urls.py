@@ -17,6 +17,8 @@ from onecopy.storage.urls import without_credentials
     ("url", "shown"),
     [
         ("s3://key:se/cr+et@bucket/a", "s3://bucket/a"),
+        ("s3://key:12/cret@bucket/a", "s3://bucket/a"),
+        ("ftp://me:why?not@host/a", "ftp://host/a"),
         ("https://token@host/a", "https://host/a"),
         ("ftp://me:p@ss@host:21/a", "ftp://host:21/a"),
         ("zip://a::https://me:secret@host/x.zip", "zip://a::https://host/x.zip"),

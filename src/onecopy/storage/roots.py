@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,7 +21,7 @@ from onecopy.storage.base import Storage
 from onecopy.storage.folder import LocalFolder
 from onecopy.storage.options import StorageOptions
 from onecopy.storage.remote import RemoteFolder, reaching
-from onecopy.storage.urls import Url, is_url
+from onecopy.storage.urls import Url, is_url, refuse_mangled_url
 
 
 def open_storage(
@@ -57,10 +56,7 @@ def _open_path(path: str, placement: Placement, on_listed: OnListed | None) -> S
     while not os.path.exists(archive):
         archive = os.path.dirname(archive)
     if not os.path.isfile(archive):
-        if url := re.match(r"\w\w+:/", path):  # The rest may hold credentials.
-            raise MissingError(
-                f"the root starts with {url[0]!r}: Path drops a slash, so give a URL as a str."
-            )
+        refuse_mangled_url(path)
         raise MissingError(
             f"cannot list {path!r}: it is not a folder (No such file or directory).",
             remedy="Give the path or URL of a folder, a zip or a tar.",

@@ -8,17 +8,26 @@ from urllib.parse import quote, unquote
 
 from xxhash import xxh3_128_hexdigest
 
+from onecopy.errors import MissingError
 from onecopy.storage.options import NO_OPTIONS, StorageOptions
 
 _SCHEME = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
-# A password may hold a slash, as Amazon's secret keys do. A number in its place is a port.
-_USER = re.compile(r"(?<=://)([^/?]*|[^/?@:\[]+:(?!\d+/|:)[^@?]*)@")
+# A password may hold "/", as Amazon's secret keys do, or "?". A number in its place is a port, but not on S3.
+_USER = re.compile(r"(?<=://)([^/?]*|[^/?@:\[]+:(?!\d+[/?]|:)[^@]*|(?<=s3://)[^/?@:]+:[^@]*)@")
 _QUERY = re.compile(r"\?(?![0-9a-f]{32}(?:$|/|::))(.+?)(?=::|$)")
 _AZURE = ("abfs://", "abfss://", "az://")  # Here a container stands before the @.
 
 
 def is_url(path: str) -> bool:
     return "://" in path and _SCHEME.match(path) is not None
+
+
+def refuse_mangled_url(path: str) -> None:
+    """Call it before a local path is shown as missing. These messages leave out what may hold credentials."""
+    if scheme := re.match(r"\w\w+:/", path):
+        raise MissingError(f"a path starts with {scheme[0]!r}: Path drops a slash, so give a URL as a str.")
+    if "://" in path:
+        raise MissingError(f"a URL starts with {path.partition('://')[0]!r}, which is no protocol.")
 
 
 def without_credentials(url: str) -> str:

@@ -6,6 +6,7 @@ import os
 import pickle
 from collections import Counter
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 import torch
@@ -217,6 +218,22 @@ def test_credentials_reach_a_spawned_worker_and_nothing_else(tmp_path):
     texts = f"{bad.value} {missing.value} {dataset.shards} {onecopy.Loader(dataset).explain()}"
     files = [path.read_bytes() for path in tmp_path.rglob("*.kept")]
     assert files and b"SECRET" not in b"".join([texts.encode(), pickle.dumps(dataset), *files])
+
+
+@pytest.mark.parametrize("start", [" s3://", "'s3://", "s3:/"])
+@pytest.mark.parametrize("make", [Shards, onecopy.ImageFolder])
+def test_a_mangled_url_is_refused_without_its_credentials(make, start):
+    with pytest.raises(onecopy.MissingError, match="starts with") as refused:
+        make(f"{start}key:SECRET@bucket/s.tar")
+    assert "SECRET" not in str(refused.value)
+
+
+def test_compressed_shards_come_from_a_server_that_calls_their_compression_an_encoding(tmp_path):
+    write_shards(tmp_path, shards=2, suffix=".tar.gz")
+    with web_server(tmp_path) as server:
+        with urlopen(f"{server.url}/s-00.tar.gz") as answer:
+            assert answer.headers["Content-Encoding"] == "gzip"
+        assert list(Shards(f"{server.url}/s-{{00,01}}.tar.gz", ["cls"])) == [(n,) for n in range(16)]
 
 
 @pytest.mark.parametrize("first_use", [onecopy.warm, len])

@@ -23,7 +23,7 @@ from onecopy.storage.options import StorageOptions
 from onecopy.storage.positioned_reader import PositionedReader
 from onecopy.storage.remote import reaching
 from onecopy.storage.roots import is_archive_name
-from onecopy.storage.urls import Url, is_url, without_credentials
+from onecopy.storage.urls import Url, is_url, refuse_mangled_url, without_credentials
 from onecopy.stored_names import public
 
 _BUFFER_BYTES = 32 << 10
@@ -102,8 +102,7 @@ def _find_path(path: str, store: KeyedStore) -> tuple[FileVersion, str]:
             return source, "/".join(steps[depth:])
     if path and source.found != NOTHING:
         raise ArgumentError(f"{path!r} is a folder, a pipe or a device.", remedy="Give a file's path.")
-    if url := re.match(r"\w\w+:/", path):  # The rest may hold credentials.
-        raise MissingError(f"the path starts with {url[0]!r}: Path drops a slash, so give a URL as a str.")
+    refuse_mangled_url(path)
     raise MissingError(f"{path!r} does not exist, or is in a folder that you cannot enter.")
 
 

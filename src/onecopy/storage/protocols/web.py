@@ -13,6 +13,7 @@ from onecopy.storage.protocols.patience import Progress
 from onecopy.storage.protocols.ranges import UNCOMPRESSED, RangeRequest, check_status, content_size
 
 _PAGE_TYPES = ("text/html", "application/xhtml+xml")
+_COMPRESSED_SUFFIXES = (".gz", ".tgz", ".bz2", ".tbz2", ".xz", ".txz")
 
 
 class WebResource(Resource):
@@ -27,7 +28,7 @@ class WebResource(Resource):
         async def fetch(progress: Progress) -> Part:
             request = RangeRequest(self.url, offset, count, is_whole, progress)
             async with self._send("GET", request.headers) as response:
-                request.begin(response.status, response.headers)
+                request.begin(response.status, self._headers_of(response))
                 while request.wants_more and (chunk := await response.content.readany()):
                     request.add(chunk)
             return request.part()
@@ -46,8 +47,22 @@ class WebResource(Resource):
     async def _send(self, method: str, headers: Mapping[str, str]) -> AsyncIterator[Any]:
         session, given = await self.system.set_session(), self.system.kwargs
         arguments = {**given, "headers": {**(given.get("headers") or {}), **headers}}
+        if self._is_compressed_file:
+            arguments["auto_decompress"] = False
         async with session.request(method, self.system.encode_url(self.path), **arguments) as response:
             yield response
+
+    @property
+    def _is_compressed_file(self) -> bool:
+        """Flask and Apache give such a file's own compression as the answer's `Content-Encoding`."""
+        return self.url.parts()[0].lower().endswith(_COMPRESSED_SUFFIXES)
+
+    def _headers_of(self, response: Any) -> Mapping[str, str]:
+        if not self._is_compressed_file:
+            return response.headers  # type: ignore[no-any-return]
+        headers = response.headers.copy()
+        headers.popall("content-encoding", None)
+        return headers  # type: ignore[no-any-return]
 
     async def _ping(self) -> None:
         async with self._send("HEAD", {}):
@@ -59,10 +74,11 @@ class WebResource(Resource):
 
         with suppress(ServerDisconnectedError):
             async with self._send("HEAD", UNCOMPRESSED) as response:
-                if response.status in (429, 503) or (response.ok and content_size(response.headers) >= 0):
-                    return _details_of(response)
+                headers = self._headers_of(response)
+                if response.status in (429, 503) or (response.ok and content_size(headers) >= 0):
+                    return _details_of(response.status, headers)
         async with self._send("GET", UNCOMPRESSED) as response:
-            return _details_of(response)
+            return _details_of(response.status, self._headers_of(response))
 
     async def _read_page(self, progress: Progress) -> tuple[str, str]:
         """Return an index page, and the URL at which it was found."""
@@ -77,7 +93,7 @@ class WebResource(Resource):
         return b"".join(chunks).decode(errors="surrogateescape"), str(response.url)
 
 
-def _details_of(response: Any) -> Details:
-    check_status(response.status, response.headers)
-    versions = {name: response.headers.get(name) for name in ("ETag", "Last-Modified")}
-    return {"type": "file", "size": content_size(response.headers), **versions}
+def _details_of(status: int, headers: Mapping[str, str]) -> Details:
+    check_status(status, headers)
+    versions = {name: headers.get(name) for name in ("ETag", "Last-Modified")}
+    return {"type": "file", "size": content_size(headers), **versions}

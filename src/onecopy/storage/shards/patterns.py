@@ -17,7 +17,7 @@ from onecopy.storage.archives.archive import SUFFIXES
 from onecopy.storage.base import Entry, is_hidden
 from onecopy.storage.options import StorageOptions
 from onecopy.storage.remote import reaching
-from onecopy.storage.urls import Url, is_url, without_credentials
+from onecopy.storage.urls import Url, is_url, refuse_mangled_url, without_credentials
 
 T = TypeVar("T")
 Place = str | Url
@@ -54,8 +54,6 @@ def _checked(pattern: object) -> str:
     # These messages leave out the text, which may hold credentials.
     if text.startswith("pipe:"):
         raise UnsupportedError("a shard cannot be a 'pipe:' command.", remedy="Give the URL that it reads.")
-    if not is_url(text) and (scheme := re.match(r"\w\w+:/", text)):
-        raise MissingError(f"a shard starts with {scheme[0]!r}: Path drops a slash, so give a URL as a str.")
     if re.search(r"\.tar::.*\.tar", text):
         raise ArgumentError("shards has patterns that are joined by '::'.", remedy="Give them as a list.")
     if not text or "\0" in text or text.count("{") > _MOST_BRACES:
@@ -116,6 +114,7 @@ def _matches(name: str, options: StorageOptions) -> Iterable[Place]:
 
 
 def _local_matches(name: str) -> list[str]:
+    refuse_mangled_url(name)
     if name != glob.escape(name) and not os.path.lexists(name):
         return [path for path in sorted(glob.iglob(name, recursive=True)) if not os.path.isdir(path)]
     if _is_shard_name(name) or not os.path.isdir(name):
