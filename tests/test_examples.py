@@ -54,3 +54,8 @@ def test_ranks_read_one_compact_list_that_one_of_them_built():
 
 def test_mosaics_read_each_photo_once(folder):
     assert run(EXAMPLES / "memoized_mosaics.py", folder).count("12 mosaics, from 12 cached photos") == 2
+
+
+def test_the_index_links_every_example():
+    linked = re.findall(r"\]\((\S+\.py)\)", (EXAMPLES / "README.md").read_text())
+    assert {EXAMPLES / path for path in linked} == set(EXAMPLES.rglob("*.py"))

@@ -20,9 +20,10 @@ model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 if os.path.exists("last"):
     accelerator.load_state("last")
 
-for _epoch in range(loader.state_dict()["epoch"], 3):
+for epoch in range(loader.state_dict()["epoch"], 3):
     for images, labels in loader:
         optimizer.zero_grad()
         accelerator.backward(cross_entropy(model(images), labels))
         optimizer.step()
         accelerator.save_state("last")
+    accelerator.print(f"epoch {epoch}: {onecopy.stats(train)}")

@@ -36,5 +36,7 @@ for epoch in range(loader.state_dict()["epoch"], 3):
         optimizer.step()
         if torch.distributed.get_rank() == 0:
             torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "last.pt")
+    if torch.distributed.get_rank() == 0:
+        print(f"epoch {epoch}: {onecopy.stats(train)}")
 del model  # It keeps gloo's threads running, and one that outlives Python can abort the process.
 torch.distributed.destroy_process_group()

@@ -27,3 +27,4 @@ loader = onecopy.Loader(train, batch_size=4, shuffle=True, collate_fn=collate)  
 loader = Accelerator().prepare(loader)
 for batch in loader:
     assert batch["pixel_values"].shape[1:] == (3, 32, 32)
+print(onecopy.stats(train))

@@ -25,8 +25,8 @@ model, optimizer = fabric.setup(model, optimizer)
 loader = onecopy.Loader(train, batch_size=4, sampler=onecopy.DistributedSampler(train), device=fabric.device)
 
 state = {"model": model, "optimizer": optimizer, "loader": loader}
-if os.path.exists("last.ckpt"):
-    fabric.load("last.ckpt", state)
+if os.path.exists("fabric.ckpt"):
+    fabric.load("fabric.ckpt", state)
 
 for epoch in range(loader.state_dict()["epoch"], 3):
     loader.set_epoch(epoch)
@@ -34,4 +34,5 @@ for epoch in range(loader.state_dict()["epoch"], 3):
         optimizer.zero_grad()
         fabric.backward(cross_entropy(model(images), labels))
         optimizer.step()
-        fabric.save("last.ckpt", state)
+        fabric.save("fabric.ckpt", state)
+    fabric.print(f"epoch {epoch}: {onecopy.stats(train)}")

@@ -23,8 +23,8 @@ loader = StatefulDataLoader(train, batch_size=4, sampler=sampler, num_workers=1)
 model = torch.nn.parallel.DistributedDataParallel(model)
 
 first_epoch = 0
-if os.path.exists("last.pt"):
-    saved = torch.load("last.pt")
+if os.path.exists("stateful.pt"):
+    saved = torch.load("stateful.pt")
     model.load_state_dict(saved["model"])
     loader.load_state_dict(saved["loader"])
     first_epoch = saved["epoch"]
@@ -37,5 +37,7 @@ for epoch in range(first_epoch, 3):
         optimizer.step()
         if torch.distributed.get_rank() == 0:
             torch.save(
-                {"model": model.state_dict(), "loader": loader.state_dict(), "epoch": epoch}, "last.pt"
+                {"model": model.state_dict(), "loader": loader.state_dict(), "epoch": epoch}, "stateful.pt"
             )
+    if torch.distributed.get_rank() == 0:
+        print(f"epoch {epoch}: {onecopy.stats(train)}")

@@ -28,3 +28,6 @@ class Tiles:
 steps = A.Compose([A.Resize(48, 48), A.RandomCrop(32, 32), A.HorizontalFlip(), A.Normalize(), A.ToTensorV2()])
 train = Tiles(pandas.read_csv("data/train.csv"), steps)
 train = onecopy.cache(train, "tiles")  # added
+
+if __name__ == "__main__":
+    print(onecopy.warm(train))

@@ -26,3 +26,6 @@ class Seconds:
 
 train = Seconds("data/audio")
 train = onecopy.cache(train, "clips")  # added
+
+if __name__ == "__main__":
+    print(onecopy.warm(train))

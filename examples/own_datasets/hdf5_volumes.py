@@ -25,3 +25,6 @@ class Volumes:
 
 train = Volumes("data/scans.h5")
 train = onecopy.cache(train, "scans")  # added
+
+if __name__ == "__main__":
+    print(onecopy.warm(train))

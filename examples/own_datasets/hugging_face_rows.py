@@ -18,3 +18,6 @@ def prepare(batch):
 source = datasets.load_from_disk("data/arrow")
 train = source.with_transform(prepare)
 train = onecopy.cache(train, "arrow")  # added
+
+if __name__ == "__main__":
+    print(onecopy.warm(train))

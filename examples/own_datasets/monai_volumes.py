@@ -19,3 +19,6 @@ steps = [
 ]
 train = Dataset(rows, T.Compose(steps))
 train = onecopy.cache(train, "volumes")  # added
+
+if __name__ == "__main__":
+    print(onecopy.warm(train))

@@ -29,3 +29,6 @@ class Mosaics:
 
 train = Mosaics("data/train", 32)
 train = onecopy.cache(train, "mosaics")  # added
+
+if __name__ == "__main__":
+    print(onecopy.warm(train))

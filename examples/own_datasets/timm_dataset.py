@@ -7,3 +7,6 @@ import onecopy
 train = create_dataset("", "data/train")
 train = onecopy.cache(train, "timm", size=256)  # added
 loader = create_loader(train, 224, 4, is_training=True, num_workers=1, use_prefetcher=False)
+
+if __name__ == "__main__":
+    print(onecopy.warm(train))

@@ -21,3 +21,6 @@ class Triplets(ImageFolder):
 
 train = Triplets("data/train", v2.Compose([v2.RandomResizedCrop(32), v2.PILToTensor()]))
 train = onecopy.cache(train, "triplets")  # added
+
+if __name__ == "__main__":
+    print(onecopy.warm(train))

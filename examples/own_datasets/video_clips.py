@@ -34,3 +34,6 @@ class Clips:
 
 
 train = Clips("data/videos")
+
+if __name__ == "__main__":
+    print(train.read.warm(train.paths))

@@ -16,3 +16,6 @@ mix = v2.RandomChoice([v2.MixUp(alpha=0.2, num_classes=classes), v2.CutMix(num_c
 
 for images, labels in loader:
     images, labels = mix(images, labels)
+
+print(loader.explain())
+print(f"A batch has images of {tuple(images.shape)} and labels of {tuple(labels.shape)}.")

@@ -27,3 +27,5 @@ crops = [view(224, (0.4, 1), 1.0), view(224, (0.4, 1), 0.1), *[view(96, (0.05, 0
 train = onecopy.ImageFolder("data/train", Views(crops), size=256)
 loader = onecopy.Loader(train, 4, shuffle=True, persistent_workers=True)
 views, labels = next(iter(loader))
+print(loader.explain())
+print("A batch has the views", [tuple(view.shape) for view in views])

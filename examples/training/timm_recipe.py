@@ -24,6 +24,7 @@ mixup_fn = timm.data.Mixup(mixup_alpha=0.8, cutmix_alpha=1.0, num_classes=len(tr
 
 for images, labels in loader:
     images, labels = mixup_fn(images, labels)
+print(loader.explain())
 
 # For evaluation, `size` is the side that timm resizes to. The pixels are then timm's own.
 center = timm.data.create_transform(224, interpolation="bicubic", crop_pct=0.875)

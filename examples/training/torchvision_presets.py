@@ -20,3 +20,5 @@ class PresetTrain:
 train = onecopy.ImageFolder("data/train", PresetTrain(176), size=256)
 loader = onecopy.Loader(train, 4, sampler=torch.utils.data.RandomSampler(train))
 images, labels = next(iter(loader))
+print(loader.explain())
+print(f"A batch has images of {tuple(images.shape)} and labels of {tuple(labels.shape)}.")

@@ -41,11 +41,14 @@ def follow(recipe, *, is_random=True, holds_files=False):
 
     A cache of files would notice that they are gone, so there they are only watched.
     """
-    code, names = RECIPES[recipe], {"__name__": "recipe"}
+    code, report = RECIPES[recipe].split('if __name__ == "__main__":')
+    names = {"__name__": "recipe"}
     lines = code.split('"""')[-1].splitlines()
     assert [line.endswith("# added") for line in lines if "onecopy." in line] == [True]
     exec(code, names)
     first = list(DataLoader(names["train"], None, num_workers=1, collate_fn=fingerprint))
+    exec(report.strip(), {**names, "print": (printed := []).append})
+    assert printed[0].cached >= COUNT
     if not holds_files:
         shutil.rmtree("data")
     loader = onecopy.Loader(names["train"], 1, num_workers=1, collate_fn=lambda one: fingerprint(one[0]))
