@@ -178,3 +178,10 @@ def test_plan_and_warm_take_shards(tmp_path):
     stats = onecopy.stats(scope["dataset"])
     estimate = next(each["nbytes"] for each in planned["options"] if each["size"] == 20)
     assert stats.cached == 24 and 0.7 < estimate / stats.nbytes < 1.3
+    assert invoke("plan", pattern, "--size", 20).startswith("About 24 images")
+
+
+def test_warm_names_a_lists_options_as_flags(tmp_path):
+    (tmp_path / "rows.txt").write_text("absent.jpg 0\n")
+    with pytest.raises(onecopy.OnecopyError, match=r"Pass --root, .* --path-column"):
+        invoke("warm", tmp_path / "rows.txt", "--directory", tmp_path / "kept")

@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import sys
 import traceback
 from multiprocessing.reduction import ForkingPickler
 
@@ -84,6 +85,12 @@ def test_a_missing_bucket_folder_or_protocol_is_named(bucket):
             open_storage(url)
     with pytest.raises(UnsupportedError, match="nosuch"):
         open_storage("nosuch://bucket/train")
+
+
+def test_a_web_server_without_aiohttp_names_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    with web_server(tmp_path) as server, pytest.raises(UnsupportedError, match=r"Run: pip install aiohttp$"):
+        open_storage(f"{server.url}/train").folders()
 
 
 def test_missing_credentials_are_named(s3):

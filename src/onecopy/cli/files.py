@@ -11,7 +11,7 @@ from onecopy.storage.base import Storage, is_hidden
 from onecopy.storage.roots import open_storage
 from onecopy.system.threads import map_io
 
-_LAYOUT = "The layout must be ROOT/CLASS/IMAGE, in a folder, a zip or a tar, or at a URL."
+_LAYOUT = "The layout must be ROOT/CLASS/IMAGE, in a folder, zip or tar, or at a URL. Shards need --fields."
 
 
 def list_images(root: str, storage_options: Mapping[str, object] | None = None) -> tuple[Storage, list[str]]:

@@ -38,6 +38,7 @@ class _Images:
     call: str  # the start of the line to write
     other_bytes: int = 0
     needs_warm: bool = False
+    is_estimate: bool = False
 
 
 def plan(
@@ -94,7 +95,9 @@ def plan(
             }
         )
         return
-    print(f"{images.count:,} images, judged from {len(images.sampled)}.", end=" ")
+    print(
+        f"{'About ' * images.is_estimate}{images.count:,} images, judged from {len(images.sampled)}.", end=" "
+    )
     print(f"This machine can spare {format_size(spare)}.\n")
     _print_table(options, spare)
     if not best.fits:
@@ -122,7 +125,7 @@ def _in_shards(shards: str, fields: str | None, storage_options: Mapping[str, ob
     count, other_bytes, sampled = estimate(shards, fields, storage_options, _SAMPLED_FILES)
     files = _readable((name, np.frombuffer(data, np.uint8)) for name, data in sampled)
     call = f"Shards({without_credentials(shards)!r}, {fields!r}, transform"
-    return _Images(count, files, call, other_bytes)
+    return _Images(count, files, call, other_bytes, is_estimate=True)
 
 
 def _readable(sampled: "Iterable[tuple[str, Bytes | OSError]]") -> "list[Bytes]":

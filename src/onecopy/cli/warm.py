@@ -1,6 +1,7 @@
 """`onecopy warm`: filling a kept image cache before any training run asks for it."""
 
 import os
+import re
 from typing import Annotated, Any
 
 import typer
@@ -74,6 +75,9 @@ def warm(
     except OnecopyError as error:
         if isinstance(error.remedy, PassOption):
             raise OnecopyError(error.problem, remedy=error.remedy.as_flag()) from error
+        if is_list and error.remedy:
+            flags = re.sub(f"({'|'.join(of_list)})=", lambda m: "--" + m[1].replace("_", "-"), error.remedy)
+            raise OnecopyError(error.problem, remedy=flags) from error
         raise
     if "root" in options:
         options["root"] = without_credentials(options["root"])

@@ -26,6 +26,7 @@ from onecopy.storage.urls import Url
 
 OUTAGES = (TimeoutError, ConnectionError)
 
+_PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "'onecopy[s3]'", "gs": "gcsfs"}
 _KINDS: dict[str, type[Resource]] = {
     **dict.fromkeys(("http", "https"), WebResource),
     **dict.fromkeys(("s3", "s3a"), S3Resource),
@@ -112,9 +113,12 @@ def _resource(url: Url) -> Resource:
     try:
         return (Resource if url.is_chain else _KINDS.get(url.protocol, Resource))(url)
     except (ImportError, ValueError) as error:
+        package = _PACKAGES.get(url.protocol) if isinstance(error, ImportError) else None
         raise UnsupportedError(
             f"cannot open {url}: {url.redact(str(error)).rstrip('.')}.",
-            remedy="Check the URL, and install fsspec's package for it. For S3: pip install 'onecopy[s3]'",
+            remedy=f"Run: pip install {package}"
+            if package
+            else "Check the URL, and install fsspec's package for it.",
         ) from None
     except Exception as error:
         raise Fault.of(error).as_error(url) from None

@@ -257,3 +257,11 @@ def test_a_machine_downloads_its_whole_shards_in_one_piece(tmp_path, monkeypatch
         assert onecopy.warm(dataset, sampler=onecopy.MachineSampler(dataset, 2, 0)).cached == 12
     assert sorted(Counter(request["PATH_INFO"] for request in server.requests).values()) == [1, 4]
     assert onecopy.stats(dataset).cached == 12
+
+
+def test_a_transform_of_images_asks_for_fields(tmp_path):
+    pattern = write_shards(tmp_path / "shards")
+    with pytest.raises(onecopy.ArgumentError, match=r"Resize takes an image.*fields="):
+        onecopy.Shards(pattern, transform=T.Compose([T.Resize(8), T.ToTensor()]))
+    picks = T.Compose([T.Lambda(lambda sample: sample["jpg"]), T.Resize((8, 8))])
+    assert onecopy.Shards(pattern, transform=picks)[0].size == (8, 8)

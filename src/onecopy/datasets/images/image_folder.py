@@ -36,7 +36,9 @@ from onecopy.storage.base import Storage, is_hidden
 from onecopy.storage.roots import open_storage
 from onecopy.stored_names import public
 
-_LAYOUT = "ImageFolder expects ROOT/CLASS/IMAGE; for any other layout, use onecopy.ImageList."
+_LAYOUT = (
+    "ImageFolder expects ROOT/CLASS/IMAGE; for any other layout, use onecopy.ImageList or onecopy.Shards."
+)
 # torchvision's hooks get only the root's text, which lacks its credentials and would be resolved anew.
 _being_listed: ContextVar[Storage | None] = ContextVar("being_listed", default=None)
 

@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from torchvision import transforms as v1
+
 from onecopy.datasets.failures import read_or_substitute
 from onecopy.datasets.images.image_store import Interpolation, Size
 from onecopy.datasets.images.options import ImageOptions
@@ -83,6 +85,7 @@ class Shards(CachedLeaf):
         self.target_transform = check_callable("target_transform", target_transform)
         self._on_error = options.on_error
         _check_target(fields, target_transform)
+        _check_takes_dicts(fields, transform)
         places = find_shards(shards, StorageOptions.of(storage_options))
         self._shard_source = ShardSource(places, fields, options, allow_empty)
         self._shard_source.open_store()
@@ -175,4 +178,17 @@ def _check_target(fields: Sequence[str] | None, target_transform: object) -> Non
         raise ArgumentError(
             f"target_transform needs samples of two fields, and fields is {fields!r}.",
             remedy="Name two, such as ('jpg', 'txt'), or leave fields out and give transform the whole dict.",
+        )
+
+
+def _check_takes_dicts(fields: Sequence[str] | None, transform: object) -> None:
+    """Refuse a step of torchvision's v1 where it would get a dict. Its own error would not say why."""
+    while isinstance(transform, v1.Compose) and transform.transforms:
+        transform = transform.transforms[0]
+    name = type(transform).__name__
+    wraps_others = name in ("Compose", "Lambda", "RandomApply", "RandomChoice", "RandomOrder")
+    if fields is None and not wraps_others and getattr(v1, name, None) is type(transform):
+        raise ArgumentError(
+            f"{name} takes an image, and without fields a sample is a dict.",
+            remedy="Name the fields, with the image first, such as fields=('jpg;png', 'cls').",
         )
