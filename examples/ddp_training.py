@@ -13,6 +13,9 @@ from torchvision import transforms
 
 import onecopy
 
+if len(sys.argv) < 2 or "LOCAL_RANK" not in os.environ:
+    sys.exit(__doc__)
+
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
 dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 

@@ -35,6 +35,8 @@ class Mosaics(Dataset):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     dataset = Mosaics(sys.argv[1])
     for epoch in range(2):
         count = sum(map(len, DataLoader(dataset, batch_size=16, shuffle=True, num_workers=2)))

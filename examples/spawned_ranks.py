@@ -41,6 +41,8 @@ def train(rank, dataset):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     augment = transforms.Compose([transforms.RandomHorizontalFlip(), transforms.ToTensor()])
     dataset = onecopy.cache(Faces(sys.argv[1]), "faces", transform=augment)
     mp.spawn(train, args=(dataset,), nprocs=RANKS)

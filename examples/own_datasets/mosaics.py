@@ -14,7 +14,7 @@ import onecopy
 
 class Mosaics:
     def __init__(self, root, size):
-        self.paths, self.size = sorted(map(str, Path(root).glob("*/*.jpg"))), size
+        self.paths, self.size = sorted(map(str, Path(root).glob("*/*"))), size
 
     def __len__(self):
         return len(self.paths)
