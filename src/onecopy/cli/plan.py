@@ -124,7 +124,7 @@ def _in_shards(shards: str, fields: str | None, storage_options: Mapping[str, ob
 
     count, other_bytes, sampled = estimate(shards, fields, storage_options, _SAMPLED_FILES)
     files = _readable((name, np.frombuffer(data, np.uint8)) for name, data in sampled)
-    call = f"Shards({without_credentials(shards)!r}, {fields!r}, transform"
+    call = f"Shards({without_credentials(shards)!r}, {repr(fields) if fields else 'fields'}, transform"
     return _Images(count, files, call, other_bytes, is_estimate=True)
 
 
