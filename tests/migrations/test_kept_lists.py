@@ -46,6 +46,7 @@ def test_the_images_of_such_a_list_are_found(run_first_release, run_today, tmp_p
     [
         ('{"file_name": "a.png", "label": 1}\n' * 3, "[1, 1, 1]"),
         ('a.wav|Yes.\nb.wav|"No," he said.\nc.wav|So.\n', """['Yes.', '"No," he said.', 'So.']"""),
+        ('a.wav|Yes.\nb.wav|"No."\nc.wav|So.\n', """['Yes.', '"No."', 'So.']"""),
         ("# made by prep.py\na.jpg\n", "[None]"),
     ],
 )
@@ -54,3 +55,10 @@ def test_one_that_may_have_been_misread_is_read_anew(run_first_release, run_toda
     assert run_first_release(READ, cwd=tmp_path) != f"{labels} parsed\n"
     assert run_today(READ, cwd=tmp_path) == f"{labels} parsed\n"
     assert len(list(tmp_path.glob("kept/*/*.kept"))) == 1
+
+
+@pytest.mark.parametrize("text", ['"path","label"\r\n"a.jpg","cat, wild"\r\n', "a #1.jpg\tcat, wild\n"])
+def test_one_with_harmless_quotes_or_signs_is_found(run_first_release, run_today, tmp_path, text):
+    (tmp_path / "list.txt").write_text(text)
+    assert run_first_release(READ, cwd=tmp_path) == "['cat, wild'] parsed\n"
+    assert run_today(READ, cwd=tmp_path) == "['cat, wild'] found\n"

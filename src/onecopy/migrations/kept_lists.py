@@ -7,7 +7,7 @@ text of fractions, `True` and `False`.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -26,34 +26,45 @@ from onecopy.storage.file_lists.names import is_file, names_path, names_url
 _SAMPLED_LABELS = 64
 _BLOCK_BYTES = 1 << 20
 _NUMBER_LIKE = re.compile(r"[-+.,e\d\s]+|true|false", re.IGNORECASE)
+_PLAIN_PATH, _WORD = re.compile(r"""[^\s"'#\[\]{}]+"""), re.compile(r"[\w-]+")
+_NOT_A_ROW = re.compile(rb'\n[ \t]*([#\[{]|"# )')
+_QUOTED_CELL = re.compile(rb'(?<=[\n,;])"[^"\n]*"(?=[\n,;])')
 
 
 def find(identity: Identity, placement: Placement, build: Build, files: list[str]) -> Blob | None:
     """Return the list that such a release kept for the same call, unless its rows may differ today."""
     if not any(held.probes == () for _, held, _ in older_files(placement.directory, identity.key)):
         return None
-    if any(map(_may_be_misread, files)):
-        return None
     blob = Blob.obtain(replace(identity, probes=()), placement, build)
-    paths, labels = zip(*islice(SharedList(blob, decode_row(blob.root)), BLOCK_ROWS))
-    has_header = any(names_path(path) or names_url(path) for path in paths if not is_file(path))
-    columns = zip(*labels) if type(labels[0]) is tuple else [labels]
-    if has_header or any(2 * sum(map(_may_differ, column)) >= len(labels) for column in columns):
+    rows = SharedList(blob, decode_row(blob.root))
+    paths, labels = zip(*islice(rows, BLOCK_ROWS))
+    columns = list(zip(*labels)) if type(labels[0]) is tuple else [labels]
+    if (
+        any(names_path(path) or names_url(path) for path in paths if not is_file(path))
+        or any(2 * sum(map(_may_differ, column)) >= len(labels) for column in columns)
+        or ((len(rows) > len(paths) or not _are_plain(paths, columns)) and any(map(_may_be_misread, files)))
+    ):
         blob.segment.close()  # The list that is kept in its place removes it.
         return None
     return blob
 
 
+def _are_plain(paths: Iterable[str], columns: Iterable[Iterable[object]]) -> bool:
+    """Tell rows that cannot have come from JSON, a comment or speech, so that their file need not be read."""
+    texts = (label for column in columns for label in column if isinstance(label, str))
+    return all(map(_PLAIN_PATH.fullmatch, paths)) and all(map(_WORD.fullmatch, texts))
+
+
 def _may_be_misread(file: str) -> bool:
+    """Tell a file with JSON, a comment, or quotation marks other than those around CSV's cells."""
     with open(file, "rb") as stream:
-        block = stream.read(_BLOCK_BYTES)
-        if block.startswith((b"\x93NUMPY", b"PAR1")):
+        if stream.peek().startswith((b"\x93NUMPY", b"PAR1")):
             return False
-        if block.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"[", b"{")):
-            return True
-        while block and b'"' not in block and b"#" not in block:
-            block = stream.read(_BLOCK_BYTES)
-        return bool(block)
+        while block := stream.read(_BLOCK_BYTES) + stream.readline():
+            lines = b"\n" + block.replace(b"\xef\xbb\xbf", b"").replace(b"\r", b"\n") + b"\n"
+            if _NOT_A_ROW.search(lines) or (b'"' in lines and b'"' in _QUOTED_CELL.sub(b"", lines)):
+                return True
+    return False
 
 
 def _may_differ(label: object) -> bool:
