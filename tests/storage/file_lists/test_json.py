@@ -32,6 +32,7 @@ def read(request, tmp_path):
         json.dumps(FRAME.to_dict("list")),
         json.dumps(dict(ROWS), ensure_ascii=False),
         json.dumps({path: {"label": label, "size": [3, 4]} for path, label in ROWS}),
+        json.dumps([["file_name", "label"], *ROWS]),
         json.dumps({"labels": ROWS}, indent=1),
     ],
 )
@@ -45,6 +46,7 @@ def test_keys_are_columns_in_any_order_and_may_be_absent(read):
         [("a.wav", (1.0, '"Hi," he said')), ("b.wav", (float("nan"), "No"))]
     )
     assert read('{"path": "a.jpg", "label": true}') == [("a.jpg", 1)]
+    assert read('{"audio_filepath": "a.wav", "text": "Hi"}') == [("a.wav", "Hi")]
     assert read('["a.jpg", "b.jpg"]') == [("a.jpg", None), ("b.jpg", None)]
     assert read('[{"id": 7, "y": "cat"}]', path_column="id") == [("7", "cat")]
 
@@ -62,9 +64,22 @@ def test_keys_are_columns_in_any_order_and_may_be_absent(read):
         ('{"images": [{"id": 1}], "annotations": [], "info": {}}', "JSON with no one table.*'images'"),
         ('{"cat": ["a.jpg"], "dog": ["b.jpg"]}', "JSON with no one table"),
         ("[3, 4]", "number where its JSON should have a path"),
+        pytest.param('["a.jpg", 1]\n' * 600 + '["b.jpg", 1, 2]', "row 601.*more than the 2", id="ragged"),
         ("[]", "lists no files"),
     ],
 )
 def test_anything_else_is_refused(read, text, message):
     with pytest.raises(OnecopyError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize("labels", [["007", "1.10", "1.1"], ["1", "2", "hello"], ["true", "false"]])
+def test_strings_stay_text(read, labels):
+    rows = [(f"{number}.png", label) for number, label in enumerate(labels)]
+    assert read(json.dumps(dict(rows))) == rows
+
+
+@pytest.mark.parametrize("options", [{}, {"label_column": "label"}])
+def test_labels_that_first_show_far_down_are_not_lost(read, options):
+    rows = read('{"path": "a.jpg"}\n' * 600 + '{"path": "b.jpg", "label": 2}', **options)
+    assert repr(rows[-2:]) == "[('a.jpg', nan), ('b.jpg', 2.0)]"

@@ -6,7 +6,8 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ import numpy as np
 from onecopy.errors import ArgumentError
 from onecopy.storage.file_lists.batches import SAMPLE_ROWS, Batch, strings_array
 from onecopy.storage.file_lists.column_choice import ColumnSample, Wanted
-from onecopy.storage.file_lists.names import holds_files, names_path, redacted
+from onecopy.storage.file_lists.names import holds_files, is_file, names_path, redacted
+
+Row = dict[Any, Any]  # by key or position
 
 # A path may begin with a bracket too, but not with these. Python's own notation is to be refused as JSON.
 START = re.compile(rb"""(\xef\xbb\xbf)?(\s|#.*\n)*[\[{][\s\[{(]*(["']|[-\d.]+\s*,|[\]}]\s*$)""")
@@ -26,22 +29,22 @@ _OWN_FUNCTION = (
 )
 
 
-def read_json(file: str, wanted: Wanted) -> Iterator[Batch]:
-    """Yield each value as text, so that labels get their types as in any list."""
-    values = _values(file, wanted)
-    rows = (
-        row if type(row) is dict else dict(enumerate(row if type(row) is list else [row])) for row in values
-    )
+def read_json(file: str, wanted: Wanted, kinds: dict[int, str]) -> Iterator[Batch]:
+    """Yield each value as text. Labels that JSON gives as strings are settled as text in `kinds`."""
+    rows = _rows(file, wanted)
     if not (some := list(islice(rows, SAMPLE_ROWS))):
         return
-    keys = list(dict.fromkeys(chain.from_iterable(some)))
-    names = [key if type(key) is str else "" for key in keys]
-    cells = [[_text(row.get(key)) or "" for row in some] for key in keys]
-    chosen, number = (
-        [keys[at] for at in ColumnSample(f"the JSON in {file!r}", names, cells).choose(wanted)],
-        1,
-    )
+    chosen, number, first_label = _choose(file, some, wanted), 1, int(wanted.role != "labels")
+    width = max(map(len, some))
+    for place, key in enumerate(chosen[first_label:]):
+        if {type(row[key]) for row in some if _text(row.get(key)) != ""} == {str}:
+            kinds.setdefault(place, "str")
     while some:
+        if too_long := next((at for at, row in enumerate(some, number) if width in row), None):
+            raise ArgumentError(
+                f"{file!r}, row {too_long}: its JSON has more than the {width} values of the first rows.",
+                remedy=_OWN_FUNCTION,
+            )
         columns: list[Any] = [[_text(row.get(key)) for row in some] for key in chosen]
         for key, texts in zip(chosen, columns):
             if None in texts:
@@ -62,6 +65,37 @@ def read_json(file: str, wanted: Wanted) -> Iterator[Batch]:
         number, some = number + len(some), list(islice(rows, _BATCH_ROWS))
 
 
+def _choose(file: str, some: list[Row], wanted: Wanted) -> list[Any]:
+    """Return the keys of the wanted columns. Sparse labels may first show far down the file."""
+
+    def among(rows: list[Row]) -> list[Any]:
+        keys = list(dict.fromkeys(chain.from_iterable(rows)))
+        names = [key if type(key) is str else "" for key in keys]
+        cells = [[_text(row.get(key)) or "" for row in rows] for key in keys]
+        return [keys[at] for at in ColumnSample(f"the JSON in {file!r}", names, cells).choose(wanted)]
+
+    with suppress(ArgumentError):
+        if len(chosen := among(some)) > 1 or wanted.role != "rows" or wanted.labels is not None:
+            return chosen
+    known, later = set(chain.from_iterable(some)), list[Row]()
+    for row in _rows(file, wanted):
+        if len(later) < SAMPLE_ROWS and not known.issuperset(row):
+            known.update(row)
+            later.append(row)
+    return among(some + later)
+
+
+def _rows(file: str, wanted: Wanted) -> Iterator[Row]:
+    """An array's values go by their positions, or by the header if the first array is one."""
+    header: list[str] = []
+    for number, row in enumerate(_values(file, wanted)):
+        is_text = not number and type(row) is list and set(map(type, row)) == {str}
+        if is_text and not any(map(is_file, row)) and (any(map(names_path, row)) or wanted.is_named_in(row)):
+            header = row
+        else:
+            yield row if type(row) is dict else dict(zip(chain(header, count(len(header))), _as_list(row)))
+
+
 def _text(value: object) -> str | None:
     """Return None for what is more than one cell."""
     if value is None or value != value:
@@ -69,7 +103,7 @@ def _text(value: object) -> str | None:
     return None if type(value) in (list, dict) else str(value)
 
 
-def _values(file: str, wanted: Wanted) -> Iterator[object]:
+def _values(file: str, wanted: Wanted) -> Iterator[Any]:
     """Yield the rows. A file that begins with a whole value and goes on has one in each line."""
     number = 1
     try:
@@ -127,7 +161,8 @@ def _rows_of(file: str, table: dict[str, Any], wanted: Wanted) -> Iterable[objec
             {"path": path, **row} if type(row) is dict else [path, *_as_list(row)]
             for path, row in table.items()
         )
-    if any(map(names_path, keys)) or wanted.is_named_in(keys):
+    has_one_file = sum(type(table[key]) is str and is_file(table[key]) for key in keys) == 1
+    if has_one_file or any(map(names_path, keys)) or wanted.is_named_in(keys):
         if kinds.isdisjoint((list, dict)):
             return [table]
         if kinds == {list} and len(set(map(len, table.values()))) == 1 and len(table) > 1:

@@ -39,7 +39,7 @@ class LabelReader:
 
     def __init__(self, kinds: dict[int, str], *, as_tuple: bool) -> None:
         self._as_tuple = as_tuple
-        self._kinds = kinds  # by the label's place among the labels
+        self.kinds = kinds  # by the label's place among the labels
 
     def read(self, source: OpenList, batch: Batch) -> Cells:
         columns = [self._column(source, batch, place) for place in range(len(batch.columns))]
@@ -57,17 +57,15 @@ class LabelReader:
         cells = batch.columns[place]
         missing = find_missing(cells)
         filled = cells.filter(number_array(~missing).cast(pa.bool_())) if missing.any() else cells
-        before = self._kinds.get(place)
+        before = self.kinds.get(place)
         if before in (None, "none"):
-            self._kinds[place] = (
-                _choose_kind(filled) if len(filled) else "float" if self._as_tuple else "none"
-            )
+            self.kinds[place] = _choose_kind(filled) if len(filled) else "float" if self._as_tuple else "none"
             if _matches(filled, _COMMA_NUMBER).all():
                 problem = "the label {label} is among numbers with a comma"
                 refuse(_matches(cells, ","), problem, "Write a point, or give each label a column")
             if before and len(filled):
                 raise OtherKind
-        if (kind := self._kinds[place]) == "none":
+        if (kind := self.kinds[place]) == "none":
             return kind, None
         if kind == "str":
             refuse(missing, "this row has no label{which}", "Label every row, or none")
@@ -79,7 +77,7 @@ class LabelReader:
         problem = "the label {label} is not a number, so the column mixes numbers and text"
         refuse(np.isnan(numbers) & ~missing, problem, "Correct it, leave it blank, or make every label text")
         if kind == "int" and not _are_whole(numbers):
-            self._kinds[place] = "float"
+            self.kinds[place] = "float"
             raise OtherKind
         if kind == "float" and given.dtype.kind == "i":
             problem = (

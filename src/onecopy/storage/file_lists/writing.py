@@ -6,6 +6,7 @@ import os
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 from itertools import chain, zip_longest
 
 import pyarrow as pa
@@ -62,8 +63,8 @@ def write_file_list(
 def _write(
     blocks: ListWriter, wanted: Wanted, labels: LabelReader, file: str, labels_file: str | None, to_file: bool
 ) -> ListLayout:
-    source = _open(file, Wanted("paths", path=wanted.path) if labels_file else wanted)
-    second = _open(labels_file, Wanted("labels", labels=wanted.labels)) if labels_file else None
+    source = _open(file, Wanted("paths", path=wanted.path) if labels_file else wanted, labels.kinds)
+    second = _open(labels_file, Wanted("labels", labels=wanted.labels), labels.kinds) if labels_file else None
     with closing(_read_ahead(_pair(source, second))) as pairs:
         for batch, labelled in pairs:
             paths = batch.columns[0]
@@ -100,7 +101,7 @@ def _read_ahead(pairs: Iterator[Pair]) -> Generator[Pair, None, None]:
             yield pair
 
 
-def _open(file: str, wanted: Wanted) -> OpenList:
+def _open(file: str, wanted: Wanted, label_kinds: dict[int, str]) -> OpenList:
     with open(file, "rb") as stream:
         start = stream.read(_SNIFFED_BYTES)
     suffix = os.path.splitext(file)[1].lower()
@@ -109,7 +110,7 @@ def _open(file: str, wanted: Wanted) -> OpenList:
     elif start.startswith(b"PAR1\x15") or suffix == ".parquet":
         unit, read = "row", read_parquet
     elif json_files.START.match(start) or suffix in (".json", ".jsonl", ".ndjson"):
-        unit, read = "row", json_files.read_json
+        unit, read = "row", partial(json_files.read_json, kinds=label_kinds)
     else:
         unit, read = "line", read_text
     return OpenList(file, unit, regroup(read(file, wanted), BLOCK_ROWS))
