@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,6 +74,7 @@ class Rows:
 
 
 def cache_and_memoize(rows):
+    warnings.filterwarnings("ignore", ".*windows that overlap")
     onecopy.cache(Rows(rows), "train")[0]
     onecopy.memoize(Rows(rows).__getitem__)(0)
     assert onecopy.once(len)(rows) == len(rows)

@@ -32,7 +32,7 @@ def claim(monkeypatch):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_floats_that_exist_only_on_the_device_are_not_counted(claim, folder, workers):
-    steps = [transforms.Resize((100, 100)), transforms.ToTensor()]
+    steps = [transforms.Resize((200, 200)), transforms.ToTensor()]
     dataset = ImageFolder(folder, transforms.Compose(steps))
     on_host, for_device = (claim(dataset, 4, num_workers=workers, device=each) for each in ("cpu", "meta"))
     assert on_host / for_device == pytest.approx(4, rel=0.01)

@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+import weakref
 from collections import deque
 from contextlib import closing
 
@@ -36,7 +37,12 @@ def filled(open_store, identity=None, **placement):
 def watch(store):
     """Return what counts the records' worth of memory in a store's file, without being one of its users."""
     handle = os.open(f"/proc/self/fd/{getattr(store, 'keyed', store).segment.fd}", os.O_PATH)
-    return lambda: os.fstat(handle).st_blocks * 512 // SIZE
+
+    def count():
+        return os.fstat(handle).st_blocks * 512 // SIZE
+
+    weakref.finalize(count, os.close, handle)
+    return count
 
 
 def is_mapped(array):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import run
+from support import run, start
 from support.readers import Decorated, Reader
 from torch.utils.data import DataLoader
 
@@ -121,3 +121,16 @@ def test_a_kept_cache_serves_later_runs_and_follows_files_and_code(tmp_path):
     listing = json.loads(run("-m", "onecopy", "ls", "--json", "--directory", kept))
     assert "__main__.load" in json.dumps(listing)
     shutil.rmtree(kept)
+
+
+def test_share_does_not_warn_of_what_memoize_knows_about_many_folders(tmp_path):
+    script = """
+        import os, sys, types, warnings, onecopy
+
+        warnings.simplefilter("error", onecopy.OnecopyWarning)
+        dataset = types.SimpleNamespace(exists=onecopy.memoize(os.path.exists), rows=list(range(5000)))
+        for number in range(4000):
+            dataset.exists(f"{sys.argv[1]}/{number}/frame.png")
+        print(onecopy.share(dataset).rows[7])
+    """
+    assert start(script, tmp_path).communicate()[0] == "7\n"

@@ -27,6 +27,7 @@ from onecopy.storage.urls import Url
 from onecopy.system.mounts import mount_of
 from onecopy.system.processes import boot_id, is_worker, stat_fields
 
+_CLOCK_BOOTTIME = 7  # Pythons that were built against old headers lack the name.
 _HUGE_PAGE_BYTES = 2 << 20
 _HINT_BYTES = 128 << 10  # The kernel may cut a longer hint short.
 _MOUNT_DEPTH = 6  # Folders below this count as on the same mount. A mistake only costs time.
@@ -180,7 +181,7 @@ class RemoteVersion(FileVersion):
             raise
 
     def _ask(self, known: FileInfo | None, asked_ns: int) -> FileInfo:
-        info, now_ns = MISSING, time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+        info, now_ns = MISSING, time.clock_gettime_ns(_CLOCK_BOOTTIME)
         try:
             info = client.stat(self._url)
         finally:

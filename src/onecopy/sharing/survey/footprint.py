@@ -18,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from onecopy.attributes import frame_types, is_a, library_types
-from onecopy.memory.stores.blob import Blob, Shared
-from onecopy.memory.stores.records import RecordStore
+from onecopy.memory.stores.blob import Shared
 from onecopy.sharing.backing import Backings
 from onecopy.sharing.containers.buffer_pickles import take_apart
 
@@ -36,7 +35,8 @@ FLAT = (str, bytes, bytearray, int, float, complex, array.array)
 _COMMON = frozenset(FLAT + CONTAINERS)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _RUNNING = (types.FrameType, types.GeneratorType, types.CodeType)
-_OURS = (Shared, Blob, RecordStore)
+# What these hold is a cache or its bookkeeping, which the user can do nothing about.
+_OUR_MODULES = ("onecopy.memory.", "onecopy.identity.", "onecopy.results.memoized.call_cache")
 
 
 @dataclass
@@ -54,7 +54,8 @@ class Footprint:
 def is_opaque(value: object) -> bool:
     """Tell whether a value is code, a network, or one of onecopy's own shared containers and stores."""
     others = library_types("torch.nn", "Module") + library_types("onecopy.results.once.once", "Once")
-    return is_a(value, _CODE + _RUNNING + _OURS + others)
+    is_ours = str(getattr(type(value), "__module__", "")).startswith(_OUR_MODULES)
+    return is_ours or is_a(value, (*_CODE, *_RUNNING, Shared, *others))
 
 
 def length(container: object) -> int:
