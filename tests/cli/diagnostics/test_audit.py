@@ -325,8 +325,10 @@ def test_a_cache_reports_its_sources_tables_by_their_own_names(name):
 def test_image_datasets_have_no_findings_until_their_rows_are_edited(tmp_path):
     (tmp_path / "cats").mkdir()
     Image.new("RGB", (8, 8)).save(tmp_path / "cats" / "0.png")
+    image = (tmp_path / "cats" / "0.png").read_bytes()
+    # With so many links, any write in a later test of this process might be taken for a change to one.
     for index in range(1, 8000):
-        (tmp_path / "cats" / f"{index:080d}.png").hardlink_to(tmp_path / "cats" / "0.png")
+        (tmp_path / "cats" / f"{index:080d}.png").write_bytes(image)
     folder = onecopy.ImageFolder(tmp_path)
     assert attributes(folder) == []
     assert attributes(onecopy.ImageList(list(folder.samples))) == []
