@@ -2,7 +2,19 @@
 
     python benchmarks/unchanged.py PHOTOS [ROW ...] [--rounds 3] [--images 2560]
 
-Both stay alive and take turns at whole epochs. A ratio is the median of the rounds' ratios.
+Both stay alive and take turns at whole epochs. A ratio is the median of the rounds' ratios. The first epoch
+is measured once. Start no other job under `run` meanwhile, since it would share the cache.
+
+crop               torchvision's ImageFolder with a random resized crop to 224, a flip and normalised float32
+resize-in-getitem  a dataset that resizes to 256 with Lanczos, and then crops, flips and normalises
+resize-in-compose  ImageFolder with Resize(256) and RandomCrop(224) in place of the resized crop
+timm               timm's dataset with rand-m9-mstd0.5-inc1, bicubic, and erasing
+ultralytics        its loader of 640-pixel mosaics over 640 files, also beside its cache="ram". For 2 ranks,
+                   the cache's bytes over the decoded photos', and each job's RAM without batches in flight
+reads              the bytes read from storage in a second epoch, with the files dropped from the page cache
+unknown            a TensorDataset of 32,000 rows of 64 bytes, also with no workers, in 9 rounds
+start-up           the best of 4 runs of an empty script, and of one that takes one batch, with modules
+                   compiled beforehand, as pip leaves them
 """
 
 import argparse
