@@ -94,6 +94,11 @@ def warm(root, ranks, size):
     return slowest
 
 
+def wrappers_in(args):
+    """Return the command for each kind of slow storage that the command line names."""
+    return {kind: wrapper for kind in ("disk", "network") if (wrapper := getattr(args, kind))}
+
+
 def cold(wrapper, folder, *job, script=__file__):
     for path in () if wrapper else filter(Path.is_file, folder.rglob("*")):
         with open(path) as file:
@@ -144,8 +149,7 @@ def main():
         whole.mkdir()
         nbytes = (whole / "all.bin").write_bytes(b"".join(path.read_bytes() for path in files.rglob("*.jpg")))
         os.sync()
-        wrappers = {kind: wrapper for kind in ("disk", "network") if (wrapper := getattr(args, kind))}
-        for kind, wrapper in (wrappers or {"local": ""}).items():
+        for kind, wrapper in (wrappers_in(args) or {"local": ""}).items():
             measure(kind, wrapper, files, whole, nbytes)
     finish()
 

@@ -13,19 +13,13 @@ import time
 
 from common import check, copy_photos, finish, in_own_process, read_all
 from loader import recipe
+from recipes import timm_recipe
 
 IMAGES, BATCH = 16_384, 256
 LEAST_SECONDS = 2
 MODELS = "resnet18", "resnet50"
 WAYS = "no loading", "stock", "run", "files", "size=256", "timm"
 CORES = len(os.sched_getaffinity(0))
-
-
-def timm_recipe():
-    from timm.data import create_transform
-
-    policy = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
-    return create_transform(224, is_training=True, interpolation="bicubic", **policy)
 
 
 def make_loader(way, folder, workers, device):

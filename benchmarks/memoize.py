@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 from common import check, copy_photos, finish, status_bytes
-from fill import IMAGES, cold, timed
+from fill import IMAGES, cold, timed, wrappers_in
 
 import onecopy
 
@@ -162,8 +162,7 @@ def warm(args):
         whole.mkdir()
         (whole / "all.bin").write_bytes(b"".join(path.read_bytes() for path in files.rglob("*.jpg")))
         os.sync()
-        wrappers = {kind: wrapper for kind in ("disk", "network") if (wrapper := getattr(args, kind))}
-        for kind, wrapper in (wrappers or {"local": ""}).items():
+        for kind, wrapper in (wrappers_in(args) or {"local": ""}).items():
             limit = cold(wrapper, whole, "sequential")["seconds"]
             share = limit / cold(wrapper, files, script=__file__)["seconds"]
             check(f"{kind}: read.warm(paths)", f"{share:.0%} of the bandwidth", share >= 0.8, "80%")

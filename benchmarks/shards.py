@@ -14,7 +14,7 @@ from collections import deque
 from pathlib import Path
 
 from common import check, copy_photos, finish
-from fill import cold, sequential, timed
+from fill import cold, sequential, timed, wrappers_in
 
 IMAGES, SHARDS, BATCH, EPOCHS = 4096, 8, 64, 7
 PATTERN, FIELDS = f"train-{{000..{SHARDS - 1:03}}}.tar", ("jpg;png", "cls")
@@ -82,8 +82,7 @@ def main():
         whole.mkdir()
         nbytes = (whole / "all.bin").write_bytes(b"".join(map(Path.read_bytes, shards.iterdir())))
         os.sync()
-        wrappers = {kind: wrapper for kind in ("disk", "network") if (wrapper := getattr(args, kind))}
-        for kind, wrapper in (wrappers or {"local": ""}).items():
+        for kind, wrapper in (wrappers_in(args) or {"local": ""}).items():
             limit = cold(wrapper, whole, "sequential", script=__file__)["seconds"]
             share = limit / cold(wrapper, shards, "warm", script=__file__)["seconds"]
             figure = f"{share:.0%} of the bandwidth, which is {nbytes / limit / 1e6:.0f} MB/s"

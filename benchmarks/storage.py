@@ -21,7 +21,7 @@ from collections import deque
 from pathlib import Path
 
 from common import check, copy_photos, finish, in_own_process
-from fill import IMAGES, cold, recipe, sequential, timed
+from fill import IMAGES, cold, recipe, sequential, timed, wrappers_in
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -152,7 +152,7 @@ def main():
     parser.add_argument("--no-bucket", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if wrappers := {kind: wrapper for kind in ("disk", "network") if (wrapper := getattr(args, kind))}:
+        if wrappers := wrappers_in(args):
             archives(args.photos, Path(scratch), wrappers)
         if not args.no_bucket:
             bucket(args.photos, Path(scratch))
