@@ -20,12 +20,9 @@ _WITHOUT_TENSORS = (str, bytes, bytearray, memoryview, range, array.array, UserS
 
 
 class OnDevice:
-    """Stands in a batch for `function(*parts)`, which is computed once the parts are on the device.
+    """Stands in a batch for `function(*parts)`, which is computed once the parts are on the device."""
 
-    The parts are tensors on the host, or lists and tuples with some in them.
-    """
-
-    def __init__(self, function: Callable[..., torch.Tensor], *parts: object) -> None:
+    def __init__(self, function: Callable[..., torch.Tensor], *parts: torch.Tensor) -> None:
         self.function = function
         self.parts = parts
 
